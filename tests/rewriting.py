@@ -6,6 +6,7 @@ import onnxruntime as ort
 
 from qonnx_tools.data import ArraySamples
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.saturation import with_unsigned_weights
 from qonnx_tools.passes.base import Context, run_passes
 from tests.builder import random_data
 
@@ -14,7 +15,7 @@ def run_plainly(proto, feed):
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    return ort.InferenceSession(proto.SerializeToString(), options).run(None, feed)
+    return ort.InferenceSession(with_unsigned_weights(proto).SerializeToString(), options).run(None, feed)
 
 
 def has_dynamic_batch(proto):

@@ -15,6 +15,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.custom import CUSTOM_OPERATORS, custom_operator
 from qonnx_tools.graph.nodes import Node, Value, describe, shape_of
 from qonnx_tools.graph.reader import all_graphs, declared_dtype, names_read, read_attribute
+from qonnx_tools.graph.saturation import with_unsigned_weights
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type, schema_of, write_node
 
 RUNTIME_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3}
@@ -60,7 +61,7 @@ class _Runtime:
         try:
             # Pad_Fusion merges zeros into a MaxPool, which pads with the lowest value.
             self._session = ort.InferenceSession(
-                proto.SerializeToString(),
+                with_unsigned_weights(proto).SerializeToString(),
                 options,
                 ["CPUExecutionProvider"],
                 disabled_optimizers=["Pad_Fusion"],

@@ -14,8 +14,7 @@ BIAS = np.array([900, -4000, 20], np.int32)
 
 
 def weights(*shape):
-    """Small enough that onnxruntime's own integer kernels never saturate."""
-    return np.random.default_rng(0).integers(-60, 60, shape, np.int8)
+    return np.random.default_rng(0).integers(-127, 127, shape, np.int8)
 
 
 FORMS = {
