@@ -18,7 +18,7 @@ from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Layer, Size
 from qonnx_tools.codegen import TARGETS, Options
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.lower import lower
-from qonnx_tools.program import Home, Program, Tensor, map_ops
+from qonnx_tools.program import MemorySpace, Program, Tensor, map_ops
 from qonnx_tools.verify import random_inputs
 from tests.builder import Builder, random_data
 from tests.quantized import quantized
@@ -68,7 +68,7 @@ def side_by_side(batch: list[Case], signed: bool) -> Program:
     """One program, whose ops are named by the number of their case. Its tensors are stored as inside a model."""
 
     def stored(x: Tensor) -> Tensor:
-        is_inner = x.buffer.home is Home.ARENA
+        is_inner = x.buffer.space is MemorySpace.ARENA
         return replace(x, encoding=x.encoding.with_sign(signed or x.encoding.bits > 8)) if is_inner else x
 
     def named(number: int, case: Case) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from qonnx_tools.codegen.options import Goal
+from qonnx_tools.codegen.selection.options import Goal
 from qonnx_tools.config import load_job, make_settings
 from qonnx_tools.data import Data
 from qonnx_tools.errors import QonnxError

@@ -5,24 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from qonnx_tools.fixedpoint import Encoding, Multipliers
-from qonnx_tools.ops.arithmetic import Add, Maximum, Multiply
-from qonnx_tools.ops.pool import MaxPool, SumPool
-from qonnx_tools.ops.resize import Resample, Taps
-from qonnx_tools.program import (
-    Affine,
-    Home,
-    Lookup,
-    Loop,
-    Port,
-    Program,
-    Rearrange,
-    Simulator,
-    Tensor,
-    When,
-    Window,
-    all_ops,
-    verify,
-)
+from qonnx_tools.program import If, Loop, MemorySpace, Port, Program, Simulator, Tensor, Window, all_ops, verify
+from qonnx_tools.program.ops import Add, Affine, Lookup, Maximum, MaxPool, Multiply, Rearrange, Resize, SumPool, Taps
 from tests.programs import random_codes, random_conv, random_encoding
 
 
@@ -92,7 +76,7 @@ class Network:
         positions = np.stack([rows // 2, np.minimum(rows // 2 + 1, x.shape[0] - 1)], axis=1)
         taps = Taps(positions, np.stack([2 - rows % 2, rows % 2], axis=1)), Taps(columns, np.ones_like(columns))
         shape = (len(rows), *x.shape[1:])
-        return self._op(Resample, (x,), shape, *taps, Multipliers.at_shift(0.5, 24), encoding=x.encoding)
+        return self._op(Resize, (x,), shape, *taps, Multipliers.at_shift(0.5, 24), encoding=x.encoding)
 
     def move(self, x, arrange):
         """`arrange` moves the elements of a numpy array. Where it gives -1, there is a constant."""
@@ -135,13 +119,13 @@ class Network:
         result = self.table(x)
         outer, self.steps = self.steps, []
         self.copy(self.like(self.table(self.conv(x, size=3)), result), result)
-        self.steps = [*outer, When("when", flag, tuple(self.steps))]
+        self.steps = [*outer, If("when", flag, tuple(self.steps))]
         return result
 
     def remember(self, x):
         """The sum of `x` and of what this layer gave in the run before."""
         encoding = random_encoding(self.random)
-        state = Tensor.holding("state", self.random.integers(-128, 128, x.shape), encoding, Home.STATE)
+        state = Tensor.holding("state", self.random.integers(-128, 128, x.shape), encoding, MemorySpace.STATE)
         result = self.like(self.add(state, x), state)
         self.copy(result, state)
         return result

@@ -11,7 +11,7 @@ from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import Arena
 from qonnx_tools.ops.linear import PendingConv
-from qonnx_tools.program import Home, Port, Program, Tensor, Window
+from qonnx_tools.program import MemorySpace, Port, Program, Tensor, Window
 from qonnx_tools.verify import BOARDS, Host, MissingToolError
 from qonnx_tools.verify.compare import run_arenas
 from qonnx_tools.verify.machines import call
@@ -100,7 +100,7 @@ def program_of(*ops):
     """Ops in a row. What none of them writes is an input, and what none of them reads is an output."""
     written, read = {op.output.buffer for op in ops}, {x.buffer for op in ops for x in op.inputs}
     inputs = dict.fromkeys(
-        x for op in ops for x in op.inputs if x.buffer not in written and x.buffer.home is Home.ARENA
+        x for op in ops for x in op.inputs if x.buffer not in written and x.buffer.space is MemorySpace.ARENA
     )
     outputs = [op.output for op in ops if op.output.buffer not in read]
     return Program(*(tuple(Port(f"p{n}", x) for n, x in enumerate(side)) for side in (inputs, outputs)), ops)
@@ -115,11 +115,11 @@ def check_kernels(ops, target, machine=None, seed=0):
     kernels = [_isolated(op, family, number) for op in ops for number in range(len(kernels_for(op, family)))]
     offsets, scratch, end = {}, {}, 0
     for kernel in kernels:
-        op, lead = kernel.op, kernel.lead(0)
+        op, lead = kernel.op, kernel.overlap_offset(0)
         start = end + 16 + _words(max(-(lead or 0), 0) + op.inputs[0].offset)
         offsets[op.output.buffer], end = start, start + _words(op.output.buffer.size)
         for index, x in enumerate(op.inputs):
-            if x.buffer.home is Home.ARENA and x.buffer not in offsets:
+            if x.buffer.space is MemorySpace.ARENA and x.buffer not in offsets:
                 overlaps = index == 0 and lead is not None
                 offsets[x.buffer] = _words(start + op.output.offset + lead - x.offset) if overlaps else end + 16
                 end = max(end, offsets[x.buffer] + _words(x.buffer.size))
@@ -133,12 +133,12 @@ def check_kernels(ops, target, machine=None, seed=0):
         return np.s_[:, offsets[tensor.buffer] + tensor.offset : offsets[tensor.buffer] + tensor.offset + tensor.nbytes]
 
     def codes_in(memory, tensor):
-        if tensor.buffer.home is Home.FLASH:
+        if tensor.buffer.space is MemorySpace.FLASH:
             return np.broadcast_to(tensor.buffer.data.reshape(tensor.shape), (3, *tensor.shape))
         return memory[place(tensor)].view(tensor.encoding.dtype).reshape(3, *tensor.shape)
 
     before = random.integers(0, 256, (3, arena.size), np.uint8)
-    for x in (x for kernel in kernels for x in kernel.op.inputs if x.buffer.home is Home.ARENA):
+    for x in (x for kernel in kernels for x in kernel.op.inputs if x.buffer.space is MemorySpace.ARENA):
         before[place(x)] = random_codes(random, x).reshape(3, -1).view(np.uint8)
     after = run_arenas(generated, machine or machine_for(target), before)
     changed = before != after

@@ -6,7 +6,7 @@ import re
 from importlib import resources
 from pathlib import Path
 
-from qonnx_tools.codegen.unit import render
+from qonnx_tools.codegen.emit.unit import render
 from qonnx_tools.config import make_job
 from qonnx_tools.config.schema import TARGET_NAMES
 from qonnx_tools.data.inputs import model_inputs, show_shape

@@ -1,9 +1,9 @@
 """Kernel selection and C emission: one folder per instruction set, with portable C as the fallback."""
 
 from qonnx_tools.codegen.build import Build
-from qonnx_tools.codegen.files import Generated, generate
-from qonnx_tools.codegen.options import Options
-from qonnx_tools.codegen.search import build
+from qonnx_tools.codegen.emit.files import Generated, generate
+from qonnx_tools.codegen.selection.options import Options
+from qonnx_tools.codegen.selection.search import build
 from qonnx_tools.codegen.targets import TARGETS, Target
 
 __all__ = ["TARGETS", "Build", "Generated", "Options", "Target", "build", "generate"]

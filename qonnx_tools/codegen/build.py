@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.codegen.footprint import flash_of
 from qonnx_tools.codegen.kernel import Kernel
-from qonnx_tools.codegen.options import Usage
+from qonnx_tools.codegen.selection.footprint import flash_of
+from qonnx_tools.codegen.selection.options import Usage
 from qonnx_tools.codegen.targets import Target
 from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.memory import Arena
-from qonnx_tools.program import Buffer, Home, Op, Program, all_ops
+from qonnx_tools.program import Buffer, MemorySpace, Op, Program, all_ops
 
 _FRAME_BYTES = 80  # The stack of `net_run` itself.
 
@@ -40,7 +40,7 @@ class Build:
     @cached_property
     def flash(self) -> int:
         """Estimated, in bytes. It includes the state's initial values, unless a loop can fill them in."""
-        initial = (buffer.data for buffer in self.program.buffers(Home.STATE) if buffer.data is not None)
+        initial = (buffer.data for buffer in self.program.buffers(MemorySpace.STATE) if buffer.data is not None)
         return flash_of(self.kernels.values()) + sum(data.nbytes for data in initial if np.ptp(data.view(np.uint8)))
 
     @cached_property
@@ -69,4 +69,4 @@ def state_offsets(program: Program) -> dict[Buffer, int]:
 
 
 def _state_sizes(program: Program) -> dict[Buffer, int]:
-    return {buffer: round_up(buffer.size, 4) for buffer in program.buffers(Home.STATE)}
+    return {buffer: round_up(buffer.size, 4) for buffer in program.buffers(MemorySpace.STATE)}

@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from qonnx_tools.codegen.unit import Unit
+from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.memory import Needs
 from qonnx_tools.program import Op, Window
 
@@ -61,17 +61,17 @@ class Kernel(ABC, Generic[OpType]):
     @abstractmethod
     def cost(self) -> Cost: ...
 
-    def lead(self, index: int) -> int | None:
+    def overlap_offset(self, index: int) -> int | None:
         """The output may overlap this input if `output address + lead <= input address`. None forbids overlap."""
         return None
 
     @abstractmethod
-    def emit(self, unit: Unit, call: Call) -> str:
+    def emit(self, unit: TranslationUnit, call: Call) -> str:
         """Adds its functions and tables to the unit, and returns the C statement that runs it."""
 
     @property
     def needs(self) -> Needs:
-        return Needs(self.cost.scratch, tuple(map(self.lead, range(len(self.op.inputs)))))
+        return Needs(self.cost.scratch, tuple(map(self.overlap_offset, range(len(self.op.inputs)))))
 
 
 _EXTENDS = {"helium": "armv7em"}
@@ -98,7 +98,9 @@ def kernels_for(op: Op, family: str) -> list[Kernel[Any]]:
 
 @cache
 def _load(family: str) -> None:
-    if spec := importlib.util.find_spec(f"{__package__}.{family}"):
+    if spec := importlib.util.find_spec(
+        f"{__package__}.{family}" if family == "portable" else f"{__package__}.isa.{family}"
+    ):
         for module in pkgutil.iter_modules(spec.submodule_search_locations, f"{spec.name}."):
             importlib.import_module(module.name)
 
@@ -108,7 +110,7 @@ def may_alias(op: Op, index: int) -> bool:
     return not 8 < op.inputs[index].encoding.bits != op.output.encoding.bits > 8
 
 
-def elementwise_lead(op: Op, index: int) -> int | None:
+def elementwise_overlap_offset(op: Op, index: int) -> int | None:
     """For a kernel that reads each element before it writes the same element of the output, in rising order."""
     x, y = op.inputs[index], op.output
     if x.size != y.size or not may_alias(op, index):
@@ -116,7 +118,7 @@ def elementwise_lead(op: Op, index: int) -> int | None:
     return max(y.nbytes - x.nbytes, 0)
 
 
-def window_lead(op: Op, window: Window, block: int = 1, whole_blocks: bool = False) -> int | None:
+def window_overlap_offset(op: Op, window: Window, block: int = 1, whole_blocks: bool = False) -> int | None:
     """For a kernel that finishes blocks of output pixels in row-major order, and reads their windows until it has.
 
     With `whole_blocks`, it has read all that a block needs before it writes any of that block.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers
-from qonnx_tools.program import Rearrange
+from qonnx_tools.program.ops import Rearrange
 
 
 @dataclass(frozen=True, eq=False)

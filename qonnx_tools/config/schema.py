@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, PositiveInt, WithJsonSchema, model_validator
 
 from qonnx_tools.codegen import TARGETS
-from qonnx_tools.codegen.options import Goal
+from qonnx_tools.codegen.selection.options import Goal
 from qonnx_tools.config.values import Identifier, OrOne, c_name, one_of
 from qonnx_tools.data import DataSource
 from qonnx_tools.data.paths import FilePath, name_text

@@ -5,11 +5,11 @@ from importlib import resources
 from typing import Any
 
 from qonnx_tools.codegen import Generated
-from qonnx_tools.codegen.unit import c_type, initializer, render
+from qonnx_tools.codegen.emit.unit import c_type, initializer, render
 from qonnx_tools.data import Samples
 from qonnx_tools.firmware.test_data import array_samples, encoded_rows, label_stream
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.program import Home, Program, Simulator
+from qonnx_tools.program import MemorySpace, Program, Simulator
 from qonnx_tools.verify import board_for
 from qonnx_tools.verify.compare import as_bytes
 from qonnx_tools.verify.machines import SUPPORT
@@ -50,7 +50,7 @@ class _Packager:
             "name": self._name,
             "NAME": self._name.upper(),
             "program": self._program,
-            "has_state": bool(self._program.buffers(Home.STATE)),
+            "has_state": bool(self._program.buffers(MemorySpace.STATE)),
             "target": self._generated.builds[0].target,
             "board": self._board,
             "c_type": c_type,
@@ -64,7 +64,7 @@ class _Packager:
     def self_test(self, probes: Sequence[Array]) -> Files:
         sample_bytes = sum(port.tensor.nbytes for port in (*self._program.inputs, *self._program.outputs))
         # Only a second call shows whether state is kept, and only a whole window runs every layer.
-        cadence, has_state = self._generated.cadence, bool(self._program.buffers(Home.STATE))
+        cadence, has_state = self._generated.cadence, bool(self._program.buffers(MemorySpace.STATE))
         count = max(SELF_TEST_BYTES // sample_bytes, cadence.window if cadence else 1 + has_state)
         inputs = [codes[:count] for codes in probes]
         outputs = Simulator(self._program).run(inputs)

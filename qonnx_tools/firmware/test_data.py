@@ -5,8 +5,8 @@ import numpy as np
 from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph.state import Cadence
 from qonnx_tools.program import Program
+from qonnx_tools.program.cadence import Cadence
 
 BLOCK = 128
 ARRAY_BYTES = 256 * 1024

@@ -53,7 +53,7 @@ def with_unsigned_weights(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _element_types(proto: onnx.ModelProto) -> dict[str, int]:
-    types = {}
+    types: dict[str, int] = {}
     for graph in all_graphs(proto.graph):
         types |= {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info)}
         types |= {tensor.name: tensor.data_type for tensor in graph.initializer}

@@ -2,8 +2,6 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
-from typing import Self
 
 import numpy as np
 import onnx
@@ -17,29 +15,6 @@ from qonnx_tools.graph.runtime import Session
 
 STATE_KEY = "qonnx_tools.state"
 """Metadata: a JSON object. State is all zeros after a reset."""
-STREAM_KEY = "qonnx_tools.stream"
-"""Metadata of a streamed model: its `Cadence`, as a JSON object."""
-
-
-@dataclass(frozen=True)
-class Cadence:
-    """After `window` calls, and every `period` calls from then on, the outputs are those of the windowed model."""
-
-    axis: int
-    window: int
-    period: int
-
-    @classmethod
-    def of(cls, metadata: Mapping[str, str]) -> Self | None:
-        return cls(**json.loads(metadata[STREAM_KEY])) if STREAM_KEY in metadata else None
-
-    def record(self, metadata: dict[str, str]) -> None:
-        metadata[STREAM_KEY] = json.dumps(asdict(self))
-
-    def frames(self, feeds: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Array]]:
-        for feed in feeds:
-            for frame in range(next(iter(feed.values())).shape[self.axis]):
-                yield {name: array.take([frame], self.axis) for name, array in feed.items()}
 
 
 def state_pairs(metadata: Mapping[str, str]) -> dict[str, str]:

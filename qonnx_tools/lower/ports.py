@@ -14,7 +14,7 @@ from qonnx_tools.ops.lowering import FloatInput, Lowering, Mapped, RefusalError,
 from qonnx_tools.ops.lowering.sources import UNBOUNDED
 from qonnx_tools.ops.operator import is_float
 from qonnx_tools.ops.quantizers import integer_encoding
-from qonnx_tools.program import Buffer, Home, Port, Program, Tensor
+from qonnx_tools.program import Buffer, MemorySpace, Port, Program, Tensor
 
 
 def bind_input(value: Value, lowering: Lowering) -> None:
@@ -75,7 +75,7 @@ def _output_port(value: Value, state: set[Buffer], lowering: Lowering) -> Port:
         is_flag = np.dtype(value.dtype).kind == "b"
         view = lowering.quantize(view, Encoding.of(1.0, 0, np.uint8) if is_flag else integer_encoding(value))
     tensor = lowering.tensor(view)
-    if tensor.buffer.home is not Home.ARENA or tensor.buffer in state:
+    if tensor.buffer.space is not MemorySpace.ARENA or tensor.buffer in state:
         tensor = Tensor.new(value.name, view.shape, tensor.encoding)
         lowering.write(view, tensor)
     return Port(value.name, tensor, not is_float(value), gain, offset)

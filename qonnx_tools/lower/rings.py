@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from qonnx_tools.fixedpoint import Encoding, Integers
-from qonnx_tools.ops.history import Advance, RingRead, RingWrite, Shift
-from qonnx_tools.program import Buffer, Home, Op, Program, Rearrange, Step, Tensor, all_ops, map_ops
+from qonnx_tools.program import Buffer, MemorySpace, Op, Program, Step, Tensor, all_ops, map_ops
+from qonnx_tools.program.ops import Advance, Rearrange, RingRead, RingWrite, Shift
 
 _OVERHEAD = 64
 """The bytes that could be copied in the time that keeping a position takes."""
@@ -41,7 +41,7 @@ class _Ring:
     def __init__(self, shift: Shift) -> None:
         self._rows = shift.output
         self._position = Tensor.holding(
-            f"{shift.name} position", np.zeros(1), Encoding.of(1.0, 0, np.int32), Home.STATE
+            f"{shift.name} position", np.zeros(1), Encoding.of(1.0, 0, np.int32), MemorySpace.STATE
         )
 
     def pays(self, others: list[Op]) -> bool:

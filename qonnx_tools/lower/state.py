@@ -9,7 +9,7 @@ from qonnx_tools.graph import Model, Value, shape_of
 from qonnx_tools.graph.state import require_state_names, state_pairs
 from qonnx_tools.ops.lowering import Lowering, RefusalError, Scaled, View
 from qonnx_tools.ops.updates import update_together
-from qonnx_tools.program import Buffer, Home, Port, Program, Tensor
+from qonnx_tools.program import Buffer, MemorySpace, Port, Program, Tensor
 
 
 def state_values(model: Model) -> list[tuple[Value, Value]]:
@@ -50,5 +50,5 @@ def move_to_state(program: Program, pairs: list[tuple[Value, Value]], lowering: 
     moved: dict[Buffer, Buffer] = {}
     for port in (lowering.ports[given.name] for given, _ in pairs if given.name in lowering.ports):
         zeros = port.encode(np.zeros(port.tensor.shape))
-        moved[port.tensor.buffer] = Tensor.holding(port.name, zeros, port.tensor.encoding, Home.STATE).buffer
+        moved[port.tensor.buffer] = Tensor.holding(port.name, zeros, port.tensor.encoding, MemorySpace.STATE).buffer
     return program.with_tensors(lambda tensor: replace(tensor, buffer=moved.get(tensor.buffer, tensor.buffer)))

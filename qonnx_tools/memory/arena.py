@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import combinations, product
 
 from qonnx_tools.fixedpoint import round_up
-from qonnx_tools.lower.optimize.ports import may_feed_back
 from qonnx_tools.memory.liveness import Extent, Moment, extent_of, hull, moments_of
 from qonnx_tools.memory.placement import Item, place
-from qonnx_tools.program import Buffer, Home, Op, Program
+from qonnx_tools.program import Buffer, MemorySpace, Op, Program
+from qonnx_tools.program.optimize.ports import may_feed_back
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Needs:
     """What the kernel of one op asks of memory."""
 
     scratch: int
-    leads: tuple[int | None, ...]
+    overlap_offsets: tuple[int | None, ...]
     """For each input: the output may overlap it if `output address + lead <= input address`. None forbids that."""
 
 
@@ -32,7 +32,7 @@ class Arena:
 def plan_arena(program: Program, needs: Mapping[Op, Needs], moments: Sequence[Moment] | None = None) -> Arena:
     """`moments` are the program's, if the caller has them already."""
     moments = moments_of(program) if moments is None else moments
-    buffers = {buffer: Item(buffer.size) for buffer in program.buffers(Home.ARENA)}
+    buffers = {buffer: Item(buffer.size) for buffer in program.buffers(MemorySpace.ARENA)}
     scratch = {op: Item(need.scratch, is_scratch=True) for op, need in needs.items() if need.scratch}
     for port in program.inputs:
         buffers[port.tensor.buffer].used_at(-1)
@@ -45,7 +45,7 @@ def plan_arena(program: Program, needs: Mapping[Op, Needs], moments: Sequence[Mo
         present = _present(moment)
         for buffer in present:
             buffers[buffer].used_at(time)
-        if op.output.buffer.home is Home.ARENA:
+        if op.output.buffer.space is MemorySpace.ARENA:
             for buffer, forbidden in _clashes(moment, need):
                 if buffer is not op.output.buffer:
                     buffers[op.output.buffer].avoid(buffers[buffer], *forbidden)
@@ -67,8 +67,8 @@ def pressure(moment: Moment, need: Needs) -> int:
     """The bytes in use while an op runs, if its output overlaps an input as far as it may."""
     op, written = moment.op, moment.write[1] - moment.write[0]
     saved = 0
-    for x, read, lead in zip(op.inputs, moment.reads, need.leads, strict=True):
-        if lead is not None and moment.is_exact and x.buffer.home is op.output.buffer.home is Home.ARENA:
+    for x, read, lead in zip(op.inputs, moment.reads, need.overlap_offsets, strict=True):
+        if lead is not None and moment.is_exact and x.buffer.space is op.output.buffer.space is MemorySpace.ARENA:
             freed = min(read[1], moment.after.get(x.buffer, read[::-1])[0]) - read[0]
             saved = max(saved, min(written - max(lead, 0), freed) * (x.buffer is not op.output.buffer))
     return sum(stop - start for start, stop in _present(moment).values()) + need.scratch - saved
@@ -77,7 +77,7 @@ def pressure(moment: Moment, need: Needs) -> int:
 def allows_own_overlap(op: Op, need: Needs) -> bool:
     """An op that updates a buffer fixes the distance between its operands, and not every kernel can work at it."""
     y = op.output
-    for x, lead in zip(op.inputs, need.leads, strict=True):
+    for x, lead in zip(op.inputs, need.overlap_offsets, strict=True):
         overlaps = x.buffer is y.buffer and x.offset < y.offset + y.nbytes and y.offset < x.offset + x.nbytes
         if overlaps and (lead is None or y.offset + lead > x.offset):
             return False
@@ -87,7 +87,7 @@ def allows_own_overlap(op: Op, need: Needs) -> bool:
 def _present(moment: Moment) -> dict[Buffer, Extent]:
     present = dict(moment.after)
     for x, extent in zip((*moment.op.inputs, moment.op.output), (*moment.reads, moment.write), strict=True):
-        if x.buffer.home is Home.ARENA:
+        if x.buffer.space is MemorySpace.ARENA:
             present[x.buffer] = hull(present.get(x.buffer, extent), extent)
     return present
 
@@ -101,8 +101,8 @@ def _clashes(moment: Moment, need: Needs) -> Iterator[tuple[Buffer, tuple[int, i
     """Where the op's output would destroy what is still needed."""
     for buffer, extent in moment.after.items():
         yield buffer, _meeting(moment.write, extent)
-    for x, read, lead in zip(moment.op.inputs, moment.reads, need.leads, strict=True):
-        if x.buffer.home is Home.ARENA:
+    for x, read, lead in zip(moment.op.inputs, moment.reads, need.overlap_offsets, strict=True):
+        if x.buffer.space is MemorySpace.ARENA:
             low, high = _meeting(moment.write, read)
             if lead is not None and moment.is_exact:
                 low = max(low, read[0] - moment.write[0] - max(lead, 0))

@@ -9,14 +9,25 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Encoding, Integers, Multipliers
-from qonnx_tools.ops.argmax import ArgMax
-from qonnx_tools.ops.arithmetic import Add, Binary, Maximum
-from qonnx_tools.ops.linear import Conv
-from qonnx_tools.ops.normalization import Normalize
-from qonnx_tools.ops.pool import MaxPool, SumPool
-from qonnx_tools.ops.resize import Resample, Taps
-from qonnx_tools.ops.softmax import LogSoftmax, Softmax
-from qonnx_tools.program import Affine, Home, Interpolate, Lookup, Op, Rearrange, Tensor, Window
+from qonnx_tools.program import MemorySpace, Op, Tensor, Window
+from qonnx_tools.program.ops import (
+    Add,
+    Affine,
+    ArgMax,
+    Binary,
+    Conv,
+    Interpolate,
+    LogSoftmax,
+    Lookup,
+    Maximum,
+    MaxPool,
+    Normalize,
+    Rearrange,
+    Resize,
+    Softmax,
+    SumPool,
+    Taps,
+)
 
 OpType = TypeVar("OpType", bound=Op)
 
@@ -69,7 +80,7 @@ def bands_of(op: Op) -> Bands[Any] | None:
         found = _RowByRow(op, axis)
     elif isinstance(op, ArgMax | LogSoftmax | Normalize | Softmax):
         found = _RowByRow(op)
-    elif isinstance(op, Resample):
+    elif isinstance(op, Resize):
         found = _Blended(op)
     elif isinstance(op, Rearrange):
         found = _Moved(op, axis)
@@ -134,7 +145,7 @@ class _Windowed(Bands[Conv | MaxPool | SumPool]):
         return [replace(op, inputs=(seen,), output=_rows(op.output, 0, start, stop), window=window)]
 
 
-class _Blended(Bands[Resample]):
+class _Blended(Bands[Resize]):
     @cached_property
     def _positions(self) -> Integers:
         """Taps without weight point at a row that is read anyway."""
@@ -171,7 +182,7 @@ class _Moved(Bands[Rearrange]):
         for x, (firsts, ends) in zip(self.op.inputs, self._spans, strict=True):
             first, end = int(firsts[start:stop].min()), int(ends[start:stop].max())
             if first < end:
-                first, end = (0, x.size) if x.buffer.home is Home.FLASH else (first, end)
+                first, end = (0, x.size) if x.buffer.space is MemorySpace.FLASH else (first, end)
                 index = np.where((whole >= base) & (whole < base + x.size), whole + (taken - base - first), index)
                 inputs.append(x.part(first, (end - first,)))
                 taken += end - first

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from qonnx_tools.memory.arena import Arena, Needs
-from qonnx_tools.program import Home, Loop, Op, Program, Step, Tensor, When
+from qonnx_tools.program import If, Loop, MemorySpace, Op, Program, Step, Tensor
 
 _NOBODY = -1
 
@@ -29,7 +29,7 @@ def check_plan(program: Program, needs: Mapping[Op, Needs], arena: Arena) -> Non
 class _Run:
     def __init__(self, program: Program, needs: Mapping[Op, Needs], arena: Arena) -> None:
         self._needs, self._arena = needs, arena
-        self._numbers = {buffer: number for number, buffer in enumerate(program.buffers(Home.ARENA))}
+        self._numbers = {buffer: number for number, buffer in enumerate(program.buffers(MemorySpace.ARENA))}
         self._owners = np.full(arena.size, _NOBODY, np.int32)
         self._written = {buffer: np.zeros(buffer.size, bool) for buffer in self._numbers}
         for buffer in self._numbers:
@@ -40,7 +40,7 @@ class _Run:
             if isinstance(step, Loop):
                 for inner in range(step.count):
                     self.execute(step.body, inner)
-            elif isinstance(step, When):
+            elif isinstance(step, If):
                 self._either_way(step, turn)
             else:
                 self._op(step, turn)
@@ -61,15 +61,17 @@ class _Run:
         self._owners[scratch] = _NOBODY
         if op.output.buffer in self._numbers and _share(scratch, y):
             raise OverlapError(f"{op.name}: its scratch overlaps its output")
-        for tensor, lead in zip(op.inputs, need.leads, strict=True):
+        for tensor, lead in zip(op.inputs, need.overlap_offsets, strict=True):
             self.read(tensor, turn, op.name)
             x = self._bytes(tensor, turn, op.name)
-            together = tensor.buffer is op.output.buffer or tensor.buffer.home is op.output.buffer.home is Home.ARENA
+            together = (
+                tensor.buffer is op.output.buffer or tensor.buffer.space is op.output.buffer.space is MemorySpace.ARENA
+            )
             if together and _share(x, y) and (lead is None or y.start + lead > x.start):
                 raise OverlapError(f"{op.name}: its output overlaps an input further than its kernel allows")
         self.write(op.output, turn, op.name)
 
-    def _either_way(self, step: When, turn: int) -> None:
+    def _either_way(self, step: If, turn: int) -> None:
         """Old contents that the body would replace count as lost afterwards, unless they were intact before it."""
         self.read(step.flag, turn, step.name)
         lost = {

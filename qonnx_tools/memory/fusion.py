@@ -12,7 +12,8 @@ from itertools import pairwise
 import numpy as np
 
 from qonnx_tools.memory.bands import Bands
-from qonnx_tools.program import Buffer, Loop, Op, Rearrange, Step, Tensor
+from qonnx_tools.program import Buffer, Loop, Op, Step, Tensor
+from qonnx_tools.program.ops import Rearrange
 
 _USUAL_HALO = 2  # The rows beyond a band that a line buffer holds anyway, for a 3x3 window.
 

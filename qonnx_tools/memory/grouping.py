@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from qonnx_tools.lower.optimize.uses import Uses
 from qonnx_tools.memory.bands import Bands, bands_of
 from qonnx_tools.memory.fusion import Group
 from qonnx_tools.memory.liveness import Extent, Moment, hull
-from qonnx_tools.program import Buffer, Home, Op, Program, Step, all_ops
+from qonnx_tools.program import Buffer, MemorySpace, Op, Program, Step, all_ops
+from qonnx_tools.program.optimize.uses import Uses
 
 _LONGEST = 12  # Ops in a group.
 _CEILING_STEP = 0.9
@@ -77,7 +77,7 @@ class Grouping:
     def _steps_of(self, start: int, stop: int, height: int) -> list[Step]:
         members = [bands for step in self._program.steps[start:stop] if (bands := self._bands(step))]
         end, read = self._uses.results[members[-1].op].position, (x.buffer for m in members for x in m.op.inputs)
-        spent = (x for x in read if x.home is Home.ARENA and self._uses.of[x][-1].position <= end)
+        spent = (x for x in read if x.space is MemorySpace.ARENA and self._uses.of[x][-1].position <= end)
         return Group(members, frozenset(spent), height).steps()
 
     def _cheapest(self, ceiling: float, cycles_an_op: float) -> Fusion | None:
@@ -142,7 +142,7 @@ class Grouping:
                 stop = min(max(-(-window[1] // member.row_bytes), rows), member.rows)
                 lines += max(window[1] - window[0], rows * member.row_bytes)
             for x, (firsts, ends) in zip(op.inputs, member.reach, strict=True):
-                if x.buffer.home is Home.ARENA:
+                if x.buffer.space is MemorySpace.ARENA:
                     extent = firsts[stop - rows], ends[stop - 1]
                     asked[x.buffer] = hull(asked.get(x.buffer, extent), extent)
             made = max(made, min(op.output.nbytes, after.get(op.output.buffer, 0)))

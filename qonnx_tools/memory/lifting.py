@@ -11,7 +11,7 @@ from qonnx_tools.memory.arena import Needs, pressure
 from qonnx_tools.memory.bands import bands_of
 from qonnx_tools.memory.fusion import rolled
 from qonnx_tools.memory.liveness import Moment
-from qonnx_tools.program import Home, Op, Program, Step
+from qonnx_tools.program import MemorySpace, Op, Program, Step
 
 _MOST_BANDS = 16
 
@@ -21,7 +21,11 @@ def lifted(program: Program, moments: Iterable[Moment], needs: Mapping[Op, Needs
     when = {moment.op: moment for moment in moments}
     steps, height = list[Step](), capacity
     for step in program.steps:
-        if not isinstance(step, Op) or not _is_link(step, when[step]) or (lead := needs[step].leads[0]) is None:
+        if (
+            not isinstance(step, Op)
+            or not _is_link(step, when[step])
+            or (lead := needs[step].overlap_offsets[0]) is None
+        ):
             steps.append(step)
             height = capacity
             continue
@@ -38,7 +42,7 @@ def lifted(program: Program, moments: Iterable[Moment], needs: Mapping[Op, Needs
 def _is_link(op: Op, moment: Moment) -> bool:
     """Whether the op turns a whole buffer, which nothing needs afterwards, into another."""
     x, y = op.inputs[0], op.output
-    is_whole = all(side.buffer.home is Home.ARENA and side.nbytes == side.buffer.size for side in (x, y))
+    is_whole = all(side.buffer.space is MemorySpace.ARENA and side.nbytes == side.buffer.size for side in (x, y))
     return is_whole and x.buffer not in moment.after and all(side.buffer is not y.buffer for side in op.inputs)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qonnx_tools.program import Buffer, Home, Loop, Op, Program, Step, Tensor, When, all_ops
+from qonnx_tools.program import Buffer, If, Loop, MemorySpace, Op, Program, Step, Tensor, all_ops
 
 Extent = tuple[int, int]
 """Bytes of a buffer: the first, and one past the last."""
@@ -57,14 +57,14 @@ class _Backwards:
         self._live: Live = {}
 
     def read(self, tensor: Tensor, extent: Extent) -> None:
-        if tensor.buffer.home is Home.ARENA:
+        if tensor.buffer.space is MemorySpace.ARENA:
             self._live[tensor.buffer] = hull(self._live.get(tensor.buffer, extent), extent)
 
     def through(self, steps: Sequence[Step], turns: tuple[int, int]) -> None:
         for step in reversed(steps):
             if isinstance(step, Loop):
                 self._loop(step)
-            elif isinstance(step, When):
+            elif isinstance(step, If):
                 skipped = dict(self._live)
                 self.through(step.body, turns)
                 self._live |= {buffer: hull(self._live.get(buffer, old), old) for buffer, old in skipped.items()}

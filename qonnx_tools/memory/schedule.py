@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from qonnx_tools.lower.optimize.uses import Uses
 from qonnx_tools.memory.liveness import Extent, extent_of
-from qonnx_tools.program import Buffer, Home, Loop, Program
+from qonnx_tools.program import Buffer, Loop, MemorySpace, Program
+from qonnx_tools.program.optimize.uses import Uses
 
 _BEAM = 8
 _CHOICES = 6  # Of the steps that are ready, those that became so last are tried.
@@ -78,7 +78,7 @@ class _Graph:
             if other != number and start < extent[1] and extent[0] < stop and not node.waits_for >> other & 1:
                 node.waits_for |= 1 << other
                 self._nodes[other].followers.append(number)
-        if buffer.home is Home.ARENA and not self._users[buffer] >> number & 1:
+        if buffer.space is MemorySpace.ARENA and not self._users[buffer] >> number & 1:
             self._users[buffer] |= 1 << number
             node.buffers.append(buffer)
 

@@ -1,4 +1,4 @@
-"""One module per operator family: its quantization rule, its lowering, and its integer op in numpy."""
+"""One module per operator family: its quantization rule, its properties, and its lowering to ops."""
 
 from qonnx_tools.ops.elementwise import Function
 from qonnx_tools.ops.layers import Layer, find_layers, unsupported_error

@@ -1,29 +1,15 @@
 """ArgMax and ArgMin."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from qonnx_tools.fixedpoint import Encoding, Integers
+from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Node, shape_of
 from qonnx_tools.ops.lowering import Lowering, Stored, View
 from qonnx_tools.ops.operator import Operator, Role
 from qonnx_tools.ops.pool import gather_axes, scatter_axes
 from qonnx_tools.ops.registry import register
-from qonnx_tools.program import Op, Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class ArgMax(Op):
-    """The position of the greatest (or least) value along the middle axis of (outer, count, inner)."""
-
-    least: bool
-    last: bool
-    """Whether the last of equal values wins."""
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        x = -inputs[0] if self.least else inputs[0]
-        return np.asarray(x.shape[2] - 1 - x[:, :, ::-1].argmax(axis=2) if self.last else x.argmax(axis=2))
+from qonnx_tools.program import Tensor
+from qonnx_tools.program.ops import ArgMax
 
 
 @register

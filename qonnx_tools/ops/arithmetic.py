@@ -1,11 +1,10 @@
 """Element-wise arithmetic between two tensors, with broadcasting."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Integers, Multipliers, round_shift, signed_bits
+from qonnx_tools.fixedpoint import Multipliers, signed_bits
 from qonnx_tools.graph import Node, shape_of
 from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.lowering import Computed, Lowering, Stored, View
@@ -13,63 +12,7 @@ from qonnx_tools.ops.lowering.requantize import TOLERANCE, multipliers_into
 from qonnx_tools.ops.operator import Operator, Role, is_float
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Binary(Op):
-    """Both inputs have the output's rank, and broadcast to its shape."""
-
-    multipliers: Multipliers
-
-
-@dataclass(frozen=True, eq=False)
-class _Weighted(Binary):
-    """Has a multiplier for each input. Between 8-bit tensors those mostly fit 16 bits, and the sum 32."""
-
-    @property
-    def bound(self) -> int:
-        """The largest magnitude before the shift."""
-        terms = zip(self.inputs, self.multipliers.values, strict=True)
-        return sum(x.encoding.reach * abs(int(value)) for x, value in terms) + (1 << self.multipliers.shift)
-
-
-@dataclass(frozen=True, eq=False)
-class Add(_Weighted):
-    """The weighted sum. Subtracting is a negative multiplier."""
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        first, second = self.multipliers.values
-        return round_shift(inputs[0] * first + inputs[1] * second, self.multipliers.shift)
-
-
-@dataclass(frozen=True, eq=False)
-class Maximum(_Weighted):
-    least: bool = False
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        first, second = self.multipliers.values
-        choose = np.minimum if self.least else np.maximum
-        return round_shift(choose(inputs[0] * first, inputs[1] * second), self.multipliers.shift)
-
-
-@dataclass(frozen=True, eq=False)
-class Multiply(Binary):
-    @property
-    def bound(self) -> int:
-        return self.inputs[0].encoding.reach * self.inputs[1].encoding.reach
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        return self.multipliers.apply(inputs[0] * inputs[1])
-
-
-@dataclass(frozen=True, eq=False)
-class Divide(Binary):
-    """The division truncates, before the shift rounds. Dividing by zero saturates with the sign of the dividend."""
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        dividend, divisor = inputs[0] * self.multipliers.values, inputs[1]
-        quotient = np.sign(dividend) * np.sign(divisor) * (np.abs(dividend) // np.maximum(np.abs(divisor), 1))
-        return np.where(divisor == 0, np.sign(dividend) << 32, round_shift(quotient, self.multipliers.shift))
+from qonnx_tools.program.ops import Add, Divide, Maximum, Multiply
 
 
 def _weights(inputs: tuple[Tensor, Tensor], output: Tensor, gains: tuple[float, float]) -> Multipliers:

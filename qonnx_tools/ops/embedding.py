@@ -1,25 +1,14 @@
 """Rows of a constant table, chosen at run time."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from qonnx_tools.fixedpoint import Encoding, Integers
+from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Node, Value, is_op, readers, shape_of
 from qonnx_tools.ops.lowering import Computed, Lowering, View
 from qonnx_tools.ops.operator import Operator, Role, is_constant, is_float
 from qonnx_tools.ops.registry import operator_for, register
 from qonnx_tools.program import Op, Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Embed(Op):
-    """(count,) indices give (count, width). Negative ones count from the end; those beyond it take the nearest row."""
-
-    table: Integers
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        return self.table[np.clip(inputs[0], -len(self.table), len(self.table) - 1)]
+from qonnx_tools.program.ops import Embed
 
 
 def is_embedding(node: Node) -> bool:

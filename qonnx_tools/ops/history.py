@@ -1,10 +1,10 @@
 """State that holds the last frames of a signal, and layers that run only in some calls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Encoding, Integers
+from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Model, Node, Value, is_op, producer, readers
 from qonnx_tools.graph.bodies import without_identities
 from qonnx_tools.graph.state import state_pairs
@@ -12,49 +12,10 @@ from qonnx_tools.ops.lowering import Lowering, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role
 from qonnx_tools.ops.registry import register
 from qonnx_tools.ops.updates import is_in_place, lower_body, update_together
-from qonnx_tools.program import Op, Tensor, When
+from qonnx_tools.program import If, Tensor
+from qonnx_tools.program.ops import Shift
 
 _RENAMING = ("DequantizeLinear", "Identity", "QuantizeLinear")
-
-
-@dataclass(frozen=True, eq=False)
-class Shift(Op):
-    """Drops the first of (depth, size) rows and adds one at the end. The output is the first input's own memory."""
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        rows, frame = inputs
-        return np.concatenate([rows[:, 1:], frame.reshape(len(frame), 1, -1)], axis=1)
-
-
-@dataclass(frozen=True, eq=False)
-class RingWrite(Op):
-    """Overwrites the row at a position of a (depth, size) ring. The output is the first input's own memory."""
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        rows, position, frame = inputs
-        is_written = np.arange(rows.shape[1])[:, None] == position[..., None]
-        return np.where(is_written, frame.reshape(len(frame), 1, -1), rows)
-
-
-@dataclass(frozen=True, eq=False)
-class RingRead(Op):
-    """Some rows of a (depth, size) ring, counted from a position."""
-
-    rows: Integers
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        ring, position = inputs
-        return np.take_along_axis(ring, ((position + self.rows) % ring.shape[1])[..., None], axis=1)
-
-
-@dataclass(frozen=True, eq=False)
-class Advance(Op):
-    """The next position in a ring."""
-
-    depth: int
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        return (inputs[0] + 1) % self.depth
 
 
 def _private_state(previous: Value, following: Value, lowering: Lowering) -> Tensor | None:
@@ -137,7 +98,7 @@ class Branch(Operator):
             ends = lower_body(bodies[id(node.attrs["then_branch"])], lowering)
             views = [lowering.quantize(view, target.encoding) for view, target in zip(ends, targets, strict=True)]
             update_together(list(zip(targets, views, strict=True)), lowering)
-        lowering.steps.append(When(node.name, flag, tuple(steps)))
+        lowering.steps.append(If(node.name, flag, tuple(steps)))
         return [View.of(Stored(_holding(*pair))).reshape(*pair[1].shape) for pair in zip(targets, views, strict=True)]
 
 

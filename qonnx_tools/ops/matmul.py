@@ -1,10 +1,8 @@
 """The product of two computed matrices, as attention has it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers, Multipliers
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Node, shape_of
 from qonnx_tools.ops.dense import Dense
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, View
@@ -12,41 +10,24 @@ from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.ops.operator import Operator, Role, is_float
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class MatMul(Op):
-    """(count, rows, depth) and (count, columns, depth) give (count, rows, columns). Either count may be 1."""
-
-    multipliers: Multipliers
-
-    @property
-    def macs(self) -> int:
-        return self.output.size * self.inputs[0].shape[2]
-
-    @property
-    def bound(self) -> int:
-        return _bound(*self.inputs)
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        return self.multipliers.apply(inputs[0] @ inputs[1].swapaxes(-1, -2))
-
-
-def _bound(left: Tensor, right: Tensor) -> int:
-    return left.shape[2] * left.encoding.reach * right.encoding.reach
+from qonnx_tools.program.ops import MatMul
+from qonnx_tools.program.ops.matmul import product_bound
 
 
 def _product(name: str, left: Tensor, right: Tensor, gain: float = 1.0) -> Computed:
     unit = left.encoding.scale * right.encoding.scale * gain
 
     def build(output: Tensor) -> Op:
-        return MatMul(name, (left, right), output, multipliers_into(output.encoding, unit, _bound(left, right)))
+        return MatMul(name, (left, right), output, multipliers_into(output.encoding, unit, product_bound(left, right)))
 
     def fold(factor: Array, offset: Array) -> Computed | None:
         is_gain = factor.size == 1 and factor.item() > 0 and not offset.any()
         return _product(name, left, right, gain * factor.item()) if is_gain else None
 
-    shape, reach = (max(left.shape[0], right.shape[0]), left.shape[1], right.shape[1]), unit * _bound(left, right)
+    shape, reach = (
+        (max(left.shape[0], right.shape[0]), left.shape[1], right.shape[1]),
+        unit * product_bound(left, right),
+    )
     return Computed(shape, (-reach, reach), build, fold=fold, is_loose=True)
 
 

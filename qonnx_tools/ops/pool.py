@@ -1,12 +1,10 @@
 """Pools, and reductions, which are pools whose window is the whole of some axes."""
 
 import math
-from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers, Multipliers
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Node, constant_of, input_at, shape_of
 from qonnx_tools.ops.conv import stack
 from qonnx_tools.ops.geometry import Geometry, why_not_image
@@ -15,34 +13,7 @@ from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.ops.operator import Operator, Role, why_not_constant
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor, Window
-
-
-@dataclass(frozen=True, eq=False)
-class MaxPool(Op):
-    """The greatest (or least) value in each window of a (rows, columns, channels) image. Padding never wins."""
-
-    window: Window
-    least: bool = False
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        taps = self.window.taps(inputs[0], self.output.shape, self.inputs[0].encoding.span[self.least])
-        return reduce(np.minimum if self.least else np.maximum, taps)
-
-
-@dataclass(frozen=True, eq=False)
-class SumPool(Op):
-    """The scaled sum of each window of a (rows, columns, channels) image. Padding adds nothing."""
-
-    window: Window
-    multipliers: Multipliers
-    """They broadcast to (rows, columns, 1), since windows at the border may be averaged over fewer cells."""
-
-    @property
-    def bound(self) -> int:
-        return math.prod(self.window.size) * self.inputs[0].encoding.reach
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        return self.multipliers.apply(reduce(np.add, self.window.taps(inputs[0], self.output.shape, 0)))
+from qonnx_tools.program.ops import MaxPool, SumPool
 
 
 def _extreme(node: Node, lowering: Lowering, image: View, window: Window, result: tuple[int, ...]) -> View:

@@ -1,10 +1,8 @@
 """Resize. onnxruntime shows which inputs each output reads, so every coordinate mode is covered alike."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers, Multipliers
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Node, constant_of, evaluate_node, input_at, shape_of
 from qonnx_tools.ops.lowering import Computed, Lowering, View
 from qonnx_tools.ops.lowering.requantize import multipliers_into
@@ -12,37 +10,7 @@ from qonnx_tools.ops.movement import Movement
 from qonnx_tools.ops.operator import Operator, Role, why_not_constant
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Taps:
-    """For each output along one axis, the inputs that it blends and their weights. Both are (outputs, taps)."""
-
-    positions: Integers
-    weights: Integers
-
-    @property
-    def gain(self) -> int:
-        return int(np.abs(self.weights).sum(axis=1).max())
-
-
-@dataclass(frozen=True, eq=False)
-class Resample(Op):
-    """Blends the rows and the columns of a (rows, columns, channels) image."""
-
-    rows: Taps
-    columns: Taps
-    multipliers: Multipliers
-
-    @property
-    def bound(self) -> int:
-        return self.rows.gain * self.columns.gain * self.inputs[0].encoding.reach
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        down = np.einsum("nytwc,yt->nywc", inputs[0][:, self.rows.positions], self.rows.weights)
-        return self.multipliers.apply(
-            np.einsum("nyxtc,xt->nyxc", down[:, :, self.columns.positions], self.columns.weights)
-        )
+from qonnx_tools.program.ops import Resize, Taps
 
 
 def _why_not_resize(node: Node) -> str | None:
@@ -112,7 +80,7 @@ class BlendingResize(Operator):
 
         def build(output: Tensor) -> Op:
             multipliers = multipliers_into(output.encoding, unit, gain * x.encoding.reach)
-            return Resample(node.name, (x,), output, rows, columns, multipliers)
+            return Resize(node.name, (x,), output, rows, columns, multipliers)
 
         reach = gain * x.encoding.reach * unit
         shape = len(rows.weights), len(columns.weights), x.shape[2]

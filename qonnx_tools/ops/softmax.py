@@ -1,19 +1,18 @@
 """Softmax and LogSoftmax."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Encoding, Integers, Multipliers, round_shift
+from qonnx_tools.fixedpoint import Array, Encoding, Integers, Multipliers
 from qonnx_tools.graph import Model, Node, is_op, producer
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor
+from qonnx_tools.program.ops import Exponentials, LogSoftmax, Softmax
+from qonnx_tools.program.ops.softmax import LOG_BITS
 
-LOG_BITS = 20
-"""The fractional bits of the base-2 logarithm."""
 MASKED = -1e9
 """What a mask adds at the least. Exporters also write minus infinity, to the same effect."""
 _LONGEST_ROW = 1 << 16
@@ -21,60 +20,6 @@ _LOWEST_SCORE = -2000.0
 """Only a mask brings a score below this."""
 _MASKED_DEPTH = 32.0
 """Masked scores saturate at least this far below all others, where they weigh nothing."""
-
-
-@dataclass(frozen=True, eq=False)
-class Exponentials:
-    """`2**bits * exp(-scale * d)` for a distance `d` below a row's maximum: a table for each of its two bytes."""
-
-    fine: Integers
-    coarse: Integers
-    """Has one entry if the input has 8 bits."""
-    bits: int
-
-    def __call__(self, distance: Integers) -> Integers:
-        return round_shift(self.coarse[distance >> 8] * self.fine[distance & 0xFF], self.bits)
-
-
-@dataclass(frozen=True, eq=False)
-class Softmax(Op):
-    """Along the rows of (rows, count), with one division for each row."""
-
-    exponentials: Exponentials
-    numerator: int
-    """`2**shift` over the output's scale."""
-    shift: int
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        powers = self.exponentials(inputs[0].max(axis=-1, keepdims=True) - inputs[0])
-        return round_shift(powers * (self.numerator // powers.sum(axis=-1, keepdims=True)), self.shift)
-
-
-@dataclass(frozen=True, eq=False)
-class LogSoftmax(Op):
-    """Along the rows of (rows, count)."""
-
-    exponentials: Exponentials
-    multipliers: Multipliers
-    """For the distance below the maximum, and for the logarithm of the row's sum."""
-
-    def evaluate(self, *inputs: Integers) -> Integers:
-        distance = inputs[0].max(axis=-1, keepdims=True) - inputs[0]
-        total = self.exponentials(distance).sum(axis=-1, keepdims=True)
-        logarithm = _log2(total) - (self.exponentials.bits << LOG_BITS)
-        first, second = self.multipliers.values
-        return round_shift(-distance * first - logarithm * second, self.multipliers.shift)
-
-
-def _log2(values: Integers) -> Integers:
-    """Of integers in [1, 2**31), a bit at a time: squaring a mantissa doubles its logarithm."""
-    result = np.frexp(values)[1].astype(np.int64) - 1
-    mantissa = values << (30 - result)
-    for _ in range(LOG_BITS):
-        mantissa = mantissa * mantissa >> 30
-        carry = mantissa >> 31
-        result, mantissa = 2 * result + carry, mantissa >> carry
-    return result
 
 
 def _exponentials(x: Encoding, count: int, wanted_bits: int) -> Exponentials:

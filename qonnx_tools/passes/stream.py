@@ -4,10 +4,11 @@ from typing import ClassVar
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, describe, shape_of
-from qonnx_tools.graph.state import Cadence, state_pairs
+from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.streaming.signals import CannotStreamError
 from qonnx_tools.passes.streaming.streamer import Streamer
+from qonnx_tools.program.cadence import Cadence
 
 
 class Stream(Pass):

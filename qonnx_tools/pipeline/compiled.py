@@ -17,11 +17,11 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.reader import metadata_of
-from qonnx_tools.graph.state import Cadence
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Cost
 from qonnx_tools.pipeline.folder import write_folder
-from qonnx_tools.program import Home, Program, Simulator
+from qonnx_tools.program import MemorySpace, Program, Simulator
+from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
 from qonnx_tools.verify import Host, MissingToolError, compare, random_inputs
 
@@ -79,7 +79,7 @@ class Compiled:
         With state, each counts as several calls. Noise also stands in for samples that are lacking.
         """
         cadence = self.generated.cadence
-        calls = _CALLS_WITH_STATE if self.program.buffers(Home.STATE) else 1
+        calls = _CALLS_WITH_STATE if self.program.buffers(MemorySpace.STATE) else 1
         window, period = (cadence.window, cadence.period) if cadence else (calls, calls)
         feeds = list(islice(cadence.frames(samples or ()) if cadence else samples or (), real * window))
         filling = random_inputs(self.program, real * window + random * period - len(feeds))

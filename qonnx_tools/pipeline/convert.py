@@ -14,11 +14,12 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
 from qonnx_tools.graph import Model, has_shape
 from qonnx_tools.graph.limits import MAX_ACTIVATION
-from qonnx_tools.graph.state import Cadence, record_state, recorded_state, require_state_names
+from qonnx_tools.graph.state import record_state, recorded_state, require_state_names
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.pipeline.compiled import measure
+from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.verify.streaming import compare_streamed
 
 

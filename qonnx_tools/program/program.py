@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program.steps import Step, all_ops, map_tensors
-from qonnx_tools.program.tensor import Buffer, Home, Tensor
+from qonnx_tools.program.tensor import Buffer, MemorySpace, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +52,12 @@ class Program:
     def macs(self) -> int:
         return sum(op.macs * runs for op, runs in all_ops(self.steps))
 
-    def buffers(self, home: Home | None = None) -> list[Buffer]:
+    def buffers(self, space: MemorySpace | None = None) -> list[Buffer]:
         """In order of first use."""
         tensors = [port.tensor for port in self.inputs]
         tensors += [tensor for op, _ in all_ops(self.steps) for tensor in (*op.inputs, op.output)]
         tensors += [port.tensor for port in self.outputs]
-        return list(dict.fromkeys(tensor.buffer for tensor in tensors if home in (None, tensor.buffer.home)))
+        return list(dict.fromkeys(tensor.buffer for tensor in tensors if space in (None, tensor.buffer.space)))
 
     def with_tensors(self, rewrite: Callable[[Tensor], Tensor]) -> Self:
         return replace(

@@ -6,8 +6,8 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.program import Program
-from qonnx_tools.program.steps import Loop, Op, Step, When
-from qonnx_tools.program.tensor import Buffer, Home, Tensor
+from qonnx_tools.program.steps import If, Loop, Op, Step
+from qonnx_tools.program.tensor import Buffer, MemorySpace, Tensor
 
 Observer = Callable[[Op, Array], None]
 """Sees the codes that an op has just written. Axis 0 counts samples."""
@@ -16,7 +16,7 @@ _BATCH_ELEMENTS = 1 << 17  # Keeps the widest intermediate of a batch in the pro
 
 
 def _branches(steps: Iterable[Step]) -> bool:
-    return any(isinstance(step, When) or (isinstance(step, Loop) and _branches(step.body)) for step in steps)
+    return any(isinstance(step, If) or (isinstance(step, Loop) and _branches(step.body)) for step in steps)
 
 
 class Simulator:
@@ -25,9 +25,9 @@ class Simulator:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._memory: dict[Buffer, Array] = {}
-        self._arena = program.buffers(Home.ARENA)
+        self._arena = program.buffers(MemorySpace.ARENA)
         largest = max(buffer.size for buffer in self._arena)
-        is_sequential = program.buffers(Home.STATE) or _branches(program.steps)
+        is_sequential = program.buffers(MemorySpace.STATE) or _branches(program.steps)
         self._batch = 1 if is_sequential else max(_BATCH_ELEMENTS // largest, 1)
         self.reset()
 
@@ -60,7 +60,7 @@ class Simulator:
             if isinstance(step, Loop):
                 for inner in range(step.count):
                     self._execute(step.body, inner, observe)
-            elif isinstance(step, When):
+            elif isinstance(step, If):
                 if step.flag.encoding.centre(self._read(step.flag, turn)).any():
                     self._execute(step.body, turn, observe)
             else:

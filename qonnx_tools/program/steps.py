@@ -41,7 +41,7 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False)
-class When:
+class If:
     """Runs its body if the centred value of the one-element `flag` is not zero."""
 
     name: str
@@ -49,7 +49,7 @@ class When:
     body: "tuple[Step, ...]"
 
 
-Step: TypeAlias = Op | Loop | When
+Step: TypeAlias = Op | Loop | If
 
 
 def all_ops(steps: Iterable[Step], runs: int = 1) -> Iterator[tuple[Op, int]]:
@@ -74,6 +74,6 @@ def map_tensors(steps: Iterable[Step], rewrite: Callable[[Tensor], Tensor]) -> t
         if isinstance(step, Op):
             return replace(step, inputs=tuple(map(rewrite, step.inputs)), output=rewrite(step.output))
         step = replace(step, body=map_tensors(step.body, rewrite))
-        return replace(step, flag=rewrite(step.flag)) if isinstance(step, When) else step
+        return replace(step, flag=rewrite(step.flag)) if isinstance(step, If) else step
 
     return tuple(map(mapped, steps))

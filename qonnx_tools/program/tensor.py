@@ -11,7 +11,7 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array, Encoding
 
 
-class Home(Enum):
+class MemorySpace(Enum):
     ARENA = "arena"
     FLASH = "flash"
     STATE = "state"
@@ -23,7 +23,7 @@ class Buffer:
 
     name: str
     size: int
-    home: Home = Home.ARENA
+    space: MemorySpace = MemorySpace.ARENA
     data: Array | None = None
     """The flat codes of a constant, or of state after a reset."""
 
@@ -45,9 +45,9 @@ class Tensor:
         return cls(Buffer(name, math.prod(shape) * encoding.dtype.itemsize), tuple(shape), encoding)
 
     @classmethod
-    def holding(cls, name: str, codes: Array, encoding: Encoding, home: Home = Home.FLASH) -> Self:
+    def holding(cls, name: str, codes: Array, encoding: Encoding, space: MemorySpace = MemorySpace.FLASH) -> Self:
         data = np.asarray(codes, encoding.dtype).ravel()
-        return cls(Buffer(name, data.nbytes, home, data), np.shape(codes), encoding)
+        return cls(Buffer(name, data.nbytes, space, data), np.shape(codes), encoding)
 
     @property
     def size(self) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from qonnx_tools.program.program import Program
-from qonnx_tools.program.steps import Loop, Step, When
-from qonnx_tools.program.tensor import Home, Tensor
+from qonnx_tools.program.steps import If, Loop, Step
+from qonnx_tools.program.tensor import MemorySpace, Tensor
 
 
 class InvalidProgramError(AssertionError):
@@ -28,7 +28,7 @@ def verify(program: Program) -> None:
             raise InvalidProgramError(f'{place}: reads "{tensor.buffer.name}" before it is written')
 
     def write(tensor: Tensor, turn: int, place: str) -> None:
-        if tensor.buffer.home is Home.FLASH:
+        if tensor.buffer.space is MemorySpace.FLASH:
             raise InvalidProgramError(f"{place}: writes a constant")
         written[tensor.buffer][bytes_of(tensor, turn, place)] = True
 
@@ -39,7 +39,7 @@ def verify(program: Program) -> None:
                     raise InvalidProgramError(f"{step.name}: loops do not nest")
                 for inner in range(step.count):
                     walk(step.body, inner)
-            elif isinstance(step, When):
+            elif isinstance(step, If):
                 read(step.flag, turn or 0, step.name)
                 walk(step.body, turn)
             else:

@@ -9,7 +9,7 @@ import numpy as np
 from qonnx_tools.codegen import Build
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.memory.liveness import Moment, hull, moments_of
-from qonnx_tools.program import Buffer, Home
+from qonnx_tools.program import Buffer, MemorySpace
 
 WIDTH, HEIGHT = 300, 200
 _BINS = 60
@@ -75,7 +75,7 @@ def arena_blocks(build: Build) -> list[Block]:
 def _in_use(build: Build, moment: Moment, ports: set[Buffer]) -> Iterator[tuple[str, str, int, int]]:
     op, present = moment.op, dict(moment.after)
     for x, extent in zip((*op.inputs, op.output), (*moment.reads, moment.write), strict=True):
-        if x.buffer.home is Home.ARENA:
+        if x.buffer.space is MemorySpace.ARENA:
             present[x.buffer] = hull(present.get(x.buffer, extent), extent)
     for buffer, (start, stop) in present.items():
         yield buffer.name, "port" if buffer in ports else "tensor", build.arena.offsets[buffer] + start, stop - start

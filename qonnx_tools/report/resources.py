@@ -6,10 +6,10 @@ from typing import Any
 
 from qonnx_tools.codegen import Build
 from qonnx_tools.codegen.build import state_bytes
-from qonnx_tools.codegen.footprint import flash_of
 from qonnx_tools.codegen.kernel import Kernel
-from qonnx_tools.ops.linear import Conv
-from qonnx_tools.program import Home, Op, all_ops
+from qonnx_tools.codegen.selection.footprint import flash_of
+from qonnx_tools.program import MemorySpace, Op, all_ops
+from qonnx_tools.program.ops import Conv
 from qonnx_tools.report.noise import describe_encoding
 
 
@@ -81,4 +81,4 @@ def _cost(name: str, ops: list[tuple[Op, int]], build: Build) -> LayerCost:
 
 def _working_bytes(kernel: Kernel[Any]) -> int:
     operands = {*kernel.op.inputs, kernel.op.output}
-    return kernel.cost.scratch + sum(int(x.nbytes) for x in operands if x.buffer.home is Home.ARENA)
+    return kernel.cost.scratch + sum(int(x.nbytes) for x in operands if x.buffer.space is MemorySpace.ARENA)

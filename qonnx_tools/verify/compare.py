@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from qonnx_tools.codegen import Build, Generated
-from qonnx_tools.codegen.unit import render
+from qonnx_tools.codegen.emit.unit import render
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.program import Home, Port, Program, Simulator
+from qonnx_tools.program import MemorySpace, Port, Program, Simulator
 from qonnx_tools.verify.machines import Host, Machine, build_folder
 
 GUARD = 64
@@ -38,7 +38,7 @@ _MAIN = """
 
 def write_sources(folder: Path, generated: Generated, main: str) -> None:
     """As `main.c` and `model.c`. `main` is a template."""
-    has_state = bool(generated.builds[0].program.buffers(Home.STATE))
+    has_state = bool(generated.builds[0].program.buffers(MemorySpace.STATE))
     main = render(main, name=generated.name, guard=GUARD, has_state=has_state) + "\n"
     for file, text in (("main.c", main), (f"{generated.name}.h", generated.header), ("model.c", generated.source)):
         (folder / file).write_text(text, "ascii")

@@ -7,8 +7,8 @@ import numpy as np
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph.state import Cadence
 from qonnx_tools.program import Program, Simulator
+from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.verify.compare import random_inputs
 
 

@@ -6,8 +6,8 @@ import pytest
 from qonnx_tools.codegen import TARGETS, Options, Target, build, generate
 from qonnx_tools.codegen.kernel import Cost, Kernel, implements
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.ops.linear import Conv
 from qonnx_tools.program import Port, Program
+from qonnx_tools.program.ops import Conv
 from qonnx_tools.verify import compare
 from qonnx_tools.verify.profile import profile
 from tests.networks import Network, assert_same_outputs, hard_inputs, random_program
@@ -38,7 +38,7 @@ class Offer(Kernel):
     method = property(lambda self: self.title)
     cost = property(lambda self: self.price)
 
-    def lead(self, index):
+    def overlap_offset(self, index):
         return 0 if self.title != "small" else None
 
     def emit(self, unit, call):

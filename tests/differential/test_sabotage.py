@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from qonnx_tools.codegen import search
 from qonnx_tools.codegen.portable.conv import DirectConv
+from qonnx_tools.codegen.selection import search
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.ops import linear
 from qonnx_tools.passes.rules.layers import LinearLayer

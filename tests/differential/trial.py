@@ -9,8 +9,8 @@ from onnx import helper
 from qonnx_tools.codegen import TARGETS, Options, build, generate
 from qonnx_tools.graph import Session
 from qonnx_tools.lower import lower
-from qonnx_tools.ops.softmax import Softmax
-from qonnx_tools.program import Interpolate, Program, Rearrange, all_ops
+from qonnx_tools.program import Program, all_ops
+from qonnx_tools.program.ops import Interpolate, Rearrange, Softmax
 from qonnx_tools.verify.compare import compare, random_inputs
 from tests.builder import random_data, run_onnx
 from tests.differential.graphs import layered_graph

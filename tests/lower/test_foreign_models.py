@@ -7,8 +7,8 @@ from onnxruntime.quantization import CalibrationDataReader, QuantFormat, QuantTy
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.lower import lower
-from qonnx_tools.ops.linear import Conv
 from qonnx_tools.program import all_ops
+from qonnx_tools.program.ops import Conv
 from tests.builder import Builder, random_data, run_onnx, sqnr
 from tests.programs import check_kernels
 from tests.quantized import simulated, steps_from_onnxruntime

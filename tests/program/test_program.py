@@ -5,8 +5,8 @@ import pytest
 
 from qonnx_tools.codegen import TARGETS, build, generate
 from qonnx_tools.fixedpoint import Encoding, Multipliers
-from qonnx_tools.ops.arithmetic import Add
-from qonnx_tools.program import Home, Loop, Port, Program, Rearrange, Simulator, Tensor, verify
+from qonnx_tools.program import Loop, MemorySpace, Port, Program, Simulator, Tensor, verify
+from qonnx_tools.program.ops import Add, Rearrange
 from qonnx_tools.program.verify import InvalidProgramError
 from qonnx_tools.verify import compare
 from tests.programs import machine_for
@@ -17,7 +17,7 @@ CODES = Encoding.of(1.0, 0, np.int16)
 def running_total():
     """Adds up the rows of its input, and carries the total from call to call."""
     x, y = Tensor.new("x", (3, 2), CODES), Tensor.new("y", (3, 2), CODES)
-    total = Tensor.holding("total", np.array([100, 200]), CODES, Home.STATE)
+    total = Tensor.holding("total", np.array([100, 200]), CODES, MemorySpace.STATE)
     row, result = (replace(tensor.part(0, (2,)), step=4) for tensor in (x, y))
     body = Add("add", (row, total), result, Multipliers(np.array([1, 1]), 0)), Rearrange.copy("keep", result, total)
     return Program((Port("x", x),), (Port("y", y),), (Loop("rows", 3, body),))

@@ -13,7 +13,7 @@ from qonnx_tools.graph.state import STATE_KEY, run_with_state
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Context, run_passes
 from qonnx_tools.passes.registry import load_passes
-from qonnx_tools.program import Home, Simulator
+from qonnx_tools.program import MemorySpace, Simulator
 from tests.builder import Builder, sqnr
 from tests.sequence.cells import FEATURES, UNITS, Cell, one_step_model
 from tests.sequence.checks import assert_c_matches
@@ -53,7 +53,7 @@ def test_state_is_carried_in_16_bits_without_state_samples(make):
     frames = frames_for(model)
     program = lower(converted(model, pairs, {"frame": frames})[0])
     assert [len(program.inputs), len(program.outputs)] == [1, 1]
-    assert [buffer.size for buffer in program.buffers(Home.STATE)] == [2 * UNITS] * len(pairs)
+    assert [buffer.size for buffer in program.buffers(MemorySpace.STATE)] == [2 * UNITS] * len(pairs)
     assert sqnr(on_own_state(model, pairs, frames), predicted(program, frames)) > 34
 
 

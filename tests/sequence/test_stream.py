@@ -11,11 +11,12 @@ import pytest
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
-from qonnx_tools.graph.state import Cadence, run_with_state, state_pairs
+from qonnx_tools.graph.state import run_with_state, state_pairs
 from qonnx_tools.lower import lower
-from qonnx_tools.ops.history import RingRead, Shift
 from qonnx_tools.passes.stream import Stream
-from qonnx_tools.program import Home, Simulator, When, all_ops
+from qonnx_tools.program import If, MemorySpace, Simulator, all_ops
+from qonnx_tools.program.cadence import Cadence
+from qonnx_tools.program.ops import RingRead, Shift
 from qonnx_tools.verify.streaming import compare_streamed
 from tests.builder import Builder, random_data, run_onnx
 from tests.quantized import quantized
@@ -202,7 +203,7 @@ def test_a_deep_history_is_a_ring_and_a_dense_one_is_read_in_place():
     assert not any(isinstance(op, Shift) for op in ring.steps)
     assert sum(len(op.rows) for op in ring.steps if isinstance(op, RingRead)) == 3
     assert [type(op).__name__ for op in plain.steps] == ["Shift", "Conv"] * 3
-    assert sum(buffer.size for buffer in plain.buffers(Home.STATE)) == (3 + 5 + 18) * C
+    assert sum(buffer.size for buffer in plain.buffers(MemorySpace.STATE)) == (3 + 5 + 18) * C
 
 
 def test_strided_layers_run_only_when_they_are_due():
@@ -211,7 +212,7 @@ def test_strided_layers_run_only_when_they_are_due():
     frames = program.inputs[0].encode(np.zeros((12, 1, C, 1)))
     Simulator(program).run([frames], lambda op, _: runs.update({op: runs[op] + 1} if op.macs else {}))
     assert list(runs.values()) == [6, 2, 2]
-    assert sum(isinstance(step, When) for step in program.steps) == 2
+    assert sum(isinstance(step, If) for step in program.steps) == 2
 
 
 def test_the_pass_waits_for_the_quantizer_wherever_it_is_listed():

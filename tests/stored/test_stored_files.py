@@ -11,7 +11,7 @@ import pytest
 
 from qonnx_tools import compile, quantize
 from qonnx_tools.lower import lower
-from qonnx_tools.program import Home
+from qonnx_tools.program import MemorySpace
 from tests.builder import run_onnx
 
 DIGITS = Path(__file__).parents[2] / "models/digits"
@@ -41,5 +41,5 @@ def test_a_quantized_model_still_compiles(release):
 @each_release
 def test_a_streamed_model_keeps_its_state(release):
     program = lower(onnx.load(release / "gestures.qdq.onnx"))
-    assert program.buffers(Home.STATE)
+    assert program.buffers(MemorySpace.STATE)
     assert (len(program.inputs), len(program.outputs)) == (1, 1)

@@ -5,9 +5,9 @@ from abc import abstractmethod
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
+from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, render
 from qonnx_tools.codegen.kernel import Call, Cost, Kernel, OpType
 from qonnx_tools.codegen.portable import expressions
-from qonnx_tools.codegen.unit import Unit, c_type, render
 from qonnx_tools.fixedpoint import Array
 
 _CODE_BYTES = 160
@@ -40,7 +40,7 @@ class Portable(Kernel[OpType]):
     def cost(self) -> Cost:
         return Cost(self.cycles + 20, _CODE_BYTES + sum(table.nbytes for table in self.tables.values()))
 
-    def emit(self, unit: Unit, call: Call) -> str:
+    def emit(self, unit: TranslationUnit, call: Call) -> str:
         op = self.op
         names = ["x"] if len(op.inputs) == 1 else [f"x{index}" for index in range(len(op.inputs))]
         parameters = [f"const {c_type(x.encoding.dtype)} *{name}" for x, name in zip(op.inputs, names, strict=True)]
@@ -63,5 +63,5 @@ class Portable(Kernel[OpType]):
         )
         text = f"void NAME({', '.join(parameters)}) {{\n{textwrap.indent(body.rstrip(), '    ')}\n}}"
         function = unit.function(self.title.lower().replace(" ", "_"), text)
-        tables = [unit.table(name, table) for name, table in self.tables.items()]
+        tables = [unit.constant(name, table) for name, table in self.tables.items()]
         return f"{function}({', '.join([*call.inputs, call.output, *tables])});"

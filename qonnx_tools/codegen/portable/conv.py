@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import implements, window_lead
+from qonnx_tools.codegen.kernel import implements, window_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest
 from qonnx_tools.codegen.portable.window import window_loops
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.linear import Conv
+from qonnx_tools.program.ops import Conv
 
 
 @implements(Conv)
@@ -84,5 +84,5 @@ class DirectConv(Portable[Conv]):
             "product": op.bound * int(factors.max()),
         }
 
-    def lead(self, index: int) -> int | None:
-        return window_lead(self.op, self.op.window)
+    def overlap_offset(self, index: int) -> int | None:
+        return window_overlap_offset(self.op, self.op.window)

@@ -5,12 +5,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import OpType, elementwise_lead, implements
+from qonnx_tools.codegen.kernel import OpType, elementwise_overlap_offset, implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import Loops, centred, narrowest
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.arithmetic import Add, Binary, Divide, Maximum, Multiply
-from qonnx_tools.program import Affine, Interpolate, Lookup
+from qonnx_tools.program.ops import Add, Affine, Binary, Divide, Interpolate, Lookup, Maximum, Multiply
 
 BinaryType = TypeVar("BinaryType", bound=Binary)
 
@@ -22,8 +21,8 @@ class _Elementwise(Portable[OpType]):
     def cycles(self) -> int:
         return self.cycles_each * self.op.output.size
 
-    def lead(self, index: int) -> int | None:
-        return elementwise_lead(self.op, index)
+    def overlap_offset(self, index: int) -> int | None:
+        return elementwise_overlap_offset(self.op, index)
 
 
 @implements(Lookup)
@@ -69,7 +68,7 @@ class ScaleAndShift(_Elementwise[Affine]):
     @cached_property
     def tables(self) -> dict[str, Array]:
         arrays = {"gains": self.op.gains, "offsets": self.op.offsets}
-        if self.op.is_bent:
+        if self.op.is_prelu:
             arrays["negative_gains"] = self.op.negative_gains
         return {name: narrowest(array) for name, array in arrays.items() if array.size > 1}
 
@@ -81,7 +80,7 @@ class ScaleAndShift(_Elementwise[Affine]):
             return f"{name}[{loops.index(array.shape)}]" if name in self.tables else str(array.item())
 
         gain = (
-            f"(value < 0 ? {element('negative_gains')} : {element('gains')})" if self.op.is_bent else element("gains")
+            f"(value < 0 ? {element('negative_gains')} : {element('gains')})" if self.op.is_prelu else element("gains")
         )
         return {"loops": loops, "gain": gain, "offset": element("offsets")}
 

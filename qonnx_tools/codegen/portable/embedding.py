@@ -5,7 +5,7 @@ from functools import cached_property
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.embedding import Embed
+from qonnx_tools.program.ops import Embed
 
 
 @implements(Embed)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qonnx_tools.codegen.unit import Unit
+from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.fixedpoint import Array, Integers, signed_bits
 from qonnx_tools.program import Tensor
 
@@ -34,7 +34,7 @@ def shifted(value: str, shift: int) -> str:
     return f"(({value} + {1 << shift >> 1}) >> {shift})" if shift else f"({value})"
 
 
-def saturated(unit: Unit, tensor: Tensor, value: str, kind: str) -> str:
+def saturated(unit: TranslationUnit, tensor: Tensor, value: str, kind: str) -> str:
     """The code nearest to a centred value of the C type `kind`."""
     text = f"int32_t NAME({kind} value, int32_t low, int32_t high) {{\n"
     text += "    return value < low ? low : value > high ? high : (int32_t)value;\n}"
@@ -43,7 +43,9 @@ def saturated(unit: Unit, tensor: Tensor, value: str, kind: str) -> str:
     return f"({encoding.dtype}_t)({clamped}{plus(encoding.zero_point)})"
 
 
-def requantized(unit: Unit, tensor: Tensor, value: str, multiplier: int | str, shift: int, bound: int) -> str:
+def requantized(
+    unit: TranslationUnit, tensor: Tensor, value: str, multiplier: int | str, shift: int, bound: int
+) -> str:
     """The code for `value * multiplier / 2**shift`, where `|value * multiplier| <= bound`."""
     kind = accumulator_type(bound + (1 << shift))
     if isinstance(multiplier, int) and multiplier.bit_count() == 1 and 0 < multiplier <= 1 << shift:

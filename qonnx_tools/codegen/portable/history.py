@@ -7,8 +7,8 @@ from qonnx_tools.codegen.kernel import OpType, implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest, plus
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.history import Advance, RingRead, RingWrite, Shift
 from qonnx_tools.program import Tensor
+from qonnx_tools.program.ops import Advance, RingRead, RingWrite, Shift
 
 _WORDS_A_TURN = 4
 
@@ -56,7 +56,7 @@ class _Copying(Portable[OpType]):
 
 
 class _InPlace(_Copying[OpType]):
-    def lead(self, index: int) -> int | None:
+    def overlap_offset(self, index: int) -> int | None:
         return None if index else 0
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import Portable
-from qonnx_tools.ops.matmul import MatMul
+from qonnx_tools.program.ops import MatMul
 
 
 @implements(MatMul)

@@ -3,11 +3,12 @@
 from functools import cached_property
 from typing import Any
 
-from qonnx_tools.codegen.kernel import elementwise_lead, implements
+from qonnx_tools.codegen.kernel import elementwise_overlap_offset, implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.normalization import UNIT_BITS, Normalize
+from qonnx_tools.program.ops import Normalize
+from qonnx_tools.program.ops.normalization import UNIT_BITS
 
 
 @implements(Normalize)
@@ -60,5 +61,5 @@ class RowNormalization(Portable[Normalize]):
         items = self._parameters.items()
         return {"unit_bits": UNIT_BITS} | {key: f"{key}[i]" if key in self.tables else x.item() for key, x in items}
 
-    def lead(self, index: int) -> int | None:
-        return elementwise_lead(self.op, index)
+    def overlap_offset(self, index: int) -> int | None:
+        return elementwise_overlap_offset(self.op, index)

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import implements, window_lead
+from qonnx_tools.codegen.kernel import implements, window_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.window import window_loops
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.argmax import ArgMax
-from qonnx_tools.ops.pool import MaxPool, SumPool
+from qonnx_tools.program.ops import ArgMax, MaxPool, SumPool
 
 
 @implements(MaxPool)
@@ -41,8 +40,8 @@ class DirectMaxPool(Portable[MaxPool]):
     def values(self) -> dict[str, Any]:
         return window_loops(self.op, self.op.window)
 
-    def lead(self, index: int) -> int | None:
-        return window_lead(self.op, self.op.window)
+    def overlap_offset(self, index: int) -> int | None:
+        return window_overlap_offset(self.op, self.op.window)
 
 
 @implements(SumPool)
@@ -82,8 +81,8 @@ class DirectSumPool(Portable[SumPool]):
             "product": self.op.bound * int(factors.max()),
         }
 
-    def lead(self, index: int) -> int | None:
-        return window_lead(self.op, self.op.window)
+    def overlap_offset(self, index: int) -> int | None:
+        return window_overlap_offset(self.op, self.op.window)
 
 
 @implements(ArgMax)

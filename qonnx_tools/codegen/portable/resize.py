@@ -6,11 +6,11 @@ from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.resize import Resample
+from qonnx_tools.program.ops import Resize
 
 
-@implements(Resample)
-class Blend(Portable[Resample]):
+@implements(Resize)
+class Blend(Portable[Resize]):
     title = "resample"
     template = """
         % set kind = accumulator_type(op.bound)

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import elementwise_lead, implements
+from qonnx_tools.codegen.kernel import elementwise_overlap_offset, implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest, shifted
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.ops.softmax import LOG_BITS, LogSoftmax, Softmax
+from qonnx_tools.program.ops import LogSoftmax, Softmax
+from qonnx_tools.program.ops.softmax import LOG_BITS
 
 RowOp = TypeVar("RowOp", Softmax, LogSoftmax)
 
@@ -44,8 +45,8 @@ class _Rows(Portable[RowOp]):
             power = f"(distance < {len(self.tables['fine'])} ? (int32_t)fine[distance] : 0)"
         return {"power": power, "log_bits": LOG_BITS}
 
-    def lead(self, index: int) -> int | None:
-        return elementwise_lead(self.op, index)
+    def overlap_offset(self, index: int) -> int | None:
+        return elementwise_overlap_offset(self.op, index)
 
 
 @implements(Softmax)

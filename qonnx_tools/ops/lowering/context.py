@@ -13,7 +13,8 @@ from qonnx_tools.graph import Model, Node, Value, constant_of
 from qonnx_tools.ops.lowering.requantize import affine_op, table_ops
 from qonnx_tools.ops.lowering.sources import Computed, Constant, FloatInput, Mapped, Scaled, Source, Stored
 from qonnx_tools.ops.lowering.view import View
-from qonnx_tools.program import Buffer, Port, Rearrange, Step, Tensor
+from qonnx_tools.program import Buffer, Port, Step, Tensor
+from qonnx_tools.program.ops import Rearrange
 
 
 class RefusalError(Exception):

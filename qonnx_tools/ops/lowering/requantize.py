@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers, signed_bits
-from qonnx_tools.program import Affine, Interpolate, Lookup, Op, Tensor
+from qonnx_tools.program import Op, Tensor
+from qonnx_tools.program.ops import Affine, Interpolate, Lookup
 
 TOLERANCE = 0.125
 """The worst error, in output steps, that a cheaper form may add to the rounding."""

@@ -1,0 +1,1 @@
+"""Writing functions in assembly: what the assemblers of all instruction sets share."""

@@ -1,0 +1,1 @@
+"""Drivers: the C loops round microkernels, written once for all instruction sets."""

@@ -1,0 +1,52 @@
+"""Copying a window that overhangs the image, with its padding, so that inner loops need know no borders."""
+
+import math
+
+import numpy as np
+
+from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.drivers.packing import fill_codes
+from qonnx_tools.codegen.emit.unit import render
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.ops import Conv
+
+_STAGE = """
+    void NAME(const uint8_t *x, uint8_t *to, const uint8_t *fill, int32_t row, int32_t column, int32_t height) {
+        typedef uint{{8 * unit}}_t __attribute__((may_alias)) unit;
+        _Pragma("GCC unroll 1")
+        for (int32_t r = 0; r < {{window.size[0]}}; r++, row += {{window.dilation[0]}}, to += {{row_step}}) {
+            const int inside = (uint32_t)row < (uint32_t)height;
+            _Pragma("GCC unroll {{unrolled}}")
+            for (int32_t c = 0; c < {{window.size[1]}}; c++) {
+                const int32_t at = column + c * {{window.dilation[1]}};
+                const int real = inside && (uint32_t)at < {{image.source[1]}};
+                const int32_t pixel = row * {{image.source[1]}} + at;
+                const unit *from = (const void *)(real ? x + pixel * {{image.pixel_bytes}} : fill);
+                volatile unit *tap = (void *)(to + c * {{tap_step}}); /* Volatile, or this becomes a call of memcpy. */
+                _Pragma("GCC unroll 4")
+                for (int32_t i = 0; i < {{tap_bytes // unit}}; i++) tap[i] = from[i];
+            }
+        }
+    }
+"""
+
+
+def stage(image: Image, tap_bytes: int, tap_step: int, row_step: int) -> Routine:
+    """Takes the image, the copy, `fill_table`, the window's first row and column, and the image's height.
+
+    The steps are those of the copy.
+    """
+    window, unit = image.window, math.gcd(tap_bytes, image.alignment)
+    unrolled = window.size[1] if window.size[1] <= 5 and tap_bytes <= 4 * unit else 1
+    steps = {"tap_bytes": tap_bytes, "tap_step": tap_step, "row_step": row_step}
+    text = render(_STAGE, image=image, window=window, unit=unit, unrolled=unrolled, **steps)
+    cycles = 30 + window.size[0] * (8 + window.size[1] * (6 + 4 * tap_bytes // unit))
+    return Routine("stage", text, 100 + 40 * unrolled, cycles, stack=32)
+
+
+def fill_table(op: Conv) -> Array:
+    """One pixel of padding."""
+    codes = fill_codes(op)
+    assert codes is not None
+    return codes.view(np.uint8)

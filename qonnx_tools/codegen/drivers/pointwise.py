@@ -1,0 +1,58 @@
+"""Pointwise and dense layers whose pixels are patches as they lie, so that they need no scratch."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.kernel import Call, window_overlap_offset
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.ops import Conv
+
+
+class DirectKernel(Tuned[Conv]):
+    """A core supplies the same `tiles` and `weights` as for a `PatchKernel`."""
+
+    @property
+    @abstractmethod
+    def tiles(self) -> Sequence[tuple[int, Routine]]: ...
+
+    @property
+    @abstractmethod
+    def weights(self) -> Array: ...
+
+    @cached_property
+    def _calls(self) -> list[tuple[Routine, int, int]]:
+        """Each routine with its first pixel and its count."""
+        calls, done, pixels = [], 0, self.op.output.size // len(self.op.weights)
+        for size, routine in self.tiles:
+            if count := (pixels - done) // size:
+                calls.append((routine, done, count))
+                done += count * size
+        return calls
+
+    @property
+    def routines(self) -> Sequence[Routine]:
+        return [routine for routine, _, _ in self._calls]
+
+    @property
+    def tables(self) -> Sequence[Array]:
+        return [self.weights]
+
+    @property
+    def cycles(self) -> float:
+        return sum(routine.cycles(count) for routine, _, count in self._calls)
+
+    def overlap_offset(self, index: int) -> int | None:
+        return window_overlap_offset(self.op, self.op.window, self.tiles[0][0])
+
+    def emit(self, unit: TranslationUnit, call: Call) -> str:
+        outputs, _, _, depth = self.op.weights.shape
+        weights = unit.constant("weights", self.weights)
+        return "\n".join(
+            f"{routine.add_to(unit)}({call.inputs[0]} + {first * depth}, {call.output} + {first * outputs}, "
+            f"{weights}, {count});"
+            for routine, first, count in self._calls
+        )

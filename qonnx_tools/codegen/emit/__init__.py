@@ -1,0 +1,1 @@
+"""Writing a build as a C file and its header."""

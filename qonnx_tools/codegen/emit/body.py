@@ -1,0 +1,58 @@
+"""The body of `net_run`, which reads as the list of layers."""
+
+from collections.abc import Iterable, Iterator
+
+from qonnx_tools.codegen.build import Build, state_offsets
+from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text
+from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.program import If, Loop, MemorySpace, Op, Step, Tensor, all_ops
+
+
+class Body:
+    def __init__(self, build: Build, unit: TranslationUnit) -> None:
+        self._build, self._unit = build, unit
+        self._state = state_offsets(build.program)
+        self._numbers = {op: number for number, (op, _) in enumerate(all_ops(build.program.steps))}
+
+    def lines(self, steps: Iterable[Step]) -> Iterator[str]:
+        for step in steps:
+            if isinstance(step, Op):
+                yield from self._layer(step)
+                continue
+            yield f"/* {comment_text(step.name)} */"
+            yield self._opening(step)
+            yield from (f"    {line}" for line in self.lines(step.body))
+            yield "}"
+
+    def _opening(self, step: Loop | If) -> str:
+        if isinstance(step, Loop):
+            return f"for (int32_t turn = 0; turn < {step.count}; turn++) {{"
+        return f"if (*{self._pointer(step.flag, 'const ')} != {step.flag.encoding.zero_point}) {{"
+
+    def _layer(self, op: Op) -> Iterator[str]:
+        kernel = self._build.kernels[op]
+        shapes = f"{', '.join(map(_shape, op.inputs))} -> {_shape(op.output)}"
+        self._unit.comment = f"{comment_text(op.name)}: {shapes}; {kernel.method}"
+        inputs = tuple(self._pointer(tensor, "const ") for tensor in op.inputs)
+        scratch = f"(void *)(memory + {self._build.arena.scratch.get(op, 0)})"
+        output, macro, number = self._pointer(op.output, ""), self._unit.prefix.upper(), self._numbers[op]
+        yield f"{macro}_BEGIN({number}); /* {self._unit.comment} */"
+        yield from kernel.emit(self._unit, Call(inputs, output, scratch)).splitlines()
+        yield f"{macro}_END({number}, {output}, {op.output.nbytes});"
+
+    def _pointer(self, tensor: Tensor, qualifier: str) -> str:
+        buffer, offset = tensor.buffer, tensor.offset
+        if buffer.space is MemorySpace.ARENA:
+            base, offset = "memory", offset + self._build.arena.offsets[buffer]
+        elif buffer.space is MemorySpace.STATE:
+            base, offset = "kept", offset + self._state[buffer]
+        else:
+            assert buffer.data is not None
+            base = f"(const uint8_t *){self._unit.constant('constant', buffer.data)}"
+        moving = f" {'-' if tensor.step < 0 else '+'} turn * {abs(tensor.step)}" if tensor.step else ""
+        via = f"({qualifier}void *)" if tensor.encoding.bits > 8 else ""
+        return f"({qualifier}{c_type(tensor.encoding.dtype)} *){via}({base} + {offset}{moving})"
+
+
+def _shape(tensor: Tensor) -> str:
+    return f"{'x'.join(map(str, tensor.shape)) or 1} {tensor.encoding.dtype}"

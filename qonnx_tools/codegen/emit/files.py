@@ -1,0 +1,89 @@
+"""The header and the source file that firmware gets."""
+
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from qonnx_tools.codegen.build import Build, state_bytes, state_offsets
+from qonnx_tools.codegen.emit.body import Body
+from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text, float_literal, render, string_literal
+from qonnx_tools.codegen.portable.expressions import Loops
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program import Buffer, Port, all_ops
+from qonnx_tools.program.cadence import Cadence
+
+
+@dataclass(frozen=True)
+class Generated:
+    name: str
+    header: str
+    source: str
+    builds: tuple[Build, ...]
+    """The target's build, then the portable one that `NAME_PORTABLE` selects, unless they are the same."""
+    cadence: Cadence | None = None
+    """If the model takes a frame a call."""
+
+
+def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Generated:
+    """`name` is a C identifier. Takes the target's build and, optionally, a portable one of the same program."""
+    program, conversions = builds[0].program, TranslationUnit(name)
+    values = {
+        "name": name,
+        "NAME": name.upper(),
+        "target": builds[0].target,
+        "cadence": cadence,
+        "variants": [_variant(name, build) for build in builds],
+        "inputs": [_port(port, conversions) for port in program.inputs],
+        "outputs": [_port(port, conversions) for port in program.outputs],
+        "state_bytes": max(state_bytes(build.program) for build in builds),
+        "conversion_tables": conversions.constants,
+    }
+    folder = resources.files(__package__) / "templates"
+    header, source = (render((folder / file).read_text("utf-8"), **values) + "\n" for file in ("net.h.j2", "net.c.j2"))
+    return Generated(name, header, source, builds, cadence)
+
+
+def _variant(name: str, build: Build) -> dict[str, Any]:
+    unit, program = TranslationUnit(name), build.program
+    body = list(Body(build, unit).lines(program.steps))
+    return {
+        "arena_bytes": build.arena.size,
+        "body": body,
+        "layers": [string_literal(op.name) for op, _ in all_ops(program.steps)],
+        "resets": [_reset(buffer, offset, unit) for buffer, offset in state_offsets(program).items()],
+        "unit": unit,
+        "inputs": [build.arena.offsets[port.tensor.buffer] + port.tensor.offset for port in program.inputs],
+        "outputs": [build.arena.offsets[port.tensor.buffer] + port.tensor.offset for port in program.outputs],
+    }
+
+
+def _reset(buffer: Buffer, offset: int, unit: TranslationUnit) -> str:
+    assert buffer.data is not None
+    image = buffer.data.view(np.uint8)
+    value = str(image[0]) if (image == image[0]).all() else f"{unit.constant('initial_state', image)}[i]"
+    return f"for (int32_t i = 0; i < {buffer.size}; i++) ((uint8_t *)state)[{offset} + i] = {value};"
+
+
+def _port(port: Port, unit: TranslationUnit) -> dict[str, Any]:
+    tensor = port.tensor
+    loops = Loops(tensor.shape, port.gain.shape, port.offset.shape)
+
+    def element(hint: str, array: Array) -> str:
+        if array.size == 1:
+            return float_literal(array.item())
+        return f"{unit.constant(hint, array.astype(np.float32))}[{loops.index(array.shape)}]"
+
+    is_scaled = (port.gain != 1).any() or port.offset.any()
+    return {
+        "name": comment_text(port.name),
+        "type": c_type(tensor.encoding.dtype),
+        "tensor": tensor,
+        "scale": float_literal(tensor.encoding.scale),
+        "conversion": port.conversion,
+        "conversion_scale": float_literal(port.conversion.scale),
+        "loops": loops,
+        "gain": element("gain", port.gain) if is_scaled else None,
+        "offset": element("offset", port.offset) if is_scaled else None,
+    }

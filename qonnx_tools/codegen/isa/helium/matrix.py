@@ -1,0 +1,115 @@
+"""Convolutions and dense layers as matrix products, on patches that are gathered or that lie in the input."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, source_of
+from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.isa.helium.assembler import FAMILY
+from qonnx_tools.codegen.isa.helium.epilogue import LANES
+from qonnx_tools.codegen.isa.helium.gemm import Product, Tiles
+from qonnx_tools.codegen.isa.helium.im2col import block_of, gather, gathered
+from qonnx_tools.codegen.isa.helium.packing import Packed
+from qonnx_tools.codegen.kernel import Call, implements, window_overlap_offset
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.ops import Conv
+
+
+@implements(Conv, FAMILY)
+@dataclass(frozen=True, eq=False)
+class Matrix(PatchKernel):
+    packed: Packed
+    product: Product
+
+    @classmethod
+    def candidates(cls, op: Conv) -> Iterator[Self]:
+        image = Image.of(op, op.window)
+        is_swept = op.is_depthwise and len(op.weights) < 4 * op.groups
+        if is_swept or not can_gather(op) or not (packed := Packed.in_scratch(op)):
+            return
+        for product in Product.variants(packed.filters, packed.output, gathered(packed.filters), image.out_bytes):
+            blocks = dict.fromkeys(min(pixels, image.pixels) for pixels in (block_of(packed.filters), 3))
+            yield from (cls(op, block, packed, product) for block in blocks)
+
+    @property
+    def method(self) -> str:
+        return f"matrix product, {self.packed.title}"
+
+    @property
+    def patch_bytes(self) -> int:
+        return self.product.pixel_step
+
+    def gather(self, source: PatchSource) -> Routine:
+        return gather(source, self.packed.filters, self.packed.origin)
+
+    @cached_property
+    def tiles(self) -> Sequence[tuple[int, Routine]]:
+        return self.product.tiles({self.block, self.image.pixels % self.block})
+
+    @property
+    def weights(self) -> Array:
+        return self.packed.table
+
+
+@implements(Conv, FAMILY)
+@dataclass(frozen=True, eq=False)
+class DirectMatrix(Tuned[Conv]):
+    """For windows of adjacent elements, which are patches where they lie."""
+
+    image: Image
+    packed: Packed
+    product: Product
+
+    @classmethod
+    def candidates(cls, op: Conv) -> Iterator[Self]:
+        image, source = Image.of(op, op.window), source_of(op)
+        if op.groups > 1 or image.is_padded or source.rows * source.columns > 1:
+            return
+        packed = Packed.of(op, 8 if source.dtype == np.int8 and source.size > LANES else 16)
+        if packed and not packed.origin:
+            products = Product.variants(packed.filters, packed.output, source, image.out_bytes, is_tight=True)
+            yield from (cls(op, image, packed, product) for product in products)
+
+    @property
+    def method(self) -> str:
+        return f"matrix product without scratch, {self.packed.title}"
+
+    @property
+    def _rows(self) -> int:
+        return 1 if self.image.is_pointwise else self.image.result[0]
+
+    @cached_property
+    def _calls(self) -> list[Tiles]:
+        return self.product.calls(self.image.pixels // self._rows)
+
+    @property
+    def routines(self) -> Sequence[Routine]:
+        return [tiles.routine for tiles in self._calls]
+
+    @property
+    def tables(self) -> Sequence[Array]:
+        return [self.packed.table]
+
+    @property
+    def cycles(self) -> float:
+        return self._rows * sum(tiles.cycles + 4 for tiles in self._calls)
+
+    def overlap_offset(self, index: int) -> int | None:
+        lead = window_overlap_offset(self.op, self.op.window)
+        return None if lead is None else lead + min(self.image.pixels - 1, 2) * self.image.out_bytes
+
+    def emit(self, unit: TranslationUnit, call: Call) -> str:
+        image, table = self.image, unit.constant("weights", self.packed.table)
+        x, y = f"(const uint8_t *){call.inputs[0]}", f"(uint8_t *){call.output}"
+        if self._rows == 1:
+            return "\n".join(tiles.statement(unit, x, y, table) for tiles in self._calls)
+        x, y = f"{x} + row * {image.window.stride[0] * image.row_bytes}", f"{y} + row * {image.out_row_bytes}"
+        body = (f"    {tiles.statement(unit, x, y, table)}" for tiles in self._calls)
+        return "\n".join([f"for (int32_t row = 0; row < {self._rows}; row++) {{", *body, "}"])

@@ -1,0 +1,68 @@
+"""Data movement."""
+
+from functools import cached_property
+from typing import Any
+
+from qonnx_tools.codegen.kernel import elementwise_overlap_offset, implements
+from qonnx_tools.codegen.nests import Nest, find_nests, stride_of
+from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.expressions import narrowest, plus
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.ops import Rearrange
+
+
+def _table_name(nest: Nest, level: int, side: int) -> str:
+    return f"{('to', 'from')[side]}_{nest.input}_{level}"
+
+
+@implements(Rearrange)
+class StridedCopy(Portable[Rearrange]):
+    title = "copy"
+    template = """
+        % for line in lines
+        {{line}}
+        % endfor
+    """
+
+    @property
+    def cycles(self) -> int:
+        return 7 * self.op.output.size
+
+    @cached_property
+    def _nests(self) -> list[Nest]:
+        return find_nests(self.op)
+
+    @cached_property
+    def tables(self) -> dict[str, Array]:
+        return {
+            _table_name(nest, number, side): narrowest(offsets)
+            for nest in self._nests
+            for number, level in enumerate(nest.levels)
+            for side, offsets in enumerate(level)
+            if stride_of(offsets) is None
+        }
+
+    def values(self) -> dict[str, Any]:
+        return {"lines": [line for nest in self._nests for line in self._lines(nest)]}
+
+    def _lines(self, nest: Nest) -> list[str]:
+        source, result = self.op.inputs[nest.input].encoding, self.op.output.encoding
+        name = "x" if len(self.op.inputs) == 1 else f"x{nest.input}"
+        value = f"{name}[{self._index(nest, 1)}]"
+        if not source.shares_codes(result):
+            value = f"({result.dtype}_t)({value}{plus(result.zero_point - source.zero_point)})"
+        lines = [f"for (int32_t i{n} = 0; i{n} < {level.shape[1]}; i{n}++)" for n, level in enumerate(nest.levels)]
+        lines.append(f"y[{self._index(nest, 0)}] = {value};")
+        return ["    " * depth + line for depth, line in enumerate(lines)]
+
+    def _index(self, nest: Nest, side: int) -> str:
+        terms = [str(nest.start[side])] if nest.start[side] else []
+        for number, level in enumerate(nest.levels):
+            if (stride := stride_of(level[side])) is None:
+                terms.append(f"{_table_name(nest, number, side)}[i{number}]")
+            elif stride:
+                terms.append(f"i{number}" if stride == 1 else f"i{number} * {stride}")
+        return " + ".join(terms) or "0"
+
+    def overlap_offset(self, index: int) -> int | None:
+        return elementwise_overlap_offset(self.op, index) if self.op.is_copy else None

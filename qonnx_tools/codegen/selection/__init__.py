@@ -1,0 +1,1 @@
+"""Choosing the kernels, the fusions and the memory plan of a build."""

@@ -1,0 +1,52 @@
+"""The flash that kernels take together, when the functions and tables that they share count once."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+from zlib import crc32
+
+from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.kernel import Call, Kernel
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program import MemorySpace
+
+_CALL_BYTES = 20
+_pieces: WeakKeyDictionary[Kernel[Any], dict[Hashable, int]] = WeakKeyDictionary()
+
+
+class _Tally(TranslationUnit):
+    """Notes what a kernel asks for, and spells out no table."""
+
+    def __init__(self) -> None:
+        super().__init__("")
+        self.sizes: dict[Hashable, int] = {}
+        self.texts: set[str] = set()
+
+    def function(self, hint: str, text: str, inline: bool = False) -> str:
+        name = f"{hint}_{crc32(text.encode())}"  # A caller's text then differs whenever what it calls does.
+        self.texts |= set() if inline else {text}
+        return name
+
+    def constant(self, hint: str, values: Array) -> str:
+        self.sizes[values.dtype, values.tobytes()] = values.nbytes
+        return hint
+
+
+def flash_of(kernels: Iterable[Kernel[Any]]) -> int:
+    pieces, calls = dict[Hashable, int](), 0
+    for kernel in kernels:
+        if kernel not in _pieces:
+            _pieces[kernel] = _pieces_of(kernel)
+        pieces |= _pieces[kernel]
+        calls += 1
+    return sum(pieces.values()) + calls * _CALL_BYTES
+
+
+def _pieces_of(kernel: Kernel[Any]) -> dict[Hashable, int]:
+    tally, op = _Tally(), kernel.op
+    kernel.emit(tally, Call(("x",) * len(op.inputs), "y", "scratch"))
+    code = max(kernel.cost.flash - sum(tally.sizes.values()) - _CALL_BYTES, 0)
+    # A kernel knows only the sum of its functions' sizes, which is shared out by the lengths of their texts.
+    functions = {text: code * len(text) // sum(map(len, tally.texts)) for text in tally.texts}
+    constants = {x.buffer: x.buffer.size for x in op.inputs if x.buffer.space is MemorySpace.FLASH}
+    return dict([*tally.sizes.items(), *constants.items(), *functions.items()])

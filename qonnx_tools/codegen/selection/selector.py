@@ -1,0 +1,137 @@
+"""Choosing a kernel for each op, by estimated cost alone."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from qonnx_tools.codegen.kernel import Cost, Kernel, kernels_for
+from qonnx_tools.codegen.selection.options import Priorities, Usage
+from qonnx_tools.codegen.targets import PORTABLE, Target
+from qonnx_tools.memory import Needs
+from qonnx_tools.memory.arena import allows_own_overlap, pressure
+from qonnx_tools.memory.liveness import Moment
+from qonnx_tools.program import MemorySpace, Op, Program, all_ops
+from qonnx_tools.program.ops import Conv
+
+# Portable kernels count the cycles of a Cortex-M4, and tuned ones those of their own core. Armv6-M has no
+# instruction for the 64-bit products that portable C often needs.
+_PORTABLE_HANDICAP, _HANDICAPS = 3, {"armv6m": 8}
+
+
+class Candidate(NamedTuple):
+    kernel: Kernel[Any]
+    cost: Cost
+    needs: Needs
+    cycles: int
+    """Comparable with those of the op's other candidates."""
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    cycles: float
+    """Of all its runs."""
+    flash: float
+    """Its share, if it is one band of a layer."""
+    pressure: int
+    price: float = 0
+    """All that it costs but its pressure, in cycles."""
+
+
+class Selector:
+    def __init__(self, target: Target, reserved: int, skip_zeros: bool) -> None:
+        """`reserved` is the RAM outside the arena."""
+        self._target, self._reserved, self._skip_zeros = target, reserved, skip_zeros
+        self._candidates: dict[Op, list[Candidate]] = {}
+
+    def ladders(
+        self, program: Program, moments: Sequence[Moment], priorities: Priorities, lead_price: float = 0
+    ) -> dict[Op, list[Choice]]:
+        """For each op: its best choice, then each that is the best of those with less pressure than the one before.
+
+        The leads of ops that have no room to stand clear of their input add up. Each byte costs `lead_price` cycles.
+        """
+        choices = self._choices(program, moments)
+        fastest = sum(min(choice.cycles for choice in each) for each in choices.values())
+        smallest = sum(min(choice.flash for choice in each) for each in choices.values())
+        price = priorities.flash_price(Usage(fastest, smallest, 0))
+        floor = max((min(choice.pressure for choice in each) for each in choices.values()), default=0)
+        return {op: _ladder(each, price, lead_price * _must_overlap(op, floor)) for op, each in choices.items()}
+
+    def select(self, ladders: Mapping[Op, list[Choice]], priorities: Priorities) -> dict[Op, Candidate]:
+        """RAM is set by the op that needs the most, so only that one gives up speed for it."""
+        ceiling = _best_ceiling(list(ladders.values()), priorities, self._reserved)
+        return {
+            op: next(rung.candidate for rung in ladder if rung.pressure <= ceiling) for op, ladder in ladders.items()
+        }
+
+    def _choices(self, program: Program, moments: Sequence[Moment]) -> dict[Op, list[Choice]]:
+        ops = list(all_ops(program.steps))
+        times: defaultdict[Op, list[Moment]] = defaultdict(list)
+        for moment in moments:
+            times[moment.op].append(moment)
+        totals = Counter[int]()
+        for op, runs in ops:
+            totals[_layer(op)] += op.output.size * runs
+        result = {}
+        for op, runs in ops:
+            share, ends = op.output.size * runs / totals[_layer(op)], (times[op][0], times[op][-1])
+            result[op] = [
+                Choice(each, each.cycles * runs, each.cost.flash * share, max(pressure(m, each.needs) for m in ends))
+                for each in self._candidates_for(op)
+            ]
+        return result
+
+    def _candidates_for(self, op: Op) -> list[Candidate]:
+        if op not in self._candidates:
+            tuned = [] if self._target.family == PORTABLE.family else self._usable(op, self._target.family, 1)
+            handicap = _HANDICAPS.get(self._target.family, _PORTABLE_HANDICAP) if tuned else 1
+            self._candidates[op] = tuned + self._usable(op, PORTABLE.family, handicap)
+        return self._candidates[op]
+
+    def _usable(self, op: Op, family: str, handicap: int) -> list[Candidate]:
+        found = ((kernel, kernel.cost, kernel.needs) for kernel in kernels_for(op, family))
+        return [
+            Candidate(kernel, cost, needs, cost.cycles * handicap)
+            for kernel, cost, needs in found
+            if allows_own_overlap(op, needs) and (self._skip_zeros or cost.worst is None)
+        ]
+
+
+def _layer(op: Op) -> int:
+    """The same for ops that share their weights."""
+    return id(op.weights if isinstance(op, Conv) else op)
+
+
+def _must_overlap(op: Op, room: int) -> bool:
+    x, y = op.inputs[0].buffer, op.output.buffer
+    return x.space is y.space is MemorySpace.ARENA and x.size + y.size > room
+
+
+def _ladder(choices: list[Choice], flash_price: float, lead_price: float) -> list[Choice]:
+    def priced(choice: Choice) -> Choice:
+        lead, whole = choice.candidate.needs.overlap_offsets[0], choice.candidate.kernel.op.output.nbytes
+        drift = whole if lead is None else min(max(lead, 0), whole)
+        return choice._replace(price=choice.cycles + flash_price * choice.flash + lead_price * drift)
+
+    ladder: list[Choice] = []
+    for choice in sorted(map(priced, choices), key=lambda choice: (choice.price, choice.pressure)):
+        if not ladder or choice.pressure < ladder[-1].pressure:
+            ladder.append(choice)
+    return ladder
+
+
+def _best_ceiling(ladders: list[list[Choice]], priorities: Priorities, reserved: int) -> int:
+    """Steps the op with the highest pressure down its ladder until one cannot, and returns the best peak on the way."""
+    cycles, flash = sum(ladder[0].cycles for ladder in ladders), sum(ladder[0].flash for ladder in ladders)
+    highest = sorted((-ladder[0].pressure, number, 0) for number, ladder in enumerate(ladders))
+    tried = []
+    while highest:
+        _, number, rung = heapq.heappop(highest)
+        current, *lower = ladders[number][rung:]
+        tried.append((priorities.penalty(Usage(cycles, flash, current.pressure + reserved)), current.pressure))
+        if not lower:
+            break
+        cycles, flash = cycles + lower[0].cycles - current.cycles, flash + lower[0].flash - current.flash
+        heapq.heappush(highest, (-lower[0].pressure, number, rung + 1))
+    return min(tried, default=(0, 0))[1]

@@ -1,1 +1,0 @@
-"""What the tuned kernels of every instruction set share: emission, geometry, packing and requantization."""

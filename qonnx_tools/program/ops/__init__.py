@@ -1,0 +1,42 @@
+"""The ops of a program. Each has its specification in numpy, and says what optimizers need to know of it."""
+
+from qonnx_tools.program.ops.argmax import ArgMax
+from qonnx_tools.program.ops.arithmetic import Add, Binary, Divide, Maximum, Multiply
+from qonnx_tools.program.ops.conv import Conv
+from qonnx_tools.program.ops.elementwise import Affine, Interpolate, Lookup
+from qonnx_tools.program.ops.embedding import Embed
+from qonnx_tools.program.ops.history import Advance, RingRead, RingWrite, Shift
+from qonnx_tools.program.ops.matmul import MatMul
+from qonnx_tools.program.ops.normalization import Normalize
+from qonnx_tools.program.ops.pool import MaxPool, SumPool
+from qonnx_tools.program.ops.rearrange import Rearrange
+from qonnx_tools.program.ops.resize import Resize, Taps
+from qonnx_tools.program.ops.softmax import Exponentials, LogSoftmax, Softmax
+
+__all__ = [
+    "Add",
+    "Advance",
+    "Affine",
+    "ArgMax",
+    "Binary",
+    "Conv",
+    "Divide",
+    "Embed",
+    "Exponentials",
+    "Interpolate",
+    "LogSoftmax",
+    "Lookup",
+    "MatMul",
+    "MaxPool",
+    "Maximum",
+    "Multiply",
+    "Normalize",
+    "Rearrange",
+    "Resize",
+    "RingRead",
+    "RingWrite",
+    "Shift",
+    "Softmax",
+    "SumPool",
+    "Taps",
+]

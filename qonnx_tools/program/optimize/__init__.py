@@ -1,0 +1,18 @@
+"""Rewrites of a program that change no byte of its outputs."""
+
+from qonnx_tools.program import Program
+from qonnx_tools.program.optimize.channels import prune_channels
+from qonnx_tools.program.optimize.copies import remove_copies
+from qonnx_tools.program.optimize.dead import remove_dead_ops
+from qonnx_tools.program.optimize.ports import separate_outputs
+from qonnx_tools.program.optimize.signs import store_with_sign
+from qonnx_tools.program.optimize.tables import merge_tables
+
+__all__ = ["optimize"]
+
+
+def optimize(program: Program, signed: bool = True, channel_multiple: int = 1) -> Program:
+    """`signed` is the type of 8-bit tensors inside the model. Pruning leaves multiples of `channel_multiple`."""
+    program = remove_dead_ops(merge_tables(program))
+    program = prune_channels(program, channel_multiple)
+    return store_with_sign(separate_outputs(remove_copies(program)), signed)

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from qonnx_tools.fixedpoint import Encoding, Multipliers
+from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into, table_op
+from qonnx_tools.ops.softmax import _softmax
+from qonnx_tools.program import Tensor
+from qonnx_tools.program.ops import Add, Maximum, Multiply, Rearrange
+from tests.codegen.isa.helium.layers import check, cycled, own_kernels
+from tests.codegen.ops import I8, I16, U8, U16, unaligned
+from tests.programs import machine_for, random_tensor
+
+pytestmark = pytest.mark.cross
+BYTES = [(I8, I8, I8), (U8, I8, U8), (I8, U8, I8)]
+MIXED = [(I16, U8, I16), (I8, I8, U16), (U8, U16, I8), (I8, I16, I16)]
+SHAPES = [((size,), (size,)) for size in (1, 3, 4, 15, 16, 17, 131)]
+SHAPES += [((9, 38), (1, 38)), ((5, 1), (5, 6)), ((2, 1, 3, 21), (2, 4, 1, 21))]
+
+
+def operands(seed, types):
+    """Every third output has a clamp of its own."""
+    random = np.random.default_rng(seed)
+    for number, shapes in enumerate(SHAPES * 2):
+        *given, wanted = cycled(types, number)
+        y = random_tensor(random, np.broadcast_shapes(*shapes), wanted)
+        if number % 3 == 2:
+            y = replace(y, encoding=replace(y.encoding, low=y.encoding.low + 20, high=y.encoding.high - 30))
+        yield tuple(random_tensor(random, *pair) for pair in zip(shapes, given, strict=True)), y
+
+
+def weighted(kind, seed, types, bits):
+    for number, (inputs, y) in enumerate(operands(seed, types)):
+        gains = np.array([0.6, cycled((0.4, -0.7), number)]) * cycled((1, 1, 0.01), number // 2)
+        factors = gains * [x.encoding.scale / y.encoding.scale for x in inputs]
+        multipliers = Multipliers.fitting(factors, bits)
+        yield kind("op", inputs, y, Multipliers.at_shift(factors, min(multipliers.shift, 22 if bits == 15 else 48)))
+
+
+@pytest.mark.parametrize("clang", [None, "clang-19"])
+def test_sums_and_extremes_in_32_and_64_bits(clang):
+    extremes = [replace(op, least=number % 2 == 0) for number, op in enumerate(weighted(Maximum, 2, BYTES, 15))]
+    ops = [*weighted(Add, 0, BYTES, 15), *weighted(Add, 1, [*MIXED, (I16, I16, I16)], 31), *extremes]
+    assert "64-bit" in check([*ops, *map(unaligned, ops[5:8])], machine_for("cortex-m55", clang=clang))
+
+
+def test_products():
+    ops = []
+    for (first, second), y in operands(3, BYTES + MIXED):
+        unit, bound = first.encoding.scale * second.encoding.scale / 4, first.encoding.reach * second.encoding.reach
+        ops.append(Multiply("product", (first, second), y, multipliers_into(y.encoding, unit, bound)))
+    assert "8 lanes" in check(ops)
+
+
+def test_scaling_with_and_without_a_bend():
+    random, ops = np.random.default_rng(4), []
+    for number, ((_, other), y) in enumerate(operands(4, BYTES)):
+        gain, offset = random.normal(size=(2, *other.shape)[: 1 + 9 * (number % 4 > 0)]) / 2
+        ops.append(
+            affine_op("scale", Tensor.new("x", y.shape, other.encoding), y, gain, offset, cycled((1, 0.2), number))
+        )
+    check(ops)
+
+
+def test_tables_softmax_and_copies_under_clang():
+    random = np.random.default_rng(5)
+    check(
+        [*tables(random)[:4], *softmaxes(random)[:2], *copies(random)[:8]], machine_for("cortex-m55", clang="clang-19")
+    )
+
+
+def tables(random):
+    ops = []
+    for number, (source, _, result) in enumerate([(I16, I8, I16), (U16, I8, I8), *MIXED, *BYTES] * 2):
+        x, y = (random_tensor(random, (1 + 9 * number,), dtype) for dtype in (source, result))
+        x = replace(x, encoding=replace(x.encoding, low=x.encoding.low + 5 * (number % 2)))
+        reals = x.encoding.dequantize(np.arange(x.encoding.low, x.encoding.high + 1))
+        ops.append(table_op("table", x, y, np.sin(reals)))
+    return ops
+
+
+def softmaxes(random):
+    ops = []
+    for number, length in enumerate((1, 3, 4, 9, 16, 17, 256)):
+        x = random_tensor(random, (1 + number % 3, length), cycled((I8, U8), number))
+        encoding = Encoding.of(1 / 256, -128, I8).with_sign(number % 3 > 0)
+        ops.append(_softmax("softmax", x, Tensor.new("y", x.shape, encoding)))
+    return ops
+
+
+def copies(random):
+    ops = []
+    for number, shape in enumerate(
+        [(5, 7, 1), (3, 11, 2), (2, 3, 3), (9, 2, 4), (2, 2, 17), (2, 3, 260), (3, 1, 9000)]
+    ):
+        x = random_tensor(random, shape, cycled((I8, I16, U8), number))
+        places = np.arange(x.size).reshape(shape)
+        for index in (places, places.transpose(2, 0, 1), places[::-1, ::-1], places.repeat(2, axis=1)):
+            ops.append(Rearrange("copy", (x,), Tensor.new("y", index.shape, x.encoding), index))
+    return [*ops, *map(unaligned, ops[:12])]
+
+
+def test_lanes_beyond_the_end_look_nothing_up():
+    """Their zeros lie below this input's codes. A wild read need not fault, so the text is checked too."""
+    x = Tensor.new("x", (3,), Encoding(1e-3, 0, np.dtype(I16), 20000, 32767))
+    y = Tensor.new("y", (3,), Encoding.of(1e-4, 0, I16))
+    (kernel,) = own_kernels(op := table_op("table", x, y, np.sin(np.arange(12768) * 1e-3)))
+    assert "vldrh.u32" not in kernel.routine.text
+    check([op])
+
+
+@pytest.mark.parametrize("kind", [tables, softmaxes, copies])
+def test_lengths_below_at_and_above_a_vector(kind):
+    check(kind(np.random.default_rng(6)))

@@ -1,0 +1,132 @@
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from qonnx_tools.ops.lowering.requantize import multipliers_into
+from qonnx_tools.program.ops import MatMul
+from tests.codegen.isa.helium.layers import check, cycled, own_kernels
+from tests.codegen.ops import I8, I16, SAME, U8, U16, unaligned
+from tests.programs import machine_for, random_conv, random_tensor
+
+pytestmark = pytest.mark.cross
+TYPES = [(I8, I8), (U8, I8), (I8, U8), (I16, I16), (I8, I8), (U16, I8), (I8, U16)]
+
+
+def test_depths_and_channels_below_at_and_above_each_vector_and_chunk():
+    random = np.random.default_rng(0)
+    sizes = product((1, 7, 8, 9, 15, 16, 17, 32, 33, 97), (1, 7, 8, 9, 32, 33, 65))
+    ops = [
+        random_conv(random, (1 + n % 8, 1, depth), channels, dtypes=cycled(TYPES, n // 3), extreme=n % 5 == 0)
+        for n, (depth, channels) in enumerate(sizes)
+    ]
+    assert "without scratch" in check([unaligned(op) if n % 4 == 0 else op for n, op in enumerate(ops)])
+
+
+def test_thin_layers_with_every_remainder_of_channels():
+    random = np.random.default_rng(8)
+    check(
+        [
+            random_conv(
+                random, (3, 1, 10), channels, dtypes=cycled(TYPES, channels), clamp=channels % 3 == 0, gain=gain
+            )
+            for channels, gain in zip((*range(1, 17), 26, 28), (1, 1, 200) * 6, strict=True)
+        ]
+    )
+
+
+def test_patches_longer_than_a_loop_body_and_than_an_offset_reaches():
+    random = np.random.default_rng(1)
+    sizes = [(1, 288, 5), (5, 289, 3), (4, 304, 4), (3, 1030, 9), (1, 2001, 70), (2, 150, 600)]
+    layers = product(sizes, TYPES[:2])
+    check(
+        [random_conv(random, (pixels, 1, depth), n, dtypes=types, extreme=True) for (pixels, depth, n), types in layers]
+    )
+
+
+def test_windows_with_padding_strides_dilation_and_groups():
+    random = np.random.default_rng(2)
+    layers = [
+        ((7, 53, 3), 8, {"size": (3, 3), "stride": (2, 2), "pads": (0, 0, 1, 1)}),
+        ((12, 6, 1), 6, {"size": (10, 4), "stride": (2, 2), "pads": (4, 1, 5, 1)}),
+        ((4, 7, 16), 12, SAME),
+        ((3, 4, 70), 5, {**SAME, "stride": (1, 2)}),
+        ((6, 7, 5), 3, {"size": (2, 3), "dilation": (2, 2), "pads": (1, 2, 0, 3)}),
+        ((5, 4, 6), 9, {"size": (3, 2), "groups": 3, "pads": (1, 0, 1, 1)}),
+        ((19, 1, 7), 5, {"size": (5, 1), "pads": (2, 0, 2, 0)}),
+        ((19, 1, 12), 9, {"size": (3, 1), "stride": (2, 1)}),
+        ((5, 5, 20), 8, {"stride": (2, 2)}),
+        ((2, 2, 2), 4, {"size": (5, 5), "pads": (6, 2, 2, 5)}),
+    ]
+    ops = [
+        random_conv(random, shape, channels, dtypes=cycled(TYPES, number), fill=True, **options)
+        for number, (shape, channels, options) in enumerate(layers * 2)
+    ]
+    methods = check([*ops, *map(unaligned, ops[:3])])
+    assert "on strips" in methods
+    assert "on padded rows" in methods
+
+
+def test_packed_and_wide_weights():
+    random = np.random.default_rng(3)
+    layers = product(((1, 50, 13), (3, 19, 7), (5, 8, 16), (4, 330, 35)), ((I8, 4), (I16, 4), (U8, 12)))
+    methods = check(
+        [
+            random_conv(random, (pixels, 1, depth), channels, dtypes=(dtype, I8), weight_bits=bits, extreme=True)
+            for (pixels, depth, channels), (dtype, bits) in layers
+        ]
+    )
+    assert "4-bit" in methods
+    assert "16-bit" in methods
+
+
+def test_clamps_shared_multipliers_and_every_size_of_multiplier():
+    random = np.random.default_rng(4)
+    layers = product(TYPES, (0.1, 1, 300))
+    ops = [random_conv(random, (4, 1, 40), 11, dtypes=types, gain=gain, clamp=gain == 1) for types, gain in layers]
+    shared = [replace(op, multipliers=op.multipliers[np.zeros(11, int)]) for op in ops[:6]]
+    check(ops + shared)
+
+
+def test_odd_channel_counts_cost_no_more_than_the_next_multiple_of_eight():
+    random = np.random.default_rng(5)
+
+    def cycles(depth, channels, **options):
+        return min(each.cost.cycles for each in own_kernels(random_conv(random, (6, 6, depth), channels, **options)))
+
+    for (depth, channels), options in product(((9, 9), (17, 11), (37, 45)), ({}, SAME)):
+        assert cycles(depth, channels, **options) < 1.15 * cycles(
+            depth + -depth % 8, channels + -channels % 8, **options
+        )
+
+
+def test_products_of_two_tensors():
+    random, ops = np.random.default_rng(6), []
+    sizes = [(1, 1, 1, 1, 1), (2, 2, 4, 7, 3), (3, 1, 5, 8, 8), (1, 2, 30, 17, 35), (1, 1, 2, 170, 9)]
+    for number, (lefts, rights, rows, depth, columns) in enumerate(sizes * 2):
+        left = random_tensor(random, (lefts, rows, depth), cycled((I8, U8), number))
+        right = random_tensor(random, (rights, columns, depth), cycled((I8, I8, U8), number))
+        y = random_tensor(random, (max(lefts, rights), rows, columns), cycled((I8, U8, I16), number))
+        unit, bound = left.encoding.scale * right.encoding.scale / depth / 4, depth * 255 * 255
+        ops.append(MatMul("product", (left, right), y, multipliers_into(y.encoding, unit, bound)))
+    check(ops)
+
+
+@pytest.mark.parametrize(
+    ("clang", "flags"),
+    [
+        (None, ("-O0", "-fno-omit-frame-pointer", "-std=c99", "-pedantic")),
+        (None, ("-Os", "-mcpu=cortex-m55+nofp")),
+        ("clang-19", ("-O0", "-std=c99", "-pedantic")),
+        ("clang-19", ("-Os", "-fno-omit-frame-pointer")),
+    ],
+)
+def test_options_of_either_compiler_change_no_byte(clang, flags):
+    random = np.random.default_rng(7)
+    ops = [
+        random_conv(random, (3, 4, 9), 11, **SAME, clamp=True),
+        random_conv(random, (3, 6, 9), 18, **SAME, groups=9),
+        random_conv(random, (3, 1, 6), 3, dtypes=(I16, I16), weight_bits=4),
+    ]
+    check(ops, machine_for("cortex-m55", *flags, clang=clang))

@@ -1,0 +1,111 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from qonnx_tools.codegen import TARGETS as ALL_TARGETS
+from qonnx_tools.codegen import Options, build, generate
+from qonnx_tools.codegen.drivers.packing import result_bounds
+from qonnx_tools.codegen.isa.scalar.packing import Folded
+from qonnx_tools.fixedpoint import Encoding, Multipliers
+from qonnx_tools.ops.lowering.requantize import multipliers_into
+from qonnx_tools.program.ops import MatMul, Resize, Taps
+from qonnx_tools.verify import board_for
+from qonnx_tools.verify.profile import profile
+from tests.codegen.isa.scalar.layers import TARGETS, random_layer
+from tests.codegen.ops import after_relu, check
+from tests.programs import WARNINGS, machine_for, program_of, random_conv, random_tensor
+
+pytestmark = pytest.mark.cross
+each_target = pytest.mark.parametrize("target", TARGETS)
+BYTES = np.uint8, np.uint8
+
+
+@each_target
+@pytest.mark.parametrize("is_depthwise", [False, True])
+def test_random_layers_match_the_simulator(target, is_depthwise):
+    random = np.random.default_rng(0)
+    check(target, [random_layer(random, is_depthwise) for _ in range(20)])
+
+
+@each_target
+def test_depthwise_rows_below_at_and_above_each_tile(target):
+    random = np.random.default_rng(1)
+    options = {"size": (3, 3), "pads": (1, 1, 1, 1), "groups": 2, "dtypes": BYTES, "extreme": True}
+    check(target, [random_conv(random, (3, width, 2), 2, **options) for width in (1, 2, 3, 5, 6, 7, 12, 13, 37)])
+
+
+@each_target
+@pytest.mark.parametrize(("taps", "folds"), [(258, True), (259, False)])
+def test_three_accumulators_hold_four_channels_only_while_their_sums_fit(target, taps, folds):
+    """The largest sums of either sign lie in neighbouring lanes, and the outputs do not saturate on them."""
+    op = random_conv(np.random.default_rng(2), (3, 1, taps), 16, dtypes=BYTES)
+    signs = 1 - 2 * (np.arange(4)[:, None] >> np.array([0, 1, 1, 0]) & 1).ravel()
+    x = replace(op.inputs[0], encoding=Encoding.of(1, 0, np.uint8))
+    y = replace(op.output, encoding=Encoding.of(1, 0, np.int16))
+    weights, multipliers = np.ones_like(op.weights) * 127 * signs[:, None, None, None], np.full(16, 32771)
+    op = replace(op, inputs=(x,), output=y, weights=weights, bias=signs, multipliers=Multipliers(multipliers, 24))
+    assert abs(result_bounds(op).max() / Folded.limit - 1) < 0.01
+    assert {isinstance(kernel.plan.product.lanes, Folded) for kernel in check(target, [op])} == {folds}
+
+
+@each_target
+def test_products_of_16_bit_tensors(target):
+    random, ops = np.random.default_rng(3), []
+    for depth, columns in ((1, 1), (4, 2), (37, 5), (300, 3)):
+        inputs = [random_tensor(random, (2, count, depth), np.int16) for count in (3, columns)]
+        left, right = (replace(x, encoding=replace(x.encoding, zero_point=0)) for x in inputs)
+        y, bound = random_tensor(random, (2, 3, columns), np.int16), depth << 30
+        ops.append(MatMul("", (left, right), y, multipliers_into(y.encoding, 2 / bound, bound)))
+    check(target, ops)
+
+
+@each_target
+def test_blending_with_any_taps_and_channels(target):
+    random, ops = np.random.default_rng(4), []
+    for channels, counts, dtype in ((1, (1, 1), np.int8), (4, (2, 2), np.uint8), (11, (4, 3), np.int8)):
+        x, y = random_tensor(random, (3, 5, channels), dtype), random_tensor(random, (4, 7, channels), dtype)
+        rows, columns = (
+            Taps(random.integers(x.shape[axis], size=shape), random.integers(-200, 700, shape))
+            for axis, shape in enumerate(zip(y.shape, counts, strict=False))
+        )
+        gain = rows.gain * columns.gain
+        ops.append(Resize("", (x,), y, rows, columns, multipliers_into(y.encoding, 0.02 / gain, 255 * gain)))
+    check(target, ops)
+
+
+@each_target
+def test_only_kernels_that_say_so_take_longer_without_zeros(target):
+    program = program_of(after_relu(random_conv(np.random.default_rng(5), (6, 1, 64), 32, dtypes=BYTES)))
+    for skips in (True, False):
+        built = build(program, ALL_TARGETS[target], Options(skip_zeros=skips))
+        empty, full = (
+            profile(generate("net", built), machine_for(target), [np.full((1, 6, 1, 64), code, np.uint8)]).cycles
+            for code in (0, 128)
+        )
+        assert full == pytest.approx(built.worst_cycles, rel=0.03)
+        assert empty < full / 2 if skips else empty == pytest.approx(full, rel=0.02)
+
+
+def few_layers():
+    random = np.random.default_rng(6)
+    return [
+        after_relu(random_conv(random, (3, 2, 8), 9, (3, 3), pads=(1, 1, 1, 1), dtypes=BYTES)),
+        random_conv(random, (3, 6, 5), 5, (3, 3), pads=(1, 0, 0, 0), groups=5, dtypes=(np.int16, np.int16)),
+    ]
+
+
+@each_target
+@pytest.mark.parametrize("clang", [None, "clang-19"])
+@pytest.mark.parametrize("flags", [("-O0", "-std=c99", "-pedantic"), ("-Os", "-fno-omit-frame-pointer")])
+def test_options_of_either_compiler_change_no_byte(target, clang, flags):
+    check(target, few_layers(), machine_for(target, *flags, clang=clang))
+
+
+@pytest.mark.parametrize("target", ["cortex-m0", "cortex-m3", "cortex-m23"])
+def test_other_cores_run_the_code_of_armv6m(target):
+    check(target, few_layers(), replace(board_for(ALL_TARGETS[target]), flags=machine_for(target).flags))
+
+
+def test_riscv_needs_no_compressed_instructions():
+    check("rv32", few_layers(), replace(machine_for("rv32"), core=("-march=rv32im", "-mabi=ilp32"), flags=WARNINGS))
