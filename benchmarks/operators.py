@@ -69,7 +69,7 @@ def side_by_side(batch: list[Case], signed: bool) -> Program:
 
     def stored(x: Tensor) -> Tensor:
         is_inner = x.buffer.space is MemorySpace.ARENA
-        return replace(x, encoding=x.encoding.with_sign(signed or x.encoding.bits > 8)) if is_inner else x
+        return replace(x, type=x.encoding.with_sign(signed or x.encoding.bits > 8)) if is_inner else x
 
     def named(number: int, case: Case) -> Any:
         return map_ops(case.program.steps, lambda op: [replace(op, name=str(number))])

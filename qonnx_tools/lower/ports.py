@@ -91,4 +91,4 @@ def _with_real_scale(port: Port, lowering: Lowering) -> Port:
     if not port.is_integer or known is None:
         return port
     encoding = replace(port.tensor.encoding, scale=known.scale, zero_point=known.zero_point)
-    return replace(port, tensor=replace(port.tensor, encoding=encoding))
+    return replace(port, tensor=replace(port.tensor, type=encoding))

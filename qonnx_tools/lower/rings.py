@@ -58,7 +58,7 @@ class _Ring:
         own = np.arange(x.size)
         if isinstance(op, Rearrange):
             own = op.index[(op.index >= start) & (op.index < start + x.size)] - start
-        return np.asarray(own + x.offset // x.encoding.dtype.itemsize, np.int64)
+        return np.asarray(own + x.offset // x.dtype.itemsize, np.int64)
 
     def instead_of(self, op: Op) -> list[Step]:
         rows, position = self._rows, self._position
@@ -71,7 +71,7 @@ class _Ring:
             row, column = np.divmod(self._elements(op, index), size)
             taken, rank = np.unique(row, return_inverse=True)
             copy = Tensor.new(op.name, (len(taken), size), x.encoding)
-            steps.append(RingRead(op.name, (replace(rows, encoding=x.encoding), position), copy, taken))
+            steps.append(RingRead(op.name, (replace(rows, type=x.encoding), position), copy, taken))
             if isinstance(op, Rearrange):
                 start = sum(other.size for other in op.inputs[:index])
                 moved = np.where(op.index >= start + x.size, op.index + copy.size - x.size, op.index)

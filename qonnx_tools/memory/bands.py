@@ -51,7 +51,7 @@ class Bands(ABC, Generic[OpType]):
         result = []
         for x, (firsts, ends) in zip(self.op.inputs, self._elements(), strict=True):
             monotonic = np.minimum.accumulate(firsts[::-1])[::-1], np.maximum.accumulate(ends)
-            starts, stops = ((x.offset + side * x.encoding.dtype.itemsize).tolist() for side in monotonic)
+            starts, stops = ((x.offset + side * x.dtype.itemsize).tolist() for side in monotonic)
             result.append((starts, stops))
         return result
 

@@ -132,7 +132,7 @@ class _Line:
         base, end = self._bases[turn + 1], self._ends[turn + 1]
         if base >= end or base == self._bases[turn] or turn + 2 == len(self._bases):
             return []
-        kept = replace(self._whole, offset=base, shape=((end - base) // self._whole.encoding.dtype.itemsize,))
+        kept = replace(self._whole, offset=base, shape=((end - base) // self._whole.dtype.itemsize,))
         return [Rearrange.copy(kept.buffer.name, self.located(kept, turn), self.located(kept, turn + 1))]
 
 

@@ -57,7 +57,7 @@ def _holding(state: Tensor, frames: View) -> Tensor:
     if not isinstance(frames.source, Stored):
         return state
     given, zero = frames.source.tensor.encoding, state.encoding.zero_point
-    return replace(state, encoding=replace(state.encoding, low=min(given.low, zero), high=max(given.high, zero)))
+    return replace(state, type=replace(state.encoding, low=min(given.low, zero), high=max(given.high, zero)))
 
 
 def shift_in_place(node: Node, lowering: Lowering) -> View | None:

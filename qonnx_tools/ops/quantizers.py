@@ -54,7 +54,7 @@ def _relabelled(view: View, old: tuple[float, int], new: tuple[float, int]) -> V
             return Constant((np.rint(source.values / old[0]) + old[1] - new[1]) * new[0])
         assert isinstance(source, Stored)
         encoding = replace(source.tensor.encoding, scale=new[0], zero_point=new[1])
-        return Stored(replace(source.tensor, encoding=encoding))
+        return Stored(replace(source.tensor, type=encoding))
 
     return replace(view, sources=tuple(map(relabel, view.sources)))
 

@@ -191,7 +191,7 @@ def _moving(sequence: View, encoding: Encoding | None, lowering: Lowering) -> Vi
         return _moving(View.of(Stored(_whole(sequence, encoding, lowering))), encoding, lowering)
     whole = sequence.source.tensor
     step = whole.part(first, [int(rows[0].max()) + 1 - first])
-    moving = replace(step, step=stride * whole.encoding.dtype.itemsize)
+    moving = replace(step, step=stride * whole.dtype.itemsize)
     return View((Stored(moving),), sequence.index[0] - first)
 
 

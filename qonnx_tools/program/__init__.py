@@ -3,12 +3,13 @@
 from qonnx_tools.program.program import Port, Program
 from qonnx_tools.program.simulate import Simulator
 from qonnx_tools.program.steps import If, Loop, Op, Step, all_ops, map_ops
-from qonnx_tools.program.tensor import Buffer, MemorySpace, Tensor
+from qonnx_tools.program.tensor import Buffer, Float, MemorySpace, Tensor, TensorType
 from qonnx_tools.program.verify import verify
 from qonnx_tools.program.window import Window
 
 __all__ = [
     "Buffer",
+    "Float",
     "If",
     "Loop",
     "MemorySpace",
@@ -18,6 +19,7 @@ __all__ = [
     "Simulator",
     "Step",
     "Tensor",
+    "TensorType",
     "Window",
     "all_ops",
     "map_ops",

@@ -64,16 +64,16 @@ class Simulator:
                 if step.flag.encoding.centre(self._read(step.flag, turn)).any():
                     self._execute(step.body, turn, observe)
             else:
-                centred = step.evaluate(*(x.encoding.centre(self._read(x, turn)) for x in step.inputs))
-                codes = step.output.encoding.saturate(centred).reshape(self._samples, *step.output.shape)
+                result = step.evaluate(*(x.as_operand(self._read(x, turn)) for x in step.inputs))
+                codes = step.output.as_elements(result).reshape(self._samples, *step.output.shape)
                 self._write(step.output, turn, codes)
                 if observe:
                     observe(step, codes)
 
     def _read(self, tensor: Tensor, turn: int) -> Array:
-        codes = self._memory[tensor.buffer][:, tensor.extent(turn)].view(tensor.encoding.dtype)
+        codes = self._memory[tensor.buffer][:, tensor.extent(turn)].view(tensor.dtype)
         return np.broadcast_to(codes, (self._samples, tensor.size)).reshape(self._samples, *tensor.shape)
 
     def _write(self, tensor: Tensor, turn: int, codes: Array) -> None:
-        flat = np.ascontiguousarray(codes, tensor.encoding.dtype).reshape(self._samples, tensor.size)
+        flat = np.ascontiguousarray(codes, tensor.dtype).reshape(self._samples, tensor.size)
         self._memory[tensor.buffer][:, tensor.extent(turn)] = flat.view(np.uint8)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -29,25 +29,53 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Float:
+    """The type of a tensor of float32, which holds its real values as they are."""
+
+    dtype: ClassVar[np.dtype[np.float32]] = np.dtype(np.float32)
+
+
+TensorType: TypeAlias = Encoding | Float
+"""The type of a quantized tensor is its encoding."""
+
+
+@dataclass(frozen=True)
 class Tensor:
-    """Codes in row-major order with no gaps. Images are (height, width, channels)."""
+    """Elements in row-major order with no gaps. Images are (height, width, channels)."""
 
     buffer: Buffer
     shape: tuple[int, ...]
-    encoding: Encoding
+    type: TensorType
     offset: int = 0
     """In bytes, from the start of the buffer."""
     step: int = 0
-    """The bytes by which the offset moves with each turn of the enclosing loop."""
+    """The bytes by which the offset moves with each iteration of the enclosing loop."""
 
     @classmethod
-    def new(cls, name: str, shape: Sequence[int], encoding: Encoding) -> Self:
-        return cls(Buffer(name, math.prod(shape) * encoding.dtype.itemsize), tuple(shape), encoding)
+    def new(cls, name: str, shape: Sequence[int], tensor_type: TensorType) -> Self:
+        return cls(Buffer(name, math.prod(shape) * tensor_type.dtype.itemsize), tuple(shape), tensor_type)
 
     @classmethod
-    def holding(cls, name: str, codes: Array, encoding: Encoding, space: MemorySpace = MemorySpace.FLASH) -> Self:
-        data = np.asarray(codes, encoding.dtype).ravel()
-        return cls(Buffer(name, data.nbytes, space, data), np.shape(codes), encoding)
+    def holding(
+        cls, name: str, elements: Array, tensor_type: TensorType, space: MemorySpace = MemorySpace.FLASH
+    ) -> Self:
+        data = np.asarray(elements, tensor_type.dtype).ravel()
+        return cls(Buffer(name, data.nbytes, space, data), np.shape(elements), tensor_type)
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.type, Float)
+
+    @property
+    def encoding(self) -> Encoding:
+        """For code that takes quantized tensors alone."""
+        if not isinstance(self.type, Encoding):
+            raise TypeError(f'"{self.buffer.name}" holds floats, which have no encoding')
+        return self.type
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.type.dtype
 
     @property
     def size(self) -> int:
@@ -55,7 +83,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.encoding.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     @property
     def is_word_aligned(self) -> bool:
@@ -63,9 +91,17 @@ class Tensor:
 
     def part(self, start: int, shape: Sequence[int]) -> Self:
         """The elements from number `start` on, in another shape."""
-        return replace(self, shape=tuple(shape), offset=self.offset + start * self.encoding.dtype.itemsize)
+        return replace(self, shape=tuple(shape), offset=self.offset + start * self.dtype.itemsize)
 
-    def extent(self, turn: int = 0) -> slice:
-        """Its bytes within the buffer, in a given turn of the enclosing loop."""
-        start = self.offset + turn * self.step
+    def extent(self, iteration: int = 0) -> slice:
+        """Its bytes within the buffer, in a given iteration of the enclosing loop."""
+        start = self.offset + iteration * self.step
         return slice(start, start + self.nbytes)
+
+    def as_operand(self, elements: Array) -> Array:
+        """What `Op.evaluate` takes for these elements: centred values, or floats as they are."""
+        return elements if self.is_float else self.encoding.centre(elements)
+
+    def as_elements(self, result: Array) -> Array:
+        """What is stored for a result of `Op.evaluate`: the nearest codes, or floats as they are."""
+        return np.asarray(result, self.dtype) if self.is_float else self.encoding.saturate(result)

@@ -19,7 +19,7 @@ def verify(program: Program) -> None:
 
     def bytes_of(tensor: Tensor, turn: int, place: str) -> slice:
         extent = tensor.extent(turn)
-        if extent.start < 0 or extent.stop > tensor.buffer.size or extent.start % tensor.encoding.dtype.itemsize:
+        if extent.start < 0 or extent.stop > tensor.buffer.size or extent.start % tensor.dtype.itemsize:
             raise InvalidProgramError(f'{place}: a tensor does not fit the buffer "{tensor.buffer.name}"')
         return extent
 

@@ -48,7 +48,7 @@ def random_inputs(program: Program, count: int) -> list[Array]:
     """Seeded codes from the whole range of each input."""
     random, tensors = np.random.default_rng(0), (port.tensor for port in program.inputs)
     return [
-        random.integers(x.encoding.low, x.encoding.high, (count, *x.shape), endpoint=True).astype(x.encoding.dtype)
+        random.integers(x.encoding.low, x.encoding.high, (count, *x.shape), endpoint=True).astype(x.dtype)
         for x in tensors
     ]
 
@@ -86,7 +86,7 @@ def run_generated(generated: Generated, machine: Machine, inputs: Sequence[Array
     build = generated.builds[-1 if isinstance(machine, Host) else 0]
     after = run_arenas(generated, machine, filled_arenas(build, inputs))
     return [
-        after[:, _place(build, port)].view(port.tensor.encoding.dtype).reshape(-1, *port.tensor.shape)
+        after[:, _place(build, port)].view(port.tensor.dtype).reshape(-1, *port.tensor.shape)
         for port in build.program.outputs
     ]
 

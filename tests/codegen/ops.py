@@ -22,7 +22,7 @@ def after_relu(op):
     (x,) = op.inputs
     encoding = replace(x.encoding, zero_point=x.encoding.low)
     moved = op.weights.sum((1, 2, 3)) * (encoding.zero_point - x.encoding.zero_point)
-    return replace(op, inputs=(replace(x, encoding=encoding),), bias=op.bias + moved)
+    return replace(op, inputs=(replace(x, type=encoding),), bias=op.bias + moved)
 
 
 def shifted(tensor, elements):

@@ -95,7 +95,7 @@ def _term(unit: TranslationUnit, offsets: Integers, index: str) -> str:
 
 
 def _part(op: Rearrange, nest: Nest) -> _Part:
-    size = op.output.encoding.dtype.itemsize
+    size = op.output.dtype.itemsize
     start, loops, length, steps, count = nest.start * size, [level * size for level in nest.levels], size, [0, 0], 1
     if loops and all(stride_of(offsets) == size for offsets in loops[-1]):
         length *= loops.pop().shape[1]

@@ -28,7 +28,7 @@ class Stream(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Stream":
-        return cls(tensor.shape, tensor.encoding.dtype.itemsize, alignment_of(tensor))
+        return cls(tensor.shape, tensor.dtype.itemsize, alignment_of(tensor))
 
 
 @dataclass(frozen=True)

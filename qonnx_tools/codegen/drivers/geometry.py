@@ -33,7 +33,7 @@ class Image:
         if source[1] == result[1] == window.size[1] == 1 and not window.padding[1]:
             fields = window.size, window.stride, window.dilation, window.padding
             window, source, result = Window(*(pair[::-1] for pair in fields)), source[::-1], result[::-1]
-        sizes = (tensor.shape[2] * tensor.encoding.dtype.itemsize for tensor in (x, y))
+        sizes = (tensor.shape[2] * tensor.dtype.itemsize for tensor in (x, y))
         return cls(window, source, result, next(sizes), next(sizes), alignment_of(x))
 
     @property

@@ -240,7 +240,7 @@ class PatchKernel(Tuned[Conv]):
 
 def source_of(op: Conv) -> PatchSource:
     image = Image.of(op, op.window)
-    window, dtype, depth = image.window, op.inputs[0].encoding.dtype, op.weights.shape[3]
+    window, dtype, depth = image.window, op.inputs[0].dtype, op.weights.shape[3]
     (rows, columns), length = window.size, depth
     row_step = window.dilation[0] * image.source[1] * image.pixel_bytes
     column_step, pixel_step = window.dilation[1] * image.pixel_bytes, window.stride[1] * image.pixel_bytes

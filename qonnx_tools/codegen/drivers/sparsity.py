@@ -16,4 +16,4 @@ def expected_density(op: Conv) -> float | None:
     x = op.inputs[0]
     if x.encoding.zero_point != x.encoding.low or x.shape[2] <= _PICTURE_CHANNELS:
         return None
-    return _SIGNAL if x.encoding.dtype == np.int8 else _AFTER_RELU
+    return _SIGNAL if x.dtype == np.int8 else _AFTER_RELU

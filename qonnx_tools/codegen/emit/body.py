@@ -51,8 +51,8 @@ class Body:
             base = f"(const uint8_t *){self._unit.constant('constant', buffer.data)}"
         moving = f" {'-' if tensor.step < 0 else '+'} turn * {abs(tensor.step)}" if tensor.step else ""
         via = f"({qualifier}void *)" if tensor.encoding.bits > 8 else ""
-        return f"({qualifier}{c_type(tensor.encoding.dtype)} *){via}({base} + {offset}{moving})"
+        return f"({qualifier}{c_type(tensor.dtype)} *){via}({base} + {offset}{moving})"
 
 
 def _shape(tensor: Tensor) -> str:
-    return f"{'x'.join(map(str, tensor.shape)) or 1} {tensor.encoding.dtype}"
+    return f"{'x'.join(map(str, tensor.shape)) or 1} {tensor.dtype}"

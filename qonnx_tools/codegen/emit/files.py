@@ -78,7 +78,7 @@ def _port(port: Port, unit: TranslationUnit) -> dict[str, Any]:
     is_scaled = (port.gain != 1).any() or port.offset.any()
     return {
         "name": comment_text(port.name),
-        "type": c_type(tensor.encoding.dtype),
+        "type": c_type(tensor.dtype),
         "tensor": tensor,
         "scale": float_literal(tensor.encoding.scale),
         "conversion": port.conversion,

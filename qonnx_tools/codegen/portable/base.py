@@ -43,8 +43,8 @@ class Portable(Kernel[OpType]):
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         op = self.op
         names = ["x"] if len(op.inputs) == 1 else [f"x{index}" for index in range(len(op.inputs))]
-        parameters = [f"const {c_type(x.encoding.dtype)} *{name}" for x, name in zip(op.inputs, names, strict=True)]
-        parameters.append(f"{c_type(op.output.encoding.dtype)} *y")
+        parameters = [f"const {c_type(x.dtype)} *{name}" for x, name in zip(op.inputs, names, strict=True)]
+        parameters.append(f"{c_type(op.output.dtype)} *y")
         parameters += [f"const {c_type(table.dtype)} *{name}" for name, table in self.tables.items()]
         body = render(
             self.template,

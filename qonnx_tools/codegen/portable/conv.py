@@ -32,7 +32,7 @@ class DirectConv(Portable[Conv]):
                         continue;
                     }
         % endif
-                    const {{x.encoding.dtype}}_t *seen = x + {{pixel}} + group;
+                    const {{x.dtype}}_t *seen = x + {{pixel}} + group;
                     for (int32_t c = 0; c < {{depth}}; c++) sum += ({{kind}}){{centred(x, "seen[c]")}} * {{weight}};
                 }
         % if "shifts" in tables

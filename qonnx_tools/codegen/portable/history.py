@@ -15,8 +15,8 @@ _WORDS_A_TURN = 4
 
 def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -> str:
     """Copies elements in rising order, by words where every row starts on one and no code changes."""
-    change, kind = wanted.encoding.zero_point - given.encoding.zero_point, wanted.encoding.dtype
-    value = f"({kind}_t)(({source})[i]{plus(change)})" if change or given.encoding.dtype != kind else f"({source})[i]"
+    change, kind = wanted.encoding.zero_point - given.encoding.zero_point, wanted.dtype
+    value = f"({kind}_t)(({source})[i]{plus(change)})" if change or given.dtype != kind else f"({source})[i]"
     by_element = f"for (int32_t i = 0; i < {count}; i++) ({target})[i] = {value};"
     if not _moves_words(given, wanted):
         return by_element
@@ -42,12 +42,12 @@ def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -
 
 def _moves_words(given: Tensor, wanted: Tensor) -> bool:
     same_codes = given.encoding.shares_codes(wanted.encoding)
-    row = wanted.shape[-1] * wanted.encoding.dtype.itemsize
+    row = wanted.shape[-1] * wanted.dtype.itemsize
     return same_codes and given.is_word_aligned and wanted.is_word_aligned and row % 4 == 0
 
 
 def _cycles(count: int, given: Tensor, wanted: Tensor) -> int:
-    return count * wanted.encoding.dtype.itemsize if _moves_words(given, wanted) else 6 * count
+    return count * wanted.dtype.itemsize if _moves_words(given, wanted) else 6 * count
 
 
 class _Copying(Portable[OpType]):

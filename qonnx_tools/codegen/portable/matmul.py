@@ -17,8 +17,8 @@ class MatrixProduct(Portable[MatMul]):
         % set depth, right, kind = x.shape[2], op.inputs[1], accumulator_type(op.bound)
         for (int32_t matrix = 0; matrix < {{count}}; matrix++) {
             for (int32_t row = 0; row < {{rows}}; row++) {
-                const {{x.encoding.dtype}}_t *a = x0 + ({{"matrix * %d + " % rows if x.shape[0] > 1}}row) * {{depth}};
-                const {{right.encoding.dtype}}_t *b = x1{{" + matrix * %d" % (columns * depth) if right.shape[0] > 1}};
+                const {{x.dtype}}_t *a = x0 + ({{"matrix * %d + " % rows if x.shape[0] > 1}}row) * {{depth}};
+                const {{right.dtype}}_t *b = x1{{" + matrix * %d" % (columns * depth) if right.shape[0] > 1}};
         % for width, turns in ((2, columns // 2), (1, columns % 2)) if turns
                 for (int32_t turn = 0; turn < {{turns}}; turn++, b += {{width * depth}}) {
                     {{kind}} sum0 = 0{{", sum1 = 0" if width > 1}};

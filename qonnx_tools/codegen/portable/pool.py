@@ -91,7 +91,7 @@ class DirectArgMax(Portable[ArgMax]):
     template = """
         % set outer, count, inner = x.shape
         for (int32_t o = 0; o < {{outer}}; o++) for (int32_t i = 0; i < {{inner}}; i++) {
-            const {{x.encoding.dtype}}_t *line = x + o * {{count * inner}} + i;
+            const {{x.dtype}}_t *line = x + o * {{count * inner}} + i;
             int32_t best = 0;
             for (int32_t n = 1; n < {{count}}; n++) {
                 if (line[n * {{inner}}] {{"<" if op.least else ">"}}{{"=" if op.last}} line[best * {{inner}}]) best = n;

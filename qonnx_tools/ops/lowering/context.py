@@ -153,7 +153,7 @@ class Lowering:
             given = source.tensor.encoding
             codes = encoding.quantize(source.values)
             if given.dtype == encoding.dtype and np.array_equal(codes, np.arange(given.low, given.high + 1)):
-                return replace(source.tensor, encoding=replace(encoding, low=given.low, high=given.high))
+                return replace(source.tensor, type=replace(encoding, low=given.low, high=given.high))
             if given.bits > 8:
                 source = source.as_line() or source
         if isinstance(source, Mapped):

@@ -5,6 +5,7 @@ from qonnx_tools.program.ops.arithmetic import Add, Binary, Divide, Maximum, Mul
 from qonnx_tools.program.ops.conv import Conv
 from qonnx_tools.program.ops.elementwise import Affine, Interpolate, Lookup
 from qonnx_tools.program.ops.embedding import Embed
+from qonnx_tools.program.ops.floats import FromFloat, ToFloat
 from qonnx_tools.program.ops.history import Advance, RingRead, RingWrite, Shift
 from qonnx_tools.program.ops.matmul import MatMul
 from qonnx_tools.program.ops.normalization import Normalize
@@ -23,6 +24,7 @@ __all__ = [
     "Divide",
     "Embed",
     "Exponentials",
+    "FromFloat",
     "Interpolate",
     "LogSoftmax",
     "Lookup",
@@ -39,4 +41,5 @@ __all__ = [
     "Softmax",
     "SumPool",
     "Taps",
+    "ToFloat",
 ]

@@ -26,7 +26,7 @@ def store_with_sign(program: Program, signed: bool) -> Program:
         if tensor.buffer not in changed:
             return tensor
         return replace(
-            tensor, buffer=changed[tensor.buffer], encoding=tensor.encoding.with_sign(not tensor.encoding.signed)
+            tensor, buffer=changed[tensor.buffer], type=tensor.encoding.with_sign(not tensor.encoding.signed)
         )
 
     return program.with_tensors(rewrite) if changed else program

@@ -65,7 +65,7 @@ def test_tables_of_8_and_16_bit_values(target):
     random, ops = np.random.default_rng(3), []
     for number, (source, _, result) in enumerate(TYPES * 2):
         x, y = (random_tensor(random, (1 + 11 * number,), dtype) for dtype in (source, result))
-        x = replace(x, encoding=replace(x.encoding, low=x.encoding.low + 3 * (number % 2)))
+        x = replace(x, type=replace(x.encoding, low=x.encoding.low + 3 * (number % 2)))
         ops.append(table_op("", x, y, np.tanh(x.encoding.dequantize(np.arange(x.encoding.low, x.encoding.high + 1)))))
     check(target, ops)
 

@@ -78,7 +78,7 @@ def test_clamps_and_every_size_of_multiplier(target):
         op = random_conv(random, (8, 1, 4), 4, dtypes=types, clamp=True)
         limits, encoding = np.iinfo(types[1]), op.output.encoding
         ends = [{}, {"low": limits.min}, {"high": limits.max}, {"high": encoding.low + 15}]
-        ops += [replace(op, output=replace(op.output, encoding=replace(encoding, **end))) for end in ends]
+        ops += [replace(op, output=replace(op.output, type=replace(encoding, **end))) for end in ends]
     check(target, ops)
 
 

@@ -105,7 +105,7 @@ def test_old_state_that_is_still_needed_is_not_overwritten_early():
 def test_an_output_that_may_be_fed_back_never_lies_in_an_input():
     net = Network()
     x, state = net.input(1, 1, 4), net.input(3, 1, 4)
-    net.inputs[0] = x = replace(x, encoding=state.encoding)
+    net.inputs[0] = x = replace(x, type=state.encoding)
     program = optimized(net.program(net.stack(state, x), state.part(4, (4,))))
     assert not {port.tensor.buffer for port in program.inputs} & {port.tensor.buffer for port in program.outputs}
 

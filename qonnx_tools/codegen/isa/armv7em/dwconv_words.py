@@ -27,7 +27,7 @@ class WordDepthwise(WordWindow[Conv]):
 
     def applies(self) -> bool:
         op, x = self.op, self.op.inputs[0]
-        is_plain = op.groups == len(op.weights) == x.shape[2] and not op.is_padded and x.encoding.dtype != np.uint16
+        is_plain = op.groups == len(op.weights) == x.shape[2] and not op.is_padded and x.dtype != np.uint16
         return super().applies() and is_plain and op.weight_bits <= x.encoding.bits and self._output is not None
 
     @cached_property

@@ -121,7 +121,7 @@ class SparseMatrix(PatchKernel):
         sums = np.stack([bias @ (1 << 8 * np.arange(4)), bias[..., 2] + (bias[..., 1] << 24)], axis=-1) << 8
         multipliers = shape.output.form.words(op.multipliers)[channels.reshape(-1, _WIDTH)]
         multipliers = shape.output.multiplier_words(multipliers, _SCALES, shape.is_uniform)
-        steps = np.diff(firsts, append=firsts[-1]) * op.output.encoding.dtype.itemsize
+        steps = np.diff(firsts, append=firsts[-1]) * op.output.dtype.itemsize
         constants = np.stack([sums, sums >> 32], axis=-1), multipliers, steps
         start, taps = shape.first_offset // 4, np.arange(shape.taps)
         table = np.zeros(2 * start + shape.taps - 1 + shape.taps - shape.spacing, np.int64)

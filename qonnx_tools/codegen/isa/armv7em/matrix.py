@@ -136,7 +136,7 @@ class DirectMatrix(_HasProduct, DirectKernel):
     def candidates(cls, op: Conv) -> Iterator[Self]:
         x, depth = op.inputs[0], op.weights.shape[3]
         is_dense = op.groups == 1 and Image.of(op, op.window).is_pointwise
-        if is_dense and x.encoding.dtype == np.int16 and x.is_word_aligned and depth % 2 == 0:
+        if is_dense and x.dtype == np.int16 and x.is_word_aligned and depth % 2 == 0:
             yield from (cls(op, packed) for packed in packings(op, np.arange(depth)))
 
     @property

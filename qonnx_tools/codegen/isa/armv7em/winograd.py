@@ -193,7 +193,7 @@ class Winograd(Tuned[Conv]):
             layout=self.layout,
             columns=image.result[1],
             channels=len(self.op.weights),
-            size=self.op.output.encoding.dtype.itemsize,
+            size=self.op.output.dtype.itemsize,
             pairs=len(self._pairs),
             pair_bytes=weights.nbytes // len(self._pairs),
             **{"expand": ""} | {name: routine.add_to(unit) for name, routine in self._named.items()},

@@ -120,7 +120,7 @@ class _Paired(_Products):
         """Two neighbouring taps have to fit an int16. The odd channels' total saturates, so it must not wrap."""
         sizes = np.abs(filters(op))
         pairs_fit = op.weight_bits <= 8 and (sizes[:, 1:] + sizes[:, :-1] < 256).all()
-        return bool(op.inputs[0].encoding.dtype == np.int8 and pairs_fit and op.bound < 1 << 29)
+        return bool(op.inputs[0].dtype == np.int8 and pairs_fit and op.bound < 1 << 29)
 
     @property
     def constants(self) -> Mapping[Reg, int]:
@@ -161,7 +161,7 @@ class Depthwise(SweepKernel[Conv]):
 
     @classmethod
     def candidates(cls, op: Conv) -> Iterator[Self]:
-        source, turns = op.inputs[0].encoding.dtype, len(op.weights) // op.groups
+        source, turns = op.inputs[0].dtype, len(op.weights) // op.groups
         if not op.is_depthwise or source not in (np.int8, np.uint8, np.int16) or op.weight_bits > 16 or turns > 16:
             return
         fill, output = fill_codes(op), RequantizeEpilogue.of(op.multipliers, result_bounds(op), op.output.encoding)
@@ -187,7 +187,7 @@ class Depthwise(SweepKernel[Conv]):
         bits, records = 8 * products.weight_type.itemsize, len(channels) // LANES
         by_tap = weights.reshape(records, LANES, -1).swapaxes(1, 2).reshape(records, -1, 32 // bits)
         multipliers = products.output.form.words(op.multipliers)[channels]
-        offsets = packed(np.arange(LANES).reshape(-1, 2) * self.turns * op.output.encoding.dtype.itemsize, 16)
+        offsets = packed(np.arange(LANES).reshape(-1, 2) * self.turns * op.output.dtype.itemsize, 16)
         fields = [even_then_odd(starts), packed(by_tap, bits), even_then_odd(multipliers)]
         return [words([np.hstack(fields + [np.tile(offsets, (records, 1))] * products.scatters)])]
 
@@ -241,7 +241,7 @@ class LowDepthwise(Tuned[Conv]):
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         def moved(pointer: str, whole: Tensor, part: Tensor) -> str:
-            return f"({pointer} + {(part.offset - whole.offset) // whole.encoding.dtype.itemsize})"
+            return f"({pointer} + {(part.offset - whole.offset) // whole.dtype.itemsize})"
 
         statements = []
         for part in self.parts:

@@ -133,9 +133,7 @@ class ShortProduct(VectorStream[Multiply]):
 
     @classmethod
     def candidates(cls, op: Multiply) -> Iterator[Self]:
-        fits = all(
-            x.encoding.bits == 8 or (x.encoding.dtype == np.int16 and not x.encoding.zero_point) for x in op.inputs
-        )
+        fits = all(x.encoding.bits == 8 or (x.dtype == np.int16 and not x.encoding.zero_point) for x in op.inputs)
         if fits and (output := RequantizeEpilogue.of(op.multipliers, np.array([op.bound]), op.output.encoding)):
             yield cls(op, output)
 

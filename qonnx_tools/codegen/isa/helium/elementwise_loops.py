@@ -29,7 +29,7 @@ class VectorStream(ElementwiseKernel[OpType]):
 
     @property
     def fields(self) -> Sequence[Field]:
-        return [Field(pointer, x.encoding.dtype) for pointer, x in zip((FIRST, SECOND), self.op.inputs, strict=False)]
+        return [Field(pointer, x.dtype) for pointer, x in zip((FIRST, SECOND), self.op.inputs, strict=False)]
 
     @abstractmethod
     def compute(self, formula: Formula, *values: Operand) -> Operand:

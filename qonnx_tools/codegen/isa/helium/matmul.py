@@ -56,8 +56,8 @@ class TensorMatMul(Tuned[MatMul]):
         if not (fits and output and op.multipliers.values.size == 1):
             return
         filters = Filters(round_up(depth, LANES), columns, 16, 16, 2, False, output.form.words(op.multipliers).item())
-        step = depth * left.encoding.dtype.itemsize
-        source = PatchSource(left.encoding.dtype, depth, 1, 1, 0, 0, step, math.gcd(alignment_of(left), step))
+        step = depth * left.dtype.itemsize
+        source = PatchSource(left.dtype, depth, 1, 1, 0, 0, step, math.gcd(alignment_of(left), step))
         for product in Product.variants(filters, output, gathered(filters), columns * y.dtype.itemsize):
             yield cls(op, Blocks(product, source, -left.encoding.zero_point, rows))
 

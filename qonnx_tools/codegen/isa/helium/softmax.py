@@ -65,7 +65,7 @@ class RowSoftmax(Tuned[Softmax]):
         return [asm.finish("softmax", ("const void *x", "void *y", "const void *table", "int32_t rows"))]
 
     def _load(self, formula: Formula, pointer: Reg, lane_bits: int) -> Operand:
-        load = load_of(self.op.inputs[0].encoding.dtype, lane_bits)
+        load = load_of(self.op.inputs[0].dtype, lane_bits)
         return formula.new(load, Mem(pointer, 128 // lane_bits, "after"))
 
     def _power(self, formula: Formula, pointer: Reg, lane_bits: int) -> Operand:

@@ -96,7 +96,7 @@ class _Strips(Tuned[Conv]):
     def run(self, pixels: int, *steps: int) -> Run:
         """For copying so many pixels at a time into the strip, with these steps on either side."""
         x, alignment = self.op.inputs[0], math.gcd(self.image.alignment, self.image.row_bytes, *steps)
-        return Run(pixels * x.shape[2], x.encoding.dtype, self.packed.filters.lane_bits, alignment, self.packed.origin)
+        return Run(pixels * x.shape[2], x.dtype, self.packed.filters.lane_bits, alignment, self.packed.origin)
 
     @cached_property
     def routines(self) -> Sequence[Routine]:

@@ -205,7 +205,7 @@ class SweepKernel(Tuned[PoolType]):
             blank=blank and blank[0],
             sweep=sweep,
             turns=self.turns,
-            y_size=self.op.output.encoding.dtype.itemsize,
+            y_size=self.op.output.dtype.itemsize,
             table_bytes=sum(table.nbytes for table in self.tables) // self.turns,
         )
         table = f"(const void *){unit.constant('weights', self.tables[0])}" if self.tables else call.scratch
@@ -344,7 +344,7 @@ def swept_overlap_offset(layer: PoolType, tile: int) -> int | None:
     """With several outputs for each input channel, the image is swept several times."""
     y = layer.output
     lead = window_overlap_offset(layer, layer.window) if y.shape[2] == layer.inputs[0].shape[2] else None
-    return None if lead is None else lead + (tile - 1) * y.shape[2] * y.encoding.dtype.itemsize
+    return None if lead is None else lead + (tile - 1) * y.shape[2] * y.dtype.itemsize
 
 
 def scattered(store: str, vector: Operand, place: Mem, offsets: Operand) -> list[Instruction]:

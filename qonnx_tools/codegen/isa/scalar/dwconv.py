@@ -106,7 +106,7 @@ class Depthwise(RowKernel[Conv]):
             self.core, tuple((tile, len(list(same))) for tile, same in groupby(tiles)),
             window.size[0], window.dilation[0] * image.row_bytes * (window.size[0] > 1),
             window.stride[1], window.padding[1], op.groups, len(op.weights) // op.groups,
-            x.dtype, x.zero_point, self.weight_type, self.scaling.form, op.output.encoding.dtype,
+            x.dtype, x.zero_point, self.weight_type, self.scaling.form, op.output.dtype,
         )  # fmt: skip
 
     def routine(self, taps: range) -> Routine:

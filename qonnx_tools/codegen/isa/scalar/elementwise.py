@@ -86,7 +86,7 @@ class WeightedSum(Elementwise[Add]):
 
         def one(operands: Operands) -> Reg:
             for operand, (value, x) in enumerate(zip(values, self.op.inputs, strict=True)):
-                operands.load(operand, value, x.encoding.dtype)
+                operands.load(operand, value, x.dtype)
             total = _weighted_sum(asm, self.limbs, values, free[2:], lambda limb, field: sources[limb][field])
             Clamp.of(self.op.output.encoding).emit(asm, total, free[-1])
             return total
@@ -163,9 +163,9 @@ class Product(Elementwise[Multiply]):
             asm.move(register, number)
 
         def one(operands: Operands) -> Reg:
-            operands.load(0, value, self.op.inputs[0].encoding.dtype)
+            operands.load(0, value, self.op.inputs[0].dtype)
             asm.add(value, value, -self.op.inputs[0].encoding.zero_point, spares[0])
-            operands.load(1, spares[0], self.op.inputs[1].encoding.dtype)
+            operands.load(1, spares[0], self.op.inputs[1].dtype)
             asm.add(spares[0], spares[0], -self.op.inputs[1].encoding.zero_point, spares[-1])
             asm.combine("mul", value, value, spares[0])
             asm.add(value, value, -int(self.scaling.origins[0]), spares[0])

@@ -55,7 +55,7 @@ class Elementwise(ElementwiseKernel[OpType]):
         def compute(elements: int, moves: Sequence[int]) -> None:
             for number in range(elements):
                 offsets = [number * step for step in run.steps]
-                cursors[2].store(element(Operands(cursors, offsets)), offsets[2], self.op.output.encoding.dtype)
+                cursors[2].store(element(Operands(cursors, offsets)), offsets[2], self.op.output.dtype)
             for cursor, move in zip(cursors, moves, strict=True):
                 cursor.restart(move, spare)
 

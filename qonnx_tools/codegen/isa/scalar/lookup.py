@@ -35,7 +35,7 @@ class Table(Elementwise[Lookup | Affine]):
         return [self.op.output.encoding.saturate(self.op.evaluate(x.centre(codes)).ravel())]
 
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
-        size, value = self.op.output.encoding.dtype.itemsize, free[0]
+        size, value = self.op.output.dtype.itemsize, free[0]
 
         def one(operands: Operands) -> Reg:
             operands.load(0, value, _BYTE)

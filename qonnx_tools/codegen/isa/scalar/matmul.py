@@ -88,7 +88,7 @@ class _Writer:
         columns.restart((rest + (width - 1) * depth) * right.dtype.itemsize)
 
     def _store(self, width: int) -> None:
-        asm, scaling, dtype = self.asm, self._kernel.scaling, self._kernel.op.output.encoding.dtype
+        asm, scaling, dtype = self.asm, self._kernel.scaling, self._kernel.op.output.dtype
         pointer, spare, *rest = self._data
         constants = scaling.fetch(asm, rest)
         spares, y = rest[len(constants) :], Cursor(asm, asm.fetch(self._y, pointer))

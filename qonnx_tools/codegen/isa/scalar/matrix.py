@@ -112,7 +112,7 @@ def _tile_styles(core: type[Scalar], op: Conv, patch_bytes: int) -> Iterator[_St
     image = Image.of(op, op.window)
     for style in (_Style(2), _Style(3, presums=True)):
         farthest = (style.pixels - 1) * max(patch_bytes, image.out_bytes) + 8 * _MOST_TAPS
-        if style.pixels <= image.pixels and farthest in core().reach(op.inputs[0].encoding.dtype):
+        if style.pixels <= image.pixels and farthest in core().reach(op.inputs[0].dtype):
             yield style
 
 

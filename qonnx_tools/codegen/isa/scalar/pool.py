@@ -45,7 +45,7 @@ class _Pool(PoolKernel[PoolType]):
 
     def routine(self, taps: range) -> Routine:
         asm: Scalar = self.core()
-        image, size = self.image, self.op.inputs[0].encoding.dtype.itemsize
+        image, size = self.image, self.op.inputs[0].dtype.itemsize
         x, y, spare, count = asm.arguments
         data, results = [spare, count, *asm.take(4)], asm.accumulators(_CHANNELS)
         counters, tiles, pixels = [asm.keep(), asm.keep()], asm.keep(), asm.keep()
@@ -68,7 +68,7 @@ class _Pool(PoolKernel[PoolType]):
 
     def _values(self, frame: _Frame, channels: int, rows: int, columns: int) -> Iterator[tuple[Reg, Reg, bool]]:
         """Loads each code of the window, in loops if it is large. Yields it, its result, and if it is the first."""
-        asm, image, dtype, (value, spare, *_) = frame.asm, self.image, self.op.inputs[0].encoding.dtype, frame.data
+        asm, image, dtype, (value, spare, *_) = frame.asm, self.image, self.op.inputs[0].dtype, frame.data
         row_step, step = image.window.dilation[0] * image.row_bytes, image.window.dilation[1] * image.pixel_bytes
         if row_step == columns * step:
             rows, columns = 1, rows * columns
@@ -93,7 +93,7 @@ class _Pool(PoolKernel[PoolType]):
         return x.restart(channels * dtype.itemsize - rows * row_step)
 
     def _store(self, frame: _Frame, values: Iterator[Reg]) -> None:
-        y, dtype, stored = Cursor(frame.asm, frame.y), self.op.output.encoding.dtype, 0
+        y, dtype, stored = Cursor(frame.asm, frame.y), self.op.output.dtype, 0
         for value in values:
             y.store(value, stored, dtype)
             stored += dtype.itemsize

@@ -69,7 +69,7 @@ class Blend(Tuned[Resize]):
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
-        asm, source, result = self.core(), self.op.inputs[0].encoding, self.op.output.encoding.dtype
+        asm, source, result = self.core(), self.op.inputs[0].encoding, self.op.output.dtype
         x, y, taps, start = asm.arguments
         value, *rest = *asm.take(4), taps
         sums, (pixel, weight, *_) = asm.accumulators(_CHANNELS), rest
@@ -106,7 +106,7 @@ class Blend(Tuned[Resize]):
             down=op.rows.weights.shape[1],
             across=op.columns.weights.shape[1],
             width=y.shape[1],
-            out_bytes=y.shape[2] * y.encoding.dtype.itemsize,
+            out_bytes=y.shape[2] * y.dtype.itemsize,
             blend=self.routines[0].add_to(unit),
         )
         tables = ", ".join(unit.constant("taps", table) for table in self.tables)

@@ -13,7 +13,7 @@ TYPES = [(np.uint8, np.uint8), (np.int8, np.int8), (np.int16, np.int16), (np.uin
 def depthwise(random, shape, dtypes, multiplier=1, zero_point=None, **options):
     op = random_conv(random, shape, shape[2] * multiplier, groups=shape[2], dtypes=dtypes, **options)
     (x,) = op.inputs
-    return op if zero_point is None else replace(op, inputs=(replace(x, encoding=replace(x.encoding, zero_point=0)),))
+    return op if zero_point is None else replace(op, inputs=(replace(x, type=replace(x.encoding, zero_point=0)),))
 
 
 def test_three_columns_at_every_edge_and_stride():

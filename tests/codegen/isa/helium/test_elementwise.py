@@ -26,7 +26,7 @@ def operands(seed, types):
         *given, wanted = cycled(types, number)
         y = random_tensor(random, np.broadcast_shapes(*shapes), wanted)
         if number % 3 == 2:
-            y = replace(y, encoding=replace(y.encoding, low=y.encoding.low + 20, high=y.encoding.high - 30))
+            y = replace(y, type=replace(y.encoding, low=y.encoding.low + 20, high=y.encoding.high - 30))
         yield tuple(random_tensor(random, *pair) for pair in zip(shapes, given, strict=True)), y
 
 
@@ -74,7 +74,7 @@ def tables(random):
     ops = []
     for number, (source, _, result) in enumerate([(I16, I8, I16), (U16, I8, I8), *MIXED, *BYTES] * 2):
         x, y = (random_tensor(random, (1 + 9 * number,), dtype) for dtype in (source, result))
-        x = replace(x, encoding=replace(x.encoding, low=x.encoding.low + 5 * (number % 2)))
+        x = replace(x, type=replace(x.encoding, low=x.encoding.low + 5 * (number % 2)))
         reals = x.encoding.dequantize(np.arange(x.encoding.low, x.encoding.high + 1))
         ops.append(table_op("table", x, y, np.sin(reals)))
     return ops

@@ -41,8 +41,8 @@ def test_three_accumulators_hold_four_channels_only_while_their_sums_fit(target,
     """The largest sums of either sign lie in neighbouring lanes, and the outputs do not saturate on them."""
     op = random_conv(np.random.default_rng(2), (3, 1, taps), 16, dtypes=BYTES)
     signs = 1 - 2 * (np.arange(4)[:, None] >> np.array([0, 1, 1, 0]) & 1).ravel()
-    x = replace(op.inputs[0], encoding=Encoding.of(1, 0, np.uint8))
-    y = replace(op.output, encoding=Encoding.of(1, 0, np.int16))
+    x = replace(op.inputs[0], type=Encoding.of(1, 0, np.uint8))
+    y = replace(op.output, type=Encoding.of(1, 0, np.int16))
     weights, multipliers = np.ones_like(op.weights) * 127 * signs[:, None, None, None], np.full(16, 32771)
     op = replace(op, inputs=(x,), output=y, weights=weights, bias=signs, multipliers=Multipliers(multipliers, 24))
     assert abs(result_bounds(op).max() / Folded.limit - 1) < 0.01
@@ -54,7 +54,7 @@ def test_products_of_16_bit_tensors(target):
     random, ops = np.random.default_rng(3), []
     for depth, columns in ((1, 1), (4, 2), (37, 5), (300, 3)):
         inputs = [random_tensor(random, (2, count, depth), np.int16) for count in (3, columns)]
-        left, right = (replace(x, encoding=replace(x.encoding, zero_point=0)) for x in inputs)
+        left, right = (replace(x, type=replace(x.encoding, zero_point=0)) for x in inputs)
         y, bound = random_tensor(random, (2, 3, columns), np.int16), depth << 30
         ops.append(MatMul("", (left, right), y, multipliers_into(y.encoding, 2 / bound, bound)))
     check(target, ops)
