@@ -17,6 +17,7 @@ from qonnx_tools.graph import Value, constant_of, input_at, shape_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.lowering import compress
 from qonnx_tools.ops.pool import reduced_axes
+from qonnx_tools.partition import connected_components
 from qonnx_tools.quantizer.weights import Weights
 
 POOLS = ("MaxPool", "AveragePool")
@@ -59,7 +60,7 @@ class Channels:
                 self._follow(layer)
         for value in network.model.outputs:
             self._pin(value)
-        roots = _components(self.count, np.concatenate([np.zeros((2, 0), int), *self._joined], axis=1))
+        roots = connected_components(self.count, np.concatenate([np.zeros((2, 0), int), *self._joined], axis=1))
         kept, numbers = np.unique(roots, return_inverse=True)
         self.count = len(kept)
         self.labels = {name: compress(numbers[labels]) for name, labels in self.labels.items()}
@@ -163,13 +164,3 @@ def _pads_with_zeros(layer: Layer, labels: Array) -> bool:
     widths, fill = constant_of(node.inputs[1]), constant_of(input_at(node, 2))
     varying = np.array(labels.shape) > 1
     return widths is not None and not widths.reshape(2, -1)[:, varying].any() and (fill is None or not fill.any())
-
-
-def _components(count: int, pairs: Array) -> Array:
-    """For each number below `count`, the lowest that the pairs connect it to."""
-    roots = np.arange(count)
-    while (pairs := (ends := roots[pairs])[:, ends[0] != ends[1]]).size:
-        np.minimum.at(roots, pairs.max(0), pairs.min(0))
-        while not np.array_equal(shortened := roots[roots], roots):
-            roots = shortened
-    return roots

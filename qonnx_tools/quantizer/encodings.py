@@ -15,8 +15,9 @@ from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import constant_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.embedding import is_embedding
+from qonnx_tools.partition import Partition
 from qonnx_tools.quantizer.formats import Format, Options, Selector
-from qonnx_tools.quantizer.groups import Partition, necessary_ties
+from qonnx_tools.quantizer.groups import necessary_ties
 from qonnx_tools.quantizer.plan import Plan, Room
 
 WIDE_BITS = 16

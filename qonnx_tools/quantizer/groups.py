@@ -1,39 +1,11 @@
 """Which tensors share one encoding."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
-
 from qonnx_tools.calibrate.network import Network, only_moves
 from qonnx_tools.graph import Value
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.scan import ScanForm
-
-Item = TypeVar("Item", bound=Hashable)
-
-
-@dataclass
-class Partition(Generic[Item]):
-    """Disjoint sets. An item that was never joined is a set of its own."""
-
-    _parents: dict[Item, Item] = field(default_factory=dict)
-
-    def find(self, item: Item) -> Item:
-        while (parent := self._parents.get(item, item)) != item:
-            self._parents[item] = self._parents.get(parent, parent)
-            item = self._parents[item]
-        return item
-
-    def join(self, first: Item, *others: Item) -> None:
-        for other in others:
-            self._parents[self.find(other)] = self.find(first)
-
-    def sets(self, items: Iterable[Item]) -> list[list[Item]]:
-        found: dict[Item, list[Item]] = {}
-        for item in items:
-            found.setdefault(self.find(item), []).append(item)
-        return list(found.values())
+from qonnx_tools.partition import Partition
 
 
 def necessary_ties(network: Network) -> Partition[str]:
