@@ -127,6 +127,27 @@ class Multipliers:
         return replace(self, values=self.values[index])
 
 
+def sum_range(weights: Array, low: ArrayLike, high: ArrayLike) -> tuple[Array, Array]:
+    """For each output channel, the least and the greatest final sum of products, without a bias.
+
+    Axis 0 of `weights` counts output channels. `low` and `high` bound the inputs, and broadcast to the weights.
+    """
+    axes = tuple(range(1, weights.ndim))
+    is_positive = weights > 0
+    least = (weights * np.where(is_positive, low, high)).sum(axes)
+    greatest = (weights * np.where(is_positive, high, low)).sum(axes)
+    return least, greatest
+
+
+def partial_sum_bound(weights: Array, max_abs: float, bias: ArrayLike = 0) -> Array:
+    """For each output channel, a magnitude that the accumulator never exceeds, in whatever order it is summed.
+
+    Axis 0 of `weights` counts output channels. No input has a larger magnitude than `max_abs`.
+    """
+    axes = tuple(range(1, weights.ndim))
+    return np.asarray(np.abs(weights).sum(axes) * max_abs + np.abs(bias))
+
+
 def signed_bits(magnitude: int) -> int:
     """The width of the narrowest signed integer that holds ±magnitude."""
     return int(magnitude).bit_length() + 1

@@ -1,7 +1,9 @@
+import itertools
+
 import numpy as np
 import pytest
 
-from qonnx_tools.fixedpoint import Encoding, Multipliers, round_shift
+from qonnx_tools.fixedpoint import Encoding, Multipliers, partial_sum_bound, round_shift, sum_range
 from tests.builder import Builder, run_onnx
 
 
@@ -29,3 +31,16 @@ def test_fitted_multipliers_use_all_their_bits(factor):
     multipliers = Multipliers.fitting([factor, -factor / 3])
     assert 2**30 <= multipliers.values[0] < 2**31
     np.testing.assert_allclose(multipliers.factors, [factor, -factor / 3], rtol=1e-8)
+
+
+def test_the_range_of_a_sum_is_reached_at_corners_of_the_inputs():
+    weights = np.array([[3, -2, 0], [-1, -4, 5]])
+    low, high = np.array([-7, 2, -1]), np.array([4, 9, 6])
+    sums = np.array(list(itertools.product(*zip(low, high, strict=True)))) @ weights.T
+    np.testing.assert_array_equal(sum_range(weights, low, high), [sums.min(axis=0), sums.max(axis=0)])
+
+
+def test_partial_sums_may_exceed_every_final_sum():
+    weights = np.array([[100, -100]])
+    assert np.abs(sum_range(weights, 9, 10)).max() == 100
+    assert partial_sum_bound(weights, 10, bias=-5).tolist() == [2005]

@@ -5,7 +5,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers, Multipliers, signed_bits
+from qonnx_tools.fixedpoint import Array, Integers, Multipliers, partial_sum_bound, signed_bits, sum_range
 from qonnx_tools.program.steps import Op
 from qonnx_tools.program.window import Window
 
@@ -48,14 +48,13 @@ class Conv(Op):
         low, high = self.inputs[0].encoding.span
         if self.is_padded:
             low, high = min(low, int(self.fill.min())), max(high, int(self.fill.max()))
-        positive, negative = self.weights.clip(0).sum((1, 2, 3)), self.weights.clip(None, 0).sum((1, 2, 3))
-        return positive * low + negative * high, positive * high + negative * low
+        return sum_range(self.weights, low, high)
 
     @property
     def bound(self) -> int:
         """No accumulator, partial sums included, has a larger magnitude."""
-        reach = max(self.inputs[0].encoding.reach, int(np.abs(self.fill).max()))
-        return int((np.abs(self.weights).sum((1, 2, 3)) * reach + np.abs(self.bias)).max())
+        max_abs = max(self.inputs[0].encoding.reach, int(np.abs(self.fill).max()))
+        return int(partial_sum_bound(self.weights, max_abs, self.bias).max())
 
     def evaluate(self, *inputs: Integers) -> Integers:
         # Sums of integers are exact in floating point while they fit its mantissa, and far faster there.

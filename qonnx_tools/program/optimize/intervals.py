@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers
+from qonnx_tools.fixedpoint import Array, Integers, sum_range
 from qonnx_tools.program import Buffer, MemorySpace, Op, Tensor, Window
 from qonnx_tools.program.ops import Add, Affine, Conv, Lookup, Maximum, MaxPool, Multiply, Rearrange, SumPool
 from qonnx_tools.program.optimize.uses import Uses
@@ -76,10 +76,9 @@ def _hull(values: Integers) -> Integers:
 def _sums(op: Conv, given: Integers) -> Integers:
     with_fill = _hull(np.vstack([given, op.fill]))
     seen = np.where(padded_taps(op, op.window).reshape(-1, 1, 1), with_fill, given)
-    seen = seen.reshape(len(seen), 2, op.groups, -1)
-    weights = op.weights.reshape(op.groups, len(op.weights) // op.groups, len(seen), -1)
-    positive, negative = (np.einsum("gntc,tegc->egn", part, seen) for part in (weights.clip(0), weights.clip(None, 0)))
-    return np.asarray(positive + negative[::-1]).reshape(2, -1)
+    low, high = seen.reshape(len(seen), 2, op.groups, -1).transpose(1, 2, 0, 3)
+    by_group = op.weights.reshape(op.groups, len(op.weights) // op.groups, len(seen), -1)
+    return np.hstack([sum_range(*group) for group in zip(by_group, low, high, strict=True)])
 
 
 def _pooled(op: SumPool, given: Integers) -> Integers:
