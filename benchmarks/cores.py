@@ -4,18 +4,19 @@ import argparse
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from qonnx_tools.codegen import TARGETS, Options, build, generate
+from qonnx_tools.codegen import Options, build, generate
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Program
-from qonnx_tools.verify import board_for, compare
+from qonnx_tools.targets import CORES
+from qonnx_tools.verify import compare, emulator_for
 from qonnx_tools.verify.profile import Profile, profile
 
-CORES = ["cortex-m4", "cortex-m55", "cortex-m0plus", "rv32"]
+MAIN_CORES = ["cortex-m4", "cortex-m55", "cortex-m0plus", "rv32"]
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    boards = [name for name, target in TARGETS.items() if board_for(target)]
+    boards = [name for name, target in CORES.items() if emulator_for(target)]
     parser.add_argument("--core", action="append", choices=boards, help="may be repeated; default: one of each family")
     parser.add_argument("--clang", metavar="COMMAND", help="compile with this clang instead of gcc")
     return parser
@@ -23,9 +24,9 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 def measure(program: Program, core: str, options: Options, inputs: Sequence[Array], clang: str | None) -> list[Profile]:
     """One for each sample. Figures count only for code that gives the simulator's bytes."""
-    board = board_for(TARGETS[core])
+    board = emulator_for(CORES[core])
     assert board
-    board, generated = replace(board, clang=clang), generate("net", build(program, TARGETS[core], options))
+    board, generated = replace(board, clang=clang), generate("net", build(program, CORES[core], options))
     compare(program, generated, board, inputs)
     return [profile(generated, board, [codes[n : n + 1] for codes in inputs]) for n in range(len(inputs[0]))]
 

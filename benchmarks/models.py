@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.cores import CORES, measure, parser_for, print_table
+from benchmarks.cores import MAIN_CORES, measure, parser_for, print_table
 from qonnx_tools.codegen import Options
 from qonnx_tools.data import open_samples
 from qonnx_tools.errors import QonnxError
@@ -65,7 +65,7 @@ def main() -> None:
     for path, data in zip(given.models, given.data or [None] * len(given.models), strict=True):
         program = lower(model := load_model(path))
         inputs = inputs_for(program, model, data, given.samples)
-        for core in given.core or CORES:
+        for core in given.core or MAIN_CORES:
             runs = measure(program, core, options, inputs, given.clang)
             rows.append((path, core, *figures(runs)))
             if given.layers:

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.cores import CORES, measure, parser_for, print_table
+from benchmarks.cores import MAIN_CORES, measure, parser_for, print_table
 from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Layer, Size
-from qonnx_tools.codegen import TARGETS, Options
+from qonnx_tools.codegen import Options
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.lower import lower
 from qonnx_tools.program import MemorySpace, Program, Tensor, map_ops
+from qonnx_tools.targets import CORES
 from qonnx_tools.verify import random_inputs
 from tests.builder import Builder, random_data
 from tests.quantized import quantized
@@ -86,7 +87,7 @@ def rates(chosen: list[Case], core: str, clang: str | None) -> dict[Case, tuple[
     cycles, portable = Counter[Case](), Counter[Case]()
     for start in range(0, len(chosen), _BATCH):
         batch = chosen[start : start + _BATCH]
-        program = side_by_side(batch, signed=not TARGETS[core].prefers_unsigned)
+        program = side_by_side(batch, signed=CORES[core].activation_dtype is np.int8)
         for layer in measure(program, core, _NO_LIMITS, random_inputs(program, 1), clang)[0].layers:
             cycles[batch[int(layer.name)]] += layer.cycles
             portable[batch[int(layer.name)]] += layer.cycles * ("portable" in layer.method)
@@ -99,7 +100,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the sizes")
     given = parser.parse_args()
     chosen = list(cases(given.seed, given.only))
-    found = {core: rates(chosen, core, given.clang) for core in given.core or CORES}
+    found = {core: rates(chosen, core, given.clang) for core in given.core or MAIN_CORES}
     rows = [(*case.label, *(f"{each[case][0]:.2f}{'*' * each[case][1]}" for each in found.values())) for case in chosen]
     print_table(["layer", "variant", "shapes", "cycles for each", *found], rows)
     print("* portable C: this core has no tuned kernel for it.")

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qonnx_tools.codegen import TARGETS, Build, generate
+from qonnx_tools.codegen import Build, generate
 from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import Arena
 from qonnx_tools.ops.linear import PendingConv
 from qonnx_tools.program import MemorySpace, Port, Program, Tensor, Window
-from qonnx_tools.verify import BOARDS, Host, MissingToolError
+from qonnx_tools.targets import CORES
+from qonnx_tools.verify import Host, MissingToolError, emulator_for
 from qonnx_tools.verify.compare import run_arenas
 from qonnx_tools.verify.machines import call
 
@@ -22,11 +23,10 @@ SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 def machine_for(target, *flags, clang=None):
     """Where a target's code runs, with every warning an error. Skips the test if a tool is missing."""
-    family = TARGETS[target].family
-    if family == "portable":
-        machine = Host(flags=("-O1", "-std=c99", "-pedantic", *WARNINGS, *SANITIZERS, *flags))
+    if emulator := emulator_for(CORES[target]):
+        machine = replace(emulator, flags=("-O2", *WARNINGS, *flags), clang=clang)
     else:
-        machine = replace(BOARDS[family], flags=("-O2", *WARNINGS, *flags), clang=clang)
+        machine = Host(flags=("-O1", "-std=c99", "-pedantic", *WARNINGS, *SANITIZERS, *flags))
     try:
         machine.check_tools()
     except MissingToolError as error:
@@ -106,13 +106,20 @@ def program_of(*ops):
     return Program(*(tuple(Port(f"p{n}", x) for n, x in enumerate(side)) for side in (inputs, outputs)), ops)
 
 
+def own_kernels(op, target):
+    """Those in the target's first instruction set, or for the portable target, those in C."""
+    core = CORES[target]
+    isa = core.isas[0] if core.isas else None
+    return [kernel for kernel in kernels_for(op, core) if kernel.method.isa == isa]
+
+
 def check_kernels(ops, target, machine=None, seed=0):
-    """Runs every kernel that the target's family has for each op, all in one program, and returns those kernels.
+    """Runs all of the target's own kernels for each op, all in one program, and returns those kernels.
 
     Each output overlaps its first input as far as the kernel allows. No byte outside output and scratch may change.
     """
-    random, family = np.random.default_rng(seed), TARGETS[target].family
-    kernels = [_isolated(op, family, number) for op in ops for number in range(len(kernels_for(op, family)))]
+    random = np.random.default_rng(seed)
+    kernels = [_isolated(op, target, number) for op in ops for number in range(len(own_kernels(op, target)))]
     offsets, scratch, end = {}, {}, 0
     for kernel in kernels:
         op, lead = kernel.op, kernel.overlap_offset(0)
@@ -127,7 +134,7 @@ def check_kernels(ops, target, machine=None, seed=0):
     arena = Arena(-(-end // 16) * 16, offsets, scratch)
     program = program_of(*(kernel.op for kernel in kernels))
     program = replace(program, inputs=program.inputs[:1], outputs=program.outputs[:1])
-    generated = generate("net", Build(TARGETS[target], program, {kernel.op: kernel for kernel in kernels}, arena))
+    generated = generate("net", Build(CORES[target], program, {kernel.op: kernel for kernel in kernels}, arena))
 
     def place(tensor):
         return np.s_[:, offsets[tensor.buffer] + tensor.offset : offsets[tensor.buffer] + tensor.offset + tensor.nbytes]
@@ -158,8 +165,8 @@ def _words(size):
     return -(-size // 4) * 4
 
 
-def _isolated(op, family, number):
+def _isolated(op, target, number):
     """One of an op's kernels, for a copy of the op that has buffers of its own."""
     fresh = {x.buffer: replace(x.buffer) for x in (*op.inputs, op.output)}
     *inputs, output = (replace(x, buffer=fresh[x.buffer]) for x in (*op.inputs, op.output))
-    return kernels_for(replace(op, inputs=tuple(inputs), output=output), family)[number]
+    return own_kernels(replace(op, inputs=tuple(inputs), output=output), target)[number]

@@ -3,8 +3,9 @@ import onnx
 import pytest
 
 from benchmarks import models, operators
-from qonnx_tools.codegen import TARGETS, build
+from qonnx_tools.codegen import build
 from qonnx_tools.lower import lower
+from qonnx_tools.targets import CORES
 from tests.builder import Builder, random_data
 from tests.programs import machine_for
 from tests.quantized import quantized
@@ -34,4 +35,4 @@ def test_a_model_is_measured_on_its_own_samples(tmp_path, monkeypatch, capsys):
     onnx.save(qdq := quantized(model, data), tmp_path / "net.onnx")
     np.savez(tmp_path / "data.npz", **data)
     (row,) = table(models, [tmp_path / "net.onnx", "--data", tmp_path / "data.npz"], monkeypatch, capsys)
-    assert (row["MACs run"], row["RAM"]) == ("512", str(build(lower(qdq), TARGETS["cortex-m4"]).arena.size))
+    assert (row["MACs run"], row["RAM"]) == ("512", str(build(lower(qdq), CORES["cortex-m4"]).arena.size))

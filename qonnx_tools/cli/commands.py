@@ -27,7 +27,7 @@ from qonnx_tools.report import text
 from qonnx_tools.report.record import record_layers, record_tensors
 from qonnx_tools.report.report import to_json
 from qonnx_tools.report.resources import Resources, layer_costs
-from qonnx_tools.verify import Board, Host, Machine, board_for, compare
+from qonnx_tools.verify import Emulator, Host, Machine, compare, emulator_for
 from qonnx_tools.verify.profile import profile as profile_on
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
@@ -95,8 +95,8 @@ def check(options: Namespace) -> Answer:
 def verify(options: Namespace) -> Answer:
     conversion, compiled = _compiled(options)
     machines: dict[str, Machine] = {"portable C on this machine": Host()}
-    if board := _board(options, compiled):
-        machines[f"{conversion.settings.target} under QEMU"] = board
+    if emulator := _emulator(options, compiled):
+        machines[f"{conversion.settings.target} under QEMU"] = emulator
     for machine in machines.values():
         machine.check_tools()
     probes = compiled.probes(conversion.samples, options.samples, options.samples)
@@ -108,11 +108,11 @@ def verify(options: Namespace) -> Answer:
 
 def profile(options: Namespace) -> Answer:
     conversion, compiled = _compiled(options)
-    if not (board := _board(options, compiled)):
+    if not (emulator := _emulator(options, compiled)):
         raise QonnxError("portable C has no board to be profiled on. Choose a processor with --target.")
     probes = compiled.probes(conversion.samples, 1, 1)
-    compare(compiled.program, compiled.generated, board, probes)
-    counted = profile_on(compiled.generated, board, probes)
+    compare(compiled.program, compiled.generated, emulator, probes)
+    counted = profile_on(compiled.generated, emulator, probes)
     given = "the first sample of the data" if conversion.samples else "noise"
     return Answer(
         text.profile_text(counted, given, compiled.resources), asdict(counted) | {"input": given}, conversion.warnings
@@ -183,9 +183,9 @@ def _compiled(options: Namespace) -> tuple[Conversion, Compiled]:
     return conversion, compile_qdq(conversion.reloaded(), conversion.settings)
 
 
-def _board(options: Namespace, compiled: Compiled) -> Board | None:
-    board = board_for(compiled.build.target)
+def _emulator(options: Namespace, compiled: Compiled) -> Emulator | None:
+    emulator = emulator_for(compiled.build.core)
     try:
-        return board and replace(board, clang=options.clang, flags=tuple(shlex.split(options.cflags)))
+        return emulator and replace(emulator, clang=options.clang, flags=tuple(shlex.split(options.cflags)))
     except ValueError as error:
         raise QonnxError(f"--cflags: {error}.") from error

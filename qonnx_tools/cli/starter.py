@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qonnx_tools.codegen.emit.unit import render
 from qonnx_tools.config import make_job
-from qonnx_tools.config.schema import TARGET_NAMES
+from qonnx_tools.config.schema import target_names
 from qonnx_tools.data.inputs import model_inputs, show_shape
 from qonnx_tools.data.paths import name_text
 from qonnx_tools.errors import QonnxError
@@ -33,7 +33,7 @@ def write_starter(
         is_quantized=any(node.op_type == "DequantizeLinear" for node in proto.graph.node),
         inputs=[(_scalar(each.name), each.dtype, show_shape(each.sizes or ())) for each in inputs],
         has_dynamic_sizes=any(each.sizes is None or None in each.sizes[1:] for each in inputs),
-        targets=TARGET_NAMES,
+        targets=target_names(),
         recipes=recipes(),
     )
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,5 @@ from qonnx_tools.codegen.build import Build
 from qonnx_tools.codegen.emit.files import Generated, generate
 from qonnx_tools.codegen.selection.options import Options
 from qonnx_tools.codegen.selection.search import build
-from qonnx_tools.codegen.targets import TARGETS, Target
 
-__all__ = ["TARGETS", "Build", "Generated", "Options", "Target", "build", "generate"]
+__all__ = ["Build", "Generated", "Options", "build", "generate"]

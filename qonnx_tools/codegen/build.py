@@ -1,4 +1,4 @@
-"""Every decision for one target: the program as it will run, its kernels, and its memory."""
+"""Every decision for one core: the program as it will run, its kernels, and its memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,17 +11,17 @@ import numpy as np
 from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
 from qonnx_tools.codegen.selection.options import Usage
-from qonnx_tools.codegen.targets import Target
 from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.memory import Arena
 from qonnx_tools.program import Buffer, MemorySpace, Op, Program, all_ops
+from qonnx_tools.targets import Core
 
 _FRAME_BYTES = 80  # The stack of `net_run` itself.
 
 
 @dataclass(frozen=True)
 class Build:
-    target: Target
+    core: Core
     program: Program
     kernels: Mapping[Op, Kernel[Any]]
     arena: Arena

@@ -1,35 +1,64 @@
 """A kernel says when it applies, what it costs and what it emits."""
 
 import importlib
-import importlib.util
 import pkgutil
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, Generic, Self, TypeVar
-
-import numpy as np
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.errors import QonnxError, did_you_mean
+from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import Needs
-from qonnx_tools.program import Op, Window
+from qonnx_tools.program import Op, TensorType
+from qonnx_tools.targets import Core, Traffic
+from qonnx_tools.targets.timing import CORTEX_M4
 
 OpType = TypeVar("OpType", bound=Op)
 KernelType = TypeVar("KernelType", bound="type[Kernel[Any]]")
 
 
 @dataclass(frozen=True)
+class Method:
+    """Which kernel it is. As text, it is what comments and reports show."""
+
+    algorithm: str
+    isa: str | None = None
+    """Of its assembly, or None if it is all C."""
+    variant: str = ""
+    weights: str = ""
+    """The title of the weight format."""
+    tile: tuple[int, int] | None = None
+    """The pixels and the channels of a GEMM microkernel: `mr` and `nr`."""
+
+    def __str__(self) -> str:
+        tile = f"{self.tile[0]}x{self.tile[1]} tile" if self.tile else ""
+        language = f"{self.isa} assembly" if self.isa else "portable C"
+        return ", ".join(filter(None, (self.algorithm, self.variant, tile, self.weights, language)))
+
+
+def c_hint(algorithm: str) -> str:
+    """The part of a C function's name that tells what it does."""
+    return re.sub(r"[^a-z0-9]+", "_", algorithm.lower())
+
+
+@dataclass(frozen=True)
 class Cost:
-    """Estimates for one call, apart from `scratch`, which is exact. Sizes are in bytes."""
+    """Estimates for one call on the kernel's core, apart from `scratch`, which is exact. Sizes are in bytes."""
 
     cycles: int
+    """With those spent waiting for `traffic`."""
     flash: int
     scratch: int = 0
     stack: int = 64
     worst: int | None = None
     """The most cycles for any input, where time depends on the data. `cycles` is then for typical data."""
+    traffic: Traffic = field(default_factory=Traffic)
 
 
 @dataclass(frozen=True)
@@ -43,93 +72,87 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Kernel(ABC, Generic[OpType]):
-    """One way to compute one op. It touches no byte outside its operands and scratch."""
+    """One way to compute one op on one core. It touches no byte outside its operands and scratch."""
 
     op: OpType
+    core: Core
+
+    tensor_types: ClassVar[tuple[type[TensorType], ...]] = (Encoding,)
+    """It is offered only ops whose tensors all have one of these types."""
 
     @classmethod
-    def candidates(cls, op: OpType) -> Iterator[Self]:
+    def candidates(cls, op: OpType, core: Core) -> Iterator[Self]:
         """The variants that apply to the op, if any."""
-        yield cls(op)
+        yield cls(op, core)
 
     @property
     @abstractmethod
-    def method(self) -> str:
-        """A few words for comments and reports."""
+    def method(self) -> Method: ...
 
     @property
     @abstractmethod
     def cost(self) -> Cost: ...
 
     def overlap_offset(self, index: int) -> int | None:
-        """The output may overlap this input if `output address + lead <= input address`. None forbids overlap."""
+        """The output may overlap this input if it starts at least so many bytes below it. None forbids overlap."""
         return None
 
     @abstractmethod
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        """Adds its functions and tables to the unit, and returns the C statement that runs it."""
+        """Adds its functions and constants to the unit, and returns the C statement that runs it."""
 
-    @property
+    @cached_property
     def needs(self) -> Needs:
         return Needs(self.cost.scratch, tuple(map(self.overlap_offset, range(len(self.op.inputs)))))
 
 
-_EXTENDS = {"helium": "armv7em"}
-_kernels: defaultdict[tuple[str, type[Op]], list[type[Kernel[Any]]]] = defaultdict(list)
+_kernels: defaultdict[tuple[str | None, type[Op]], list[type[Kernel[Any]]]] = defaultdict(list)
+"""By instruction set, which is None for kernels that any core may get."""
+_isas = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "isa")])}
+"""Each folder is an instruction set. So is each name that a plugin registers something for."""
 
 
-def implements(op_type: type[Op], *families: str) -> Callable[[KernelType], KernelType]:
-    """Class decorator that offers a kernel to some target families. With none named, it is portable."""
+def declare_isa(isa: str) -> None:
+    _isas.add(isa)
+
+
+def implements(op_type: type[Op], *isas: str) -> Callable[[KernelType], KernelType]:
+    """Class decorator that offers a kernel to cores with one of these instruction sets. With none named, all get it."""
 
     def offer(kernel: KernelType) -> KernelType:
-        for family in families or ("portable",):
-            _kernels[family, op_type].append(kernel)
+        for isa in isas:
+            declare_isa(isa)
+        for key in isas or (None,):
+            _kernels[key, op_type].append(kernel)
         return kernel
 
     return offer
 
 
-def kernels_for(op: Op, family: str) -> list[Kernel[Any]]:
-    """Every kernel of this family that applies, then those of the family that it extends."""
-    _load(family)
-    own = [kernel for kind in _kernels[family, type(op)] for kernel in kind.candidates(op)]
-    return own + (kernels_for(op, _EXTENDS[family]) if family in _EXTENDS else [])
+def kernels_for(op: Op, core: Core) -> list[Kernel[Any]]:
+    """Every kernel that applies: those of the core's instruction sets in their order, then those for all cores."""
+    return [*isa_kernels_for(op, core), *_candidates(op, core, None)]
+
+
+def isa_kernels_for(op: Op, core: Core) -> Iterator[Kernel[Any]]:
+    load_kernels(core.isas)
+    for isa in core.isas:
+        yield from _candidates(op, replace(core, timing=CORTEX_M4) if isa == "armv7em" else core, isa)
+
+
+def _candidates(op: Op, core: Core, isa: str | None) -> Iterator[Kernel[Any]]:
+    for kind in _kernels[isa, type(op)]:
+        if all(isinstance(tensor.type, kind.tensor_types) for tensor in (*op.inputs, op.output)):
+            yield from kind.candidates(op, core)
 
 
 @cache
-def _load(family: str) -> None:
-    if spec := importlib.util.find_spec(
-        f"{__package__}.{family}" if family == "portable" else f"{__package__}.isa.{family}"
-    ):
-        for module in pkgutil.iter_modules(spec.submodule_search_locations, f"{spec.name}."):
+def load_kernels(isas: tuple[str, ...]) -> None:
+    """Imports the modules that register kernels for a core with these instruction sets."""
+    for isa in isas:
+        if isa not in _isas:
+            raise QonnxError(f'the core has the unknown instruction set "{isa}". {did_you_mean(isa, sorted(_isas))}')
+    for folder in (*(f"isa/{isa}" for isa in isas), "portable"):
+        package = f"{__package__}.{folder.replace('/', '.')}"
+        for module in pkgutil.iter_modules([str(Path(__file__).parent / folder)], f"{package}."):
             importlib.import_module(module.name)
-
-
-def may_alias(op: Op, index: int) -> bool:
-    """Whether the output and this input may share bytes at all: C assumes that unlike wide types do not."""
-    return not 8 < op.inputs[index].encoding.bits != op.output.encoding.bits > 8
-
-
-def elementwise_overlap_offset(op: Op, index: int) -> int | None:
-    """For a kernel that reads each element before it writes the same element of the output, in rising order."""
-    x, y = op.inputs[index], op.output
-    if x.size != y.size or not may_alias(op, index):
-        return None
-    return max(y.nbytes - x.nbytes, 0)
-
-
-def window_overlap_offset(op: Op, window: Window, block: int = 1, whole_blocks: bool = False) -> int | None:
-    """For a kernel that finishes blocks of output pixels in row-major order, and reads their windows until it has.
-
-    With `whole_blocks`, it has read all that a block needs before it writes any of that block.
-    """
-    x, y = op.inputs[0], op.output
-    if not may_alias(op, 0):
-        return None
-    rows, columns = (window.positions(axis, y.shape[axis])[:, 0].clip(0, x.shape[axis]) for axis in (0, 1))
-    first = (rows[:, None] * x.shape[1] + columns).ravel() * (x.nbytes // (x.shape[0] * x.shape[1]))
-    still_needed = np.minimum.accumulate(first[::-1])[::-1][::block]
-    if whole_blocks:
-        still_needed = np.append(still_needed[1:], x.nbytes + y.nbytes)
-    written = (np.arange(1, len(still_needed) + 1) * block).clip(0, len(first)) * (y.nbytes // len(first))
-    return int((written - still_needed).max())

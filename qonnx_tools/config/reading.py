@@ -6,17 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from qonnx_tools.config.plugins import import_plugin
-from qonnx_tools.config.schema import Config, Settings
+from qonnx_tools.config.schema import Config, Plugins, Settings
 from qonnx_tools.config.yaml_files import Document, read_yaml
 from qonnx_tools.data import DataSource
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.passes.base import Pass
 from qonnx_tools.passes.registry import PassListError, load_passes
 
-Kind = TypeVar("Kind", bound=Settings)
+Kind = TypeVar("Kind", bound=BaseModel)
+
+
+class _PluginKey(BaseModel):
+    """It is read before the other keys, since a plugin may add a value of `target`."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
+
+    plugins: Plugins = ()
 
 
 @dataclass(frozen=True)
@@ -53,12 +61,12 @@ def make_settings(keys: Mapping[str, Any]) -> tuple[Settings, list[Pass]]:
 
 
 def _job(document: Document) -> Job:
-    config = _validated(Config, document)
     # Last, so that a user's file cannot hide a library that is imported later.
     if (folder := str(document.folder.resolve())) not in sys.path:
         sys.path.append(folder)
-    for index, plugin in enumerate(config.plugins):
+    for index, plugin in enumerate(_validated(_PluginKey, document).plugins):
         import_plugin(plugin, document.folder, document.place(["plugins", index]))
+    config = _validated(Config, document)
     return Job(config, _passes(config, document), document)
 
 

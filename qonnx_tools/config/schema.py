@@ -3,19 +3,29 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, PositiveInt, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, WithJsonSchema, model_validator
 
-from qonnx_tools.codegen import TARGETS
 from qonnx_tools.codegen.selection.options import Goal
-from qonnx_tools.config.values import Identifier, OrOne, c_name, one_of
+from qonnx_tools.config.values import Identifier, OrOne, c_name, chosen, one_of
 from qonnx_tools.data import DataSource
 from qonnx_tools.data.paths import FilePath, name_text
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.sizes import Size
+from qonnx_tools.targets import CORES
 
 ONNX_TARGET = "onnx"
-TARGET_NAMES = [*TARGETS, ONNX_TARGET]
 Extra = Literal["cmake", "arduino", "example", "self_test", "test_data"]
+
+
+def target_names() -> list[str]:
+    """With the cores that plugins have registered so far."""
+    return [*CORES, ONNX_TARGET]
+
+
+Target = Annotated[
+    str, BeforeValidator(lambda value: chosen(value, target_names())), WithJsonSchema({"enum": [*target_names()]})
+]
+Plugins = Annotated[tuple[str, ...], OrOne]
 
 
 class Settings(BaseModel):
@@ -25,7 +35,7 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, defer_build=True
     )
 
-    target: Annotated[str, one_of(TARGET_NAMES), WithJsonSchema({"enum": [*TARGET_NAMES]})] = "portable"
+    target: Target = "portable"
     """The processor to write C for. `onnx` writes no C, and lets operators without an integer form stay in float."""
     name: Identifier | None = None
     """The name of the files, and the prefix in C. By default, from the model's file name."""
@@ -85,8 +95,8 @@ class Config(Settings):
     """What to write besides the C file and its header."""
     plots: Annotated[tuple[str, ...], OrOne] = ()
     """Patterns, such as `conv*`, for the layers that the report plots. By default, those that add the most noise."""
-    plugins: Annotated[tuple[str, ...], OrOne] = ()
-    """Python files or modules to import first, which define passes and operators of your own."""
+    plugins: Plugins = ()
+    """Python files or modules to import first, which define passes, operators and cores of your own."""
 
     @property
     def prefix(self) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
@@ -32,16 +32,21 @@ def c_name(text: str) -> str:
     return name if name[:1].isalpha() and name not in _TAKEN_NAMES else f"net_{name}".rstrip("_")
 
 
-def one_of(choices: Iterable[str]) -> BeforeValidator:
+def chosen(value: Any, choices: Iterable[str]) -> str:
     """Takes a choice in any letter case, and with - or _."""
-    known = {choice.replace("_", "-"): choice for choice in choices}
+    known = {_plain(choice): choice for choice in choices}
+    word = _plain(str(value))
+    if word not in known:
+        raise ValueError(f'unknown value "{value}". {did_you_mean(word, known.values())}')
+    return known[word]
 
-    def choose(value: Any) -> str:
-        if (word := str(value).strip().lower().replace("_", "-").replace("+", "plus")) not in known:
-            raise ValueError(f'unknown value "{value}". {did_you_mean(word, known.values())}')
-        return known[word]
 
-    return BeforeValidator(choose)
+def one_of(choices: Sequence[str]) -> BeforeValidator:
+    return BeforeValidator(lambda value: chosen(value, choices))
+
+
+def _plain(word: str) -> str:
+    return word.strip().lower().replace("_", "-").replace("+", "plus")
 
 
 def _listed(value: Any) -> Any:

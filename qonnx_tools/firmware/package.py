@@ -10,7 +10,7 @@ from qonnx_tools.data import Samples
 from qonnx_tools.firmware.test_data import array_samples, encoded_rows, label_stream
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Program, Simulator
-from qonnx_tools.verify import board_for
+from qonnx_tools.verify import emulator_for
 from qonnx_tools.verify.compare import as_bytes
 from qonnx_tools.verify.machines import SUPPORT
 
@@ -42,7 +42,7 @@ def package(
 class _Packager:
     def __init__(self, generated: Generated, program: Program) -> None:
         self._generated, self._program, self._name = generated, program, generated.name
-        self._board = board_for(generated.builds[0].target)
+        self._emulator = emulator_for(generated.builds[0].core)
 
     def file(self, template: str, **values: Any) -> bytes:
         text = (resources.files(__package__) / "templates" / f"{template}.j2").read_text("utf-8")
@@ -51,8 +51,8 @@ class _Packager:
             "NAME": self._name.upper(),
             "program": self._program,
             "has_state": bool(self._program.buffers(MemorySpace.STATE)),
-            "target": self._generated.builds[0].target,
-            "board": self._board,
+            "core": self._generated.builds[0].core,
+            "emulator": self._emulator,
             "c_type": c_type,
             "initializer": initializer,
         }
@@ -80,9 +80,10 @@ class _Packager:
 
     def cmake(self) -> Files:
         files = {"CMakeLists.txt": self.file("CMakeLists.txt")}
-        if self._board:
+        if self._emulator:
             files["qemu/toolchain.cmake"] = self.file("toolchain.cmake")
-            files |= {f"qemu/{file}": (SUPPORT / file).read_bytes() for file in ("start.c", "exchange.h", "memory.ld")}
+            files["qemu/start.c"] = self._emulator.startup.read_bytes()
+            files |= {f"qemu/{file}": (SUPPORT / file).read_bytes() for file in ("exchange.h", "memory.ld")}
         return files
 
     def test_data(self, samples: Samples) -> Files:

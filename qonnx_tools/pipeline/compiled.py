@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from qonnx_tools.codegen import TARGETS, Build, Generated, Options, build, generate
+from qonnx_tools.codegen import Build, Generated, Options, build, generate
 from qonnx_tools.config import Settings
 from qonnx_tools.data import Feed
 from qonnx_tools.errors import QonnxError
@@ -23,6 +23,7 @@ from qonnx_tools.pipeline.folder import write_folder
 from qonnx_tools.program import MemorySpace, Program, Simulator
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
+from qonnx_tools.targets import CORES, PORTABLE
 from qonnx_tools.verify import Host, MissingToolError, compare, random_inputs
 
 USUAL_TARGET = "cortex-m4"
@@ -99,15 +100,15 @@ class Compiled:
 
 def build_for(program: Program, settings: Settings) -> Build:
     options = Options(settings.optimize, settings.flash, settings.ram, settings.skip_zeros)
-    return build(program, TARGETS[settings.target], options)
+    return build(program, CORES[settings.target], options)
 
 
 def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     settings.require_c()
     program = lower(proto)
     builds = [build_for(program, settings)]
-    if builds[0].target.family != "portable":
-        builds.append(build(program, TARGETS["portable"], Options(settings.optimize)))
+    if builds[0].core.isas:
+        builds.append(build(program, PORTABLE, Options(settings.optimize)))
     cadence = Cadence.of(metadata_of(proto))
     return Compiled(program, generate(settings.prefix, *builds, cadence=cadence))
 
@@ -115,7 +116,7 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
 def measure(model: Model, settings: Settings) -> Cost:
     """If the model cannot be made to fit the limits, what it takes at its smallest."""
     program = lower(model.to_proto())
-    if settings.target not in TARGETS or (settings.target == "portable" and not (settings.flash or settings.ram)):
+    if settings.target not in CORES or (settings.target == "portable" and not (settings.flash or settings.ram)):
         settings = settings.model_copy(update={"target": USUAL_TARGET})
     try:
         built = build_for(program, settings)

@@ -69,7 +69,7 @@ def _cost(name: str, ops: list[tuple[Op, int]], build: Build) -> LayerCost:
     encoding = ops[-1][0].output.encoding
     return LayerCost(
         name=name,
-        method=", ".join(dict.fromkeys(kernel.method for kernel in kernels)),
+        method=", ".join(dict.fromkeys(str(kernel.method) for kernel in kernels)),
         encoding=describe_encoding(encoding.dtype, encoding.scale, encoding.zero_point),
         weight_bits=max((op.weight_bits for op, _ in ops if isinstance(op, Conv)), default=None),
         macs=sum(op.macs * runs for op, runs in ops),

@@ -1,17 +1,15 @@
 """Building and running generated C, on this machine and under QEMU."""
 
-from qonnx_tools.verify.boards import BOARDS, board_for
 from qonnx_tools.verify.compare import compare, random_inputs, run_generated
-from qonnx_tools.verify.machines import Board, Host, Machine, MissingToolError
+from qonnx_tools.verify.machines import Emulator, Host, Machine, MissingToolError, emulator_for
 
 __all__ = [
-    "BOARDS",
-    "Board",
+    "Emulator",
     "Host",
     "Machine",
     "MissingToolError",
-    "board_for",
     "compare",
+    "emulator_for",
     "random_inputs",
     "run_generated",
 ]

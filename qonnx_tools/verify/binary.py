@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qonnx_tools.verify.machines import Board, call
+from qonnx_tools.verify.machines import Emulator, call
 from qonnx_tools.verify.timing import Instruction
 
 _LISTED = re.compile(r"^ *([0-9a-f]+):\t([a-z]\S*)[ \t]*([^;@\n]*)", re.MULTILINE)
@@ -14,11 +14,9 @@ _LISTED = re.compile(r"^ *([0-9a-f]+):\t([a-z]\S*)[ \t]*([^;@\n]*)", re.MULTILIN
 class Binary:
     """`program.elf` in a folder."""
 
-    def __init__(self, board: Board, folder: Path) -> None:
-        self._board, self._folder = board, folder
-        # The libraries' attributes hide from objdump that the program has Helium in it.
-        machine = ["-m", "armv8.1-m.main"] if board.timing == "cortex-m55" else []
-        listed = _LISTED.findall(self._ask("objdump", "-dz", "--no-show-raw-insn", *machine))
+    def __init__(self, emulator: Emulator, folder: Path) -> None:
+        self._emulator, self._folder = emulator, folder
+        listed = _LISTED.findall(self._ask("objdump", "-dz", "--no-show-raw-insn", *emulator.toolchain.objdump_flags))
         self._addresses = [int(address, 16) for address, _, _ in listed]
         self._instructions = [Instruction(mnemonic, operands.strip()) for _, mnemonic, operands in listed]
 
@@ -43,4 +41,4 @@ class Binary:
         return [int(["0", *re.findall(r"\.c:(\d+)", answer)][-1]) for answer in answers[1:]]
 
     def _ask(self, tool: str, *options: str) -> str:
-        return call([self._board.tool(tool), *options, "program.elf"], self._folder)
+        return call([self._emulator.tool(tool), *options, "program.elf"], self._folder)

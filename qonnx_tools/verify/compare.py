@@ -39,7 +39,7 @@ _MAIN = """
 def write_sources(folder: Path, generated: Generated, main: str) -> None:
     """As `main.c` and `model.c`. `main` is a template."""
     has_state = bool(generated.builds[0].program.buffers(MemorySpace.STATE))
-    main = render(main, name=generated.name, guard=GUARD, has_state=has_state) + "\n"
+    main = render(main, name=generated.name, core=generated.builds[0].core, guard=GUARD, has_state=has_state) + "\n"
     for file, text in (("main.c", main), (f"{generated.name}.h", generated.header), ("model.c", generated.source)):
         (folder / file).write_text(text, "ascii")
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.targets import Board, Core, Toolchain
 
 SUPPORT = Path(__file__).parent / "board"
 _SECONDS = 600
@@ -81,55 +82,62 @@ class Host(Machine):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Board(Machine):
-    """An emulated board. gcc always links; `clang` names another compiler for the generated code."""
+class Emulator(Machine):
+    """A core's board under QEMU. gcc always links; `clang` names another compiler for the generated code."""
 
-    triple: str
-    core: tuple[str, ...]
-    emulator: tuple[str, ...]
-    addresses: tuple[int, int, int]
-    """Of the entry point, the code and the data."""
-    packages: str
-    timing: str
-    """The core whose cycle model is nearest."""
-    libc: tuple[str, ...] = ()
+    toolchain: Toolchain
+    board: Board
     clang: str | None = None
 
     def tool(self, name: str) -> str:
-        return f"{self.triple}-{name}"
+        return f"{self.toolchain.triple}-{name}"
 
     @property
     def compiler(self) -> list[str]:
-        return [self.tool("gcc"), *self.core, *self.libc]
+        return [self.tool("gcc"), *self.toolchain.flags, *self.toolchain.libc_flags]
+
+    @property
+    def startup(self) -> Path:
+        return self.board.startup or SUPPORT / "start.c"
 
     @property
     def placement(self) -> list[str]:
         """The linker options that `memory.ld` needs."""
-        parts = zip(("ENTRY", "CODE", "DATA"), self.addresses, strict=True)
-        return ["-nostartfiles", "-Wl,--gc-sections", *(f"-Wl,--defsym={name}_AT={at:#x}" for name, at in parts)]
+        board = self.board
+        addresses = {"ENTRY": board.entry_address, "CODE": board.code_address, "DATA": board.data_address}
+        symbols = [f"-Wl,--defsym={name}_AT={address:#x}" for name, address in addresses.items()]
+        return ["-nostartfiles", "-Wl,--gc-sections", *symbols]
 
     @property
     def launcher(self) -> list[str]:
         """Runs the program whose path follows."""
         silent = ["-display", "none", "-monitor", "none", "-serial", "null", "-nic", "none"]
-        return [*self.emulator, *silent, "-semihosting", "-kernel"]
+        return [*self.board.emulator, *silent, "-semihosting", "-kernel"]
 
     def check_tools(self) -> None:
-        for tool in filter(None, (self.tool("gcc"), self.emulator[0], self.clang)):
+        for tool in filter(None, (self.tool("gcc"), self.board.emulator[0], self.clang)):
             if not shutil.which(tool):
-                packages = "clang" if tool == self.clang else self.packages
+                packages = "clang" if tool == self.clang else self.toolchain.packages
                 raise MissingToolError(f"{tool} is not installed. On Debian or Ubuntu: `apt install {packages}`.")
 
     def link(self, folder: Path, source: str) -> None:
         """Builds `program.elf`."""
         self.check_tools()
-        clang = [str(self.clang), f"--target={self.triple.replace('64', '32')}", *self.core, "-ffreestanding"]
-        model = [*self.flags, "-ffunction-sections", "-fdata-sections", "-c", source, "-o", "model.o"]
-        call([*(clang if self.clang else self.compiler), *model], folder)
-        call([*self.compiler, "-O1", "-I", SUPPORT, "-c", "main.c", SUPPORT / "start.c"], folder)
+        compiler = self.compiler
+        if self.clang:
+            triple = self.toolchain.triple.replace("riscv64", "riscv32")  # One gcc serves both widths.
+            compiler = [self.clang, f"--target={triple}", *self.toolchain.flags, "-ffreestanding"]
+        call([*compiler, *self.flags, "-ffunction-sections", "-fdata-sections", "-c", source, "-o", "model.o"], folder)
+        call([*self.compiler, "-O1", "-I", SUPPORT, "-c", "main.c"], folder)
+        call([*self.compiler, "-O1", "-I", SUPPORT, "-c", self.startup, "-o", "start.o"], folder)
         objects = ["main.o", "start.o", "model.o"]
         call([*self.compiler, *objects, *self.placement, "-T", SUPPORT / "memory.ld", "-o", "program.elf"], folder)
 
     def execute(self, folder: Path, source: str) -> None:
         self.link(folder, source)
         call([*self.launcher, "program.elf"], folder)
+
+
+def emulator_for(core: Core) -> Emulator | None:
+    """None for portable C, and for a core that names no toolchain or no board."""
+    return Emulator(toolchain=core.toolchain, board=core.board) if core.toolchain and core.board else None

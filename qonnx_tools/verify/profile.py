@@ -13,9 +13,10 @@ from qonnx_tools.codegen.build import state_bytes
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import all_ops
+from qonnx_tools.targets import Timing
 from qonnx_tools.verify.binary import Binary
 from qonnx_tools.verify.compare import filled_arenas, write_sources
-from qonnx_tools.verify.machines import SUPPORT, Board, MissingToolError, build_folder, call, host_compiler
+from qonnx_tools.verify.machines import SUPPORT, Emulator, MissingToolError, build_folder, call, host_compiler
 from qonnx_tools.verify.timing import MODELS
 
 _MAIN = """
@@ -32,11 +33,7 @@ _MAIN = """
     % endif
         volatile uint32_t *top;
         int32_t deepest = 0;
-    #ifdef __riscv
-        __asm__ volatile("mv %0, sp" : "=r"(top) : : "memory");
-    #else
-        __asm__ volatile("mov %0, sp" : "=r"(top) : : "memory");
-    #endif
+        __asm__ volatile("{{core.toolchain.read_stack_pointer}}" : "=r"(top) : : "memory");
         while (receive(arena, sizeof arena)) {
             int32_t words;
             for (words = STACK_WORDS; words; words--) top[-words] = UNTOUCHED;
@@ -75,7 +72,7 @@ class Profile:
     layers: tuple[LayerProfile, ...]
 
 
-def profile(generated: Generated, board: Board, inputs: Sequence[Array]) -> Profile:
+def profile(generated: Generated, emulator: Emulator, inputs: Sequence[Array]) -> Profile:
     """Of the first sample; for a model that streams, the mean of the first period's calls.
 
     A layer's count includes the instructions that set up its call.
@@ -85,25 +82,31 @@ def profile(generated: Generated, board: Board, inputs: Sequence[Array]) -> Prof
     with build_folder() as folder:
         write_sources(folder, generated, _MAIN)
         filled_arenas(build, [codes[:calls] for codes in inputs]).tofile(folder / "in.bin")
-        replace(board, flags=(*board.flags, "-g")).link(folder, "model.c")
-        binary = Binary(board, folder)
+        replace(emulator, flags=(*emulator.flags, "-g")).link(folder, "model.c")
+        binary = Binary(emulator, folder)
         run = binary.function(f"{generated.name}_run")
-        tallies = _emulate(board, folder, run, binary.section(".harness"))
-        instructions, cycles = _by_layer(tallies, binary, board, _layers_of(generated, binary, run))
+        tallies = _emulate(emulator, folder, run, binary.section(".harness"))
+        instructions, cycles = _by_layer(tallies, binary, build.core.timing, _layers_of(generated, binary, run))
         flash, stack = len(binary.section(".text")), int.from_bytes((folder / "out.bin").read_bytes(), "little")
     layers = tuple(
         LayerProfile(
-            op.name, build.kernels[op].method, op.macs * runs, instructions[number] // calls, cycles[number] // calls
+            op.name,
+            str(build.kernels[op].method),
+            op.macs * runs,
+            instructions[number] // calls,
+            cycles[number] // calls,
         )
         for number, (op, runs) in enumerate(all_ops(build.program.steps))
     )
     ram = build.arena.size + state_bytes(build.program)
-    return Profile(instructions.total() // calls, cycles.total() // calls, board.timing, flash, ram, stack, layers)
+    return Profile(
+        instructions.total() // calls, cycles.total() // calls, build.core.timing.name, flash, ram, stack, layers
+    )
 
 
-def _emulate(board: Board, folder: Path, run: range, harness: range) -> list[list[int]]:
+def _emulate(emulator: Emulator, folder: Path, run: range, harness: range) -> list[list[int]]:
     """The rows that `tally.c` describes."""
-    version = re.findall(r"\d+", call([board.emulator[0], "--version"], folder))[0]
+    version = re.findall(r"\d+", call([emulator.board.emulator[0], "--version"], folder))[0]
     # QEMU 9 dropped the first version of its plugin interface, though not the functions that we use.
     macros = {"API_VERSION": 2 if int(version) >= 9 else 1, "RUN_START": run.start, "RUN_END": run.stop}
     macros |= {"HARNESS_START": harness.start, "HARNESS_END": harness.stop}
@@ -111,7 +114,7 @@ def _emulate(board: Board, folder: Path, run: range, harness: range) -> list[lis
     defined = [f"-D{name}={value}" for name, value in macros.items()]
     call([*host_compiler(), "-O2", *shared, *defined, SUPPORT / "tally.c", "-o", "tally.so"], folder)
     try:
-        call([*board.launcher, "program.elf", "-plugin", "./tally.so"], folder)
+        call([*emulator.launcher, "program.elf", "-plugin", "./tally.so"], folder)
     except QonnxError as error:
         if "plugin" in str(error):
             raise MissingToolError(f"counting needs a QEMU that was built with --enable-plugins: {error}") from error
@@ -133,12 +136,12 @@ def _layers_of(generated: Generated, binary: Binary, run: range) -> dict[int, in
 
 
 def _by_layer(
-    tallies: list[list[int]], binary: Binary, board: Board, layers: dict[int, int]
+    tallies: list[list[int]], binary: Binary, timing: Timing, layers: dict[int, int]
 ) -> tuple[Counter[int], Counter[int]]:
     instructions, cycles = Counter[int](), Counter[int]()
     for site, first, last, runs, taken in tallies:
         block = binary.instructions(range(first, last + 1))
-        price = MODELS[board.timing](list(block.values()))
+        price = MODELS[timing.name](list(block.values()))
         for address, each in zip(block, price.cycles, strict=True):
             layer = layers.get(address, layers[site])
             instructions[layer] += runs

@@ -3,21 +3,24 @@ from dataclasses import dataclass
 
 import pytest
 
-from qonnx_tools.codegen import TARGETS, Options, Target, build, generate
-from qonnx_tools.codegen.kernel import Cost, Kernel, implements
+from qonnx_tools.codegen import Options, build, generate
+from qonnx_tools.codegen.kernel import Cost, Kernel, Method, implements
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.program import Port, Program
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import CORES, PORTABLE, Core
 from qonnx_tools.verify import compare
 from qonnx_tools.verify.profile import profile
 from tests.networks import Network, assert_same_outputs, hard_inputs, random_program
 from tests.programs import machine_for
 
-CORES = [pytest.param(core, marks=pytest.mark.cross) for core in ("cortex-m0plus", "cortex-m4", "cortex-m55", "rv32")]
-IMAGINARY = Target("imaginary", "imaginary")
+MAIN_CORES = [
+    pytest.param(core, marks=pytest.mark.cross) for core in ("cortex-m0plus", "cortex-m4", "cortex-m55", "rv32")
+]
+IMAGINARY = Core(name="imaginary", isas=("imaginary",), timing=PORTABLE.timing)
 
 
-@implements(Conv, IMAGINARY.family)
+@implements(Conv, *IMAGINARY.isas)
 @dataclass(frozen=True, eq=False)
 class Offer(Kernel):
     """Kernels that exist only as prices, for a convolution of 1024 bytes."""
@@ -26,16 +29,16 @@ class Offer(Kernel):
     price: Cost
 
     @classmethod
-    def candidates(cls, op):
-        yield cls(op, "balanced", Cost(1000, 4000))
-        yield cls(op, "fast and large", Cost(990, 60_000))
-        yield cls(op, "fast and hungry", Cost(980, 4000, scratch=9000))
-        yield cls(op, "worth its size", Cost(700, 12_000, scratch=200))
-        yield cls(op, "fastest", Cost(650, 90_000, scratch=200))
-        yield cls(op, "skipping", Cost(640, 90_000, scratch=200, worst=2000))
-        yield cls(op, "small", Cost(2000, 100))
+    def candidates(cls, op, core):
+        yield cls(op, core, "balanced", Cost(1000, 4000))
+        yield cls(op, core, "fast and large", Cost(990, 60_000))
+        yield cls(op, core, "fast and hungry", Cost(980, 4000, scratch=9000))
+        yield cls(op, core, "worth its size", Cost(700, 12_000, scratch=200))
+        yield cls(op, core, "fastest", Cost(650, 90_000, scratch=200))
+        yield cls(op, core, "skipping", Cost(640, 90_000, scratch=200, worst=2000))
+        yield cls(op, core, "small", Cost(2000, 100))
 
-    method = property(lambda self: self.title)
+    method = property(lambda self: Method(self.title, "imaginary"))
     cost = property(lambda self: self.price)
 
     def overlap_offset(self, index):
@@ -65,7 +68,7 @@ def one_layer(options):
     ],
 )
 def test_kernels_are_chosen_by_what_they_buy(options, method):
-    assert [kernel.method for kernel in one_layer(options).kernels.values()] == [method]
+    assert [kernel.method.algorithm for kernel in one_layer(options).kernels.values()] == [method]
 
 
 def test_the_worst_case_is_reported_where_time_depends_on_the_data():
@@ -90,45 +93,45 @@ def test_a_missed_flash_limit_names_the_largest_layers():
     with pytest.raises(
         QonnxError, match=f'more than `flash: 2000`. The largest layers are "{large.buffer.name}"'
     ) as error:
-        build(net.program(large), TARGETS["portable"], Options(flash=2000))
+        build(net.program(large), CORES["portable"], Options(flash=2000))
     needed = int(re.findall(r"about (\d+) bytes", str(error.value))[0])
-    assert build(net.program(large), TARGETS["portable"], Options(flash=needed)).flash == needed
+    assert build(net.program(large), CORES["portable"], Options(flash=needed)).flash == needed
 
 
 def test_a_ram_limit_brings_fusion_that_the_goal_alone_would_not():
     net = Network()
     program = net.program(net.conv(net.conv(net.conv(net.input(32, 8, 2), 32), size=3), 2))
-    free = build(program, TARGETS["portable"], Options("size"))
-    assert build(program, TARGETS["portable"], Options("size", ram=3000)).ram <= 3000 < 8192 < free.ram
+    free = build(program, CORES["portable"], Options("size"))
+    assert build(program, CORES["portable"], Options("size", ram=3000)).ram <= 3000 < 8192 < free.ram
 
 
 def test_a_program_with_no_steps_can_be_built():
     x = Network().input(2, 2, 2)
-    assert build(Program((Port("x", x),), (Port("y", x),), ()), TARGETS["portable"]).arena.size == 16
+    assert build(Program((Port("x", x),), (Port("y", x),), ()), CORES["portable"]).arena.size == 16
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_program_that_is_built_gives_the_same_bytes(seed):
     program = random_program(seed)
-    assert_same_outputs(program, build(program, TARGETS["portable"], Options(("speed", "ram")[seed % 2])).program)
+    assert_same_outputs(program, build(program, CORES["portable"], Options(("speed", "ram")[seed % 2])).program)
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("target", ["portable", *CORES])
+@pytest.mark.parametrize("target", ["portable", *MAIN_CORES])
 def test_random_programs_match_the_simulator_in_c(target, seed):
     program = random_program(100 * len(target) + seed, layers=10)
-    built = build(program, TARGETS[target], Options(("speed", "ram")[seed % 2]))
+    built = build(program, CORES[target], Options(("speed", "ram")[seed % 2]))
     compare(program, generate("net", built), machine_for(target), hard_inputs(program))
 
 
-@pytest.mark.parametrize("target", CORES)
+@pytest.mark.parametrize("target", MAIN_CORES)
 def test_the_estimates_are_near_what_is_measured(target):
     net = Network()
     x = net.conv(net.input(24, 16, 3), 16, size=3)
     for _ in range(2):
         x = net.add(x, net.conv(net.conv(net.conv(x, 32), size=3), 16))
     program = net.program(net.dense(net.pool(x, mean=True), 10))
-    built = build(program, TARGETS[target])
+    built = build(program, CORES[target])
     measured = profile(generate("net", built), machine_for(target), hard_inputs(program))
     assert built.flash == pytest.approx(measured.flash, rel=0.35)
     assert built.stack == pytest.approx(measured.stack, abs=100)

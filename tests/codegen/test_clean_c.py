@@ -5,7 +5,7 @@ import re
 import pytest
 
 import qonnx_tools
-from qonnx_tools.codegen import TARGETS
+from qonnx_tools.targets import CORES
 from qonnx_tools.verify.compare import write_sources
 from tests.builder import random_data
 from tests.programs import cppcheck, lint
@@ -27,5 +27,5 @@ def test_a_whole_portable_model_is_clean(tmp_path, name):
 @pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32"])
 def test_a_tuned_model_passes_cppcheck(tmp_path, target):
     write_sources(tmp_path, compiled(target=target).generated, "")
-    wanted = re.findall(r"(?<!!)defined\((\w+)\)", TARGETS[target].requirement)
+    wanted = re.findall(r"(?<!!)defined\((\w+)\)", CORES[target].guard)
     cppcheck(tmp_path, "model.c", "-D__riscv_xlen=32", *(f"-D{macro}" for macro in wanted))

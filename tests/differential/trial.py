@@ -6,18 +6,19 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from qonnx_tools.codegen import TARGETS, Options, build, generate
+from qonnx_tools.codegen import Options, build, generate
 from qonnx_tools.graph import Session
 from qonnx_tools.lower import lower
 from qonnx_tools.program import Program, all_ops
 from qonnx_tools.program.ops import Interpolate, Rearrange, Softmax
+from qonnx_tools.targets import CORES
 from qonnx_tools.verify.compare import compare, random_inputs
 from tests.builder import random_data, run_onnx
 from tests.differential.graphs import layered_graph
 from tests.programs import machine_for
 from tests.quantized import quantized, simulated
 
-CORES = ("portable", "cortex-m4", "cortex-m55", "cortex-m0plus", "rv32")
+MAIN_CORES = ("portable", "cortex-m4", "cortex-m55", "cortex-m0plus", "rv32")
 GOALS = ("speed", "size", "ram")
 FORMATS = [
     *[{}] * 5,
@@ -149,7 +150,7 @@ def check_c(trial, core, goal, *flags, clang=None):
     program = trial.program
     real = [port.encode(trial.data[port.name][:2].reshape(-1, *port.tensor.shape)) for port in program.inputs]
     inputs = [np.concatenate(pair) for pair in zip(real, random_inputs(program, 2), strict=True)]
-    generated = generate("net", build(program, TARGETS[core], Options(goal)))
+    generated = generate("net", build(program, CORES[core], Options(goal)))
     compare(program, generated, machine_for(core, *flags, clang=clang), inputs)
 
 
@@ -159,5 +160,5 @@ def run_trial(seed, with_c=True):
     check_layers(trial)
     check_whole_model(trial)
     if with_c:
-        core, goal, level = CORES[seed % 5], GOALS[seed % 3], ("-O1", "-Os", "-O2", "-O0")[seed % 4]
+        core, goal, level = MAIN_CORES[seed % 5], GOALS[seed % 3], ("-O1", "-Os", "-O2", "-O0")[seed % 4]
         check_c(trial, core, goal, level, clang="clang-19" if seed % 7 < 2 else None)

@@ -3,13 +3,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qonnx_tools.codegen import TARGETS, Options, build
+from qonnx_tools.codegen import Options, build
 from qonnx_tools.memory import Needs, check_plan, plan_arena
 from qonnx_tools.memory.bands import bands_of
 from qonnx_tools.memory.fusion import Group
 from qonnx_tools.memory.lifting import lifted
 from qonnx_tools.memory.liveness import moments_of
 from qonnx_tools.program import Loop, all_ops
+from qonnx_tools.targets import CORES
 from tests.networks import Network, assert_same_outputs
 
 LAYERS = {
@@ -77,7 +78,7 @@ def test_a_residual_block_needs_little_more_than_one_of_its_tensors():
     net = Network()
     x = net.input(64, 16, 16)
     program = net.program(net.add(x, net.conv(net.conv(x, 16, size=3), 16, size=3)))
-    built = build(program, TARGETS["portable"])
+    built = build(program, CORES["portable"])
     assert_same_outputs(program, built.program)
     assert built.arena.size < 1.25 * x.nbytes
 
@@ -103,4 +104,4 @@ def test_a_huge_intermediate_never_exists():
     net = Network()
     large = net.move(net.input(8, 8, 1), lambda a: a.repeat(16, axis=0).repeat(16, axis=1))
     program = net.program(net.pool(net.conv(net.conv(large, 32), size=3), mean=True))
-    assert build(program, TARGETS["portable"], Options("ram")).arena.size < 20_000
+    assert build(program, CORES["portable"], Options("ram")).arena.size < 20_000

@@ -3,11 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qonnx_tools.codegen import TARGETS, build, generate
+from qonnx_tools.codegen import build, generate
 from qonnx_tools.fixedpoint import Encoding, Multipliers
 from qonnx_tools.program import Loop, MemorySpace, Port, Program, Simulator, Tensor, verify
 from qonnx_tools.program.ops import Add, Rearrange
 from qonnx_tools.program.verify import InvalidProgramError
+from qonnx_tools.targets import CORES
 from qonnx_tools.verify import compare
 from tests.programs import machine_for
 
@@ -33,7 +34,7 @@ def test_state_and_loops_carry_values_until_a_reset():
 
 def test_the_c_carries_state_as_the_simulator_does():
     program = running_total()
-    generated = generate("net", build(program, TARGETS["portable"]))
+    generated = generate("net", build(program, CORES["portable"]))
     compare(program, generated, machine_for("portable"), [np.arange(24, dtype=np.int16).reshape(4, 3, 2)])
 
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 
 from qonnx_tools import QonnxError
-from qonnx_tools.codegen import TARGETS
-from qonnx_tools.verify import board_for, compare
+from qonnx_tools.targets import CORES
+from qonnx_tools.verify import compare, emulator_for
 from qonnx_tools.verify.profile import profile
 from qonnx_tools.verify.timing import MODELS, Instruction
 from tests.programs import machine_for
@@ -15,11 +15,16 @@ from tests.projects import compiled
 @pytest.mark.cross
 @pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32"])
 def test_the_count_is_that_of_the_emulators_own_trace(tmp_path, target):
-    model, board, trace = compiled(target=target), machine_for(target), tmp_path / "trace"
-    counted = profile(model.generated, board, model.probes(None))
-    options = subprocess.run([board.emulator[0], "--help"], capture_output=True, check=True).stdout
+    model, machine, trace = compiled(target=target), machine_for(target), tmp_path / "trace"
+    counted = profile(model.generated, machine, model.probes(None))
+    options = subprocess.run([machine.board.emulator[0], "--help"], capture_output=True, check=True).stdout
     stepping = ["-accel", "tcg,one-insn-per-tb=on"] if b"one-insn-per-tb" in options else ["-singlestep"]
-    tracing = replace(board, emulator=(*board.emulator, *stepping, "-d", "exec,nochain", "-D", str(trace)))
+    tracing = replace(
+        machine,
+        board=replace(
+            machine.board, emulator=(*machine.board.emulator, *stepping, "-d", "exec,nochain", "-D", str(trace))
+        ),
+    )
     profile(model.generated, tracing, model.probes(None))
     functions = [line.split()[-1] for line in trace.read_text("ascii").splitlines() if line.startswith("Trace")]
     start = functions.index("net_run")
@@ -35,7 +40,7 @@ def test_the_count_is_that_of_the_emulators_own_trace(tmp_path, target):
 def test_sibling_cores_give_the_same_bytes(core):
     machine_for(target := f"cortex-{core}")
     model = compiled(target=target)
-    compare(model.program, model.generated, board_for(TARGETS[target]), model.probes(None))
+    compare(model.program, model.generated, emulator_for(CORES[target]), model.probes(None))
 
 
 @pytest.mark.cross

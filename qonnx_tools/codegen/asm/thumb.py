@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qonnx_tools.codegen.asm.assembler import Assembler
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, Shift, op
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op
 
 R = tuple(Reg(name) for name in (*(f"r{number}" for number in range(13)), "lr"))
 """Every register that a function may use. Its arguments arrive in the first four."""
@@ -54,7 +54,7 @@ def reaching(spare: Reg, base: Reg, offset: int) -> tuple[list[Instruction], Mem
 
 
 class Thumb(Assembler):
-    """Leaves the timing to a subclass. Armv6-M also needs its own `enclose`, and none of the 32-bit idioms."""
+    """For cores with the 32-bit instructions. Armv6-M shares only the syntax."""
 
     preamble = (".syntax unified",)
 

@@ -2,13 +2,16 @@
 
 import re
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from typing import ClassVar
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Call, Cost, Kernel, OpType
+from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType, c_hint
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.targets import Traffic, Work, WorkingSet
 
 _CALL_BYTES = 24
 
@@ -27,9 +30,9 @@ def driver_call(unit: TranslationUnit, call: Call, driver: str, weights: Array, 
 
 
 class Tuned(Kernel[OpType]):
-    driver_bytes = 0
-    """The estimated code and stack of a C function that calls the routines, if there is one."""
-    driver_stack = 0
+    """A kernel made of routines and tables. Its cost follows from those, and from the work that it states."""
+
+    algorithm: ClassVar[str]
 
     @property
     @abstractmethod
@@ -37,28 +40,79 @@ class Tuned(Kernel[OpType]):
 
     @property
     @abstractmethod
-    def cycles(self) -> float: ...
+    def work(self) -> Work:
+        """Of one call, on typical data."""
 
     @property
-    def hint(self) -> str:
-        """A name for its main function."""
-        return self.method.split(",")[0].replace(" ", "_")
-
-    @property
-    def worst_cycles(self) -> float | None:
+    def worst_work(self) -> Work | None:
+        """On the slowest data, if that matters."""
         return None
+
+    @property
+    def variant(self) -> str:
+        """What tells it apart from other kernels of its algorithm and instruction set."""
+        return ""
+
+    @property
+    def driver_bytes(self) -> int:
+        """The estimated code of the C function that calls the routines, if there is one."""
+        return 0
+
+    @property
+    def driver_stack(self) -> int:
+        """Likewise its stack."""
+        return 0
 
     @property
     def tables(self) -> Sequence[Array]:
         return ()
 
     @property
+    def table_bytes(self) -> int:
+        return sum(table.nbytes for table in self.tables)
+
+    @property
+    def table_passes(self) -> float:
+        """How many times a call reads all of its tables."""
+        return 1
+
+    @property
     def scratch(self) -> int:
         return 0
 
+    @property
+    def hint(self) -> str:
+        """For the name of its main function."""
+        return c_hint(self.algorithm)
+
+    @property
+    def method(self) -> Method:
+        isa = next((routine.isa for routine in self.routines if routine.isa), None)
+        return Method(self.algorithm, isa, self.variant)
+
     @cached_property
     def cost(self) -> Cost:
-        code = sum(routine.size for routine in set(self.routines)) + self.driver_bytes + _CALL_BYTES
-        stack = max((routine.stack for routine in self.routines), default=0) + self.driver_stack
-        flash, worst = code + sum(table.nbytes for table in self.tables), self.worst_cycles
-        return Cost(round(self.cycles), flash, self.scratch, stack, None if worst is None else round(worst))
+        work = self.work
+        traffic = self._traffic(work)
+        worst = self.worst_work
+        return Cost(
+            cycles=round(self.core.cycles(work, traffic)),
+            flash=self._code_bytes + self.table_bytes + _CALL_BYTES,
+            scratch=self.scratch,
+            stack=max((routine.stack for routine in self.routines), default=0) + self.driver_stack,
+            worst=round(self.core.cycles(worst, self._traffic(worst))) if worst else None,
+            traffic=traffic,
+        )
+
+    @cached_property
+    def _code_bytes(self) -> int:
+        return sum(routine.size for routine in set(self.routines)) + self.driver_bytes
+
+    def _traffic(self, work: Work) -> Traffic:
+        """Code outside the loops of a routine is in the driver's loop, which goes through all the routines."""
+        fetched: defaultdict[int, float] = defaultdict(float)
+        for listing, runs in work.assembly:
+            for loop_size, count in listing.fetched_bytes.items():
+                fetched[loop_size or self._code_bytes] += runs * count
+        tables = WorkingSet(self.table_bytes, self.table_bytes * self.table_passes)
+        return Traffic(code=tuple(WorkingSet(*each) for each in fetched.items()), constants=(tables,))

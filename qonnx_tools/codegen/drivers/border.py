@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes
 from qonnx_tools.codegen.emit.unit import render
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Work
 
 _STAGE = """
     void NAME(const uint8_t *x, uint8_t *to, const uint8_t *fill, int32_t row, int32_t column, int32_t height) {
@@ -42,7 +43,7 @@ def stage(image: Image, tap_bytes: int, tap_step: int, row_step: int) -> Routine
     steps = {"tap_bytes": tap_bytes, "tap_step": tap_step, "row_step": row_step}
     text = render(_STAGE, image=image, window=window, unit=unit, unrolled=unrolled, **steps)
     cycles = 30 + window.size[0] * (8 + window.size[1] * (6 + 4 * tap_bytes // unit))
-    return Routine("stage", text, 100 + 40 * unrolled, cycles, stack=32)
+    return Routine(hint="stage", text=text, size=100 + 40 * unrolled, per_call=Work(operations=cycles), stack=32)
 
 
 def fill_table(op: Conv) -> Array:

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
 from qonnx_tools.codegen.drivers.geometry import alignment_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Call, elementwise_overlap_offset
+from qonnx_tools.codegen.kernel import Call
 from qonnx_tools.codegen.nests import Nest, find_nests, stride_of
+from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.program.ops import Rearrange
+from qonnx_tools.targets import Core, Work
 
 COPY = ("const void *x", "void *y", "int32_t runs")
 
@@ -45,9 +47,9 @@ class CopyKernel(Tuned[Rearrange]):
     parts: tuple[_Part, ...]
 
     @classmethod
-    def candidates(cls, op: Rearrange) -> Iterator[Self]:
+    def candidates(cls, op: Rearrange, core: Core) -> Iterator[Self]:
         if all(x.encoding.shares_codes(op.output.encoding) for x in op.inputs):
-            yield cls(op, tuple(_part(op, nest) for nest in find_nests(op)))
+            yield cls(op, core, tuple(_part(op, nest) for nest in find_nests(op)))
 
     @abstractmethod
     def routine(self, runs: Runs) -> Routine:
@@ -63,11 +65,12 @@ class CopyKernel(Tuned[Rearrange]):
         return [offsets.astype("i4") for offsets in sides if stride_of(offsets) is None]
 
     @property
-    def cycles(self) -> float:
-        return sum(
-            (routine.cycles(part.count) + 4 * len(part.loops)) * math.prod(loop.shape[1] for loop in part.loops)
-            for part, routine in zip(self.parts, self.routines, strict=True)
-        )
+    def work(self) -> Work:
+        total = Work()
+        for part, routine in zip(self.parts, self.routines, strict=True):
+            calls = math.prod(loop.shape[1] for loop in part.loops)
+            total += (routine.work(part.count) + Work(operations=4 * len(part.loops))) * calls
+        return total
 
     def overlap_offset(self, index: int) -> int | None:
         return elementwise_overlap_offset(self.op, index) if self.op.is_copy else None

@@ -8,12 +8,14 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import alignment_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Call, OpType, elementwise_overlap_offset
+from qonnx_tools.codegen.kernel import Call, OpType
+from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.program import Tensor
+from qonnx_tools.targets import Work
 
 ELEMENTWISE = ("const void *first", "const void *second", "void *y", "int32_t count")
 
@@ -83,8 +85,8 @@ class ElementwiseKernel(Tuned[OpType]):
         return [self.routine]
 
     @property
-    def cycles(self) -> float:
-        return self.routines[0].cycles(self.count) * math.prod(level.count for level in self.levels[2:])
+    def work(self) -> Work:
+        return self.routines[0].work(self.count) * math.prod(level.count for level in self.levels[2:])
 
     def overlap_offset(self, index: int) -> int | None:
         return elementwise_overlap_offset(self.op, index)

@@ -8,15 +8,17 @@ from functools import cached_property
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, driver_call
 from qonnx_tools.codegen.drivers.border import fill_table, stage
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.kernel import Call, window_overlap_offset
+from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Work
 
 IM2COL = ("const void *x", "void *patches", "int32_t pixels")
 GEMM = ("const void *patches", "void *y", "const void *weights", "int32_t tiles")
@@ -145,7 +147,7 @@ class PatchKernel(Tuned[Conv]):
         return replace(source, row_step=piece * source.columns, column_step=piece, pixel_step=0, alignment=4)
 
     @property
-    def driver_bytes(self) -> int:  # type: ignore[override]
+    def driver_bytes(self) -> int:
         return 80 if self.image.is_pointwise else 200
 
     @cached_property
@@ -164,20 +166,21 @@ class PatchKernel(Tuned[Conv]):
         )
 
     @property
-    def cycles(self) -> float:
+    def work(self) -> Work:
         image, gather = self.image, self.routines[0]
         inner_rows, inner_columns = len(image.inner(0)), len(image.inner(1))
         border = image.pixels - inner_rows * inner_columns
         blocks, rest = divmod(image.pixels, self.block)
         runs = blocks + bool(rest) if image.is_pointwise else min(inner_rows + blocks, image.pixels - border)
-        cycles = gather.cycles(image.pixels - border, runs) + 25 * (runs + border) + 15 * blocks
+        work = gather.work(image.pixels - border, runs) + Work(operations=25 * (runs + border) + 15 * blocks)
         if border:
-            cycles += border * sum(routine.cycles(1) for routine in self.routines[1:3])
+            work += border * Work.total(routine.work(1) for routine in self.routines[1:3])
         for held, times in ((self.block, blocks), (rest, 1)):
             for pixels, routine in self._used_tiles:
                 count, held = divmod(held, pixels)
-                cycles += times * routine.cycles(count) if count else 0
-        return 40 + self.op.groups * cycles
+                if count:
+                    work += times * routine.work(count)
+        return Work(operations=40) + self.op.groups * work
 
     def overlap_offset(self, index: int) -> int | None:
         if self.op.groups > 1:

@@ -4,6 +4,7 @@ from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call
 from qonnx_tools.program.ops import MatMul
+from qonnx_tools.targets import Work
 
 MATMUL = ("const void *left", "const void *right", "void *y")
 
@@ -12,8 +13,8 @@ class MatMulKernel(Tuned[MatMul]):
     """A core supplies one routine, which takes MATMUL."""
 
     @property
-    def cycles(self) -> float:
-        return self.routines[0].cycles(calls=self.op.output.shape[0])
+    def work(self) -> Work:
+        return self.routines[0].work(calls=self.op.output.shape[0])
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         op, function = self.op, self.routines[0].add_to(unit)

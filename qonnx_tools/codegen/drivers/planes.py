@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, driver_call
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.kernel import Call, window_overlap_offset
+from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Work
 
 EXTRACT = ("const void *x", "void *plane", "const void *record", "int32_t rows")
 PREPARE = ("const void *record", "void *taps")
@@ -146,14 +148,18 @@ class PlaneKernel(Tuned[Conv]):
         return self.taps_bytes + self.plane_bytes
 
     @property
-    def cycles(self) -> float:
-        image, window, rows = self.image, self.image.window, self.image.result[0]
+    def work(self) -> Work:
+        image = self.image
+        window = image.window
+        rows = image.result[0]
         bands = -(-rows // self.band)
         copied = min((rows - bands) * window.stride[0] + bands * window.span(0), bands * image.source[0])
-        each_input = self.extract.cycles(copied, bands) + 20 * bands
-        each_output = rows * (self.filter.cycles() + 14) + bands * (self.prepare.cycles() if self.prepare else 0)
-        clearing = min(bands, 2) * image.is_padded * self.plane_bytes * 5 // 4
-        return 60 * bands + clearing + self.op.groups * each_input + len(self.op.weights) * each_output
+        each_input = self.extract.work(copied, bands) + Work(operations=20) * bands
+        each_output = (self.filter.work() + Work(operations=14)) * rows
+        if self.prepare:
+            each_output += self.prepare.work(calls=bands)
+        clearing = min(bands, 2) * self.plane_bytes * 5 // 4 if image.is_padded else 0
+        return Work(operations=60 * bands + clearing) + each_input * self.op.groups + each_output * len(self.op.weights)
 
     def overlap_offset(self, index: int) -> int | None:
         return window_overlap_offset(self.op, self.op.window, self.band * self.image.result[1])

@@ -4,12 +4,14 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Call, window_overlap_offset
+from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Work
 
 
 class DirectKernel(Tuned[Conv]):
@@ -42,8 +44,8 @@ class DirectKernel(Tuned[Conv]):
         return [self.weights]
 
     @property
-    def cycles(self) -> float:
-        return sum(routine.cycles(count) for routine, _, count in self._calls)
+    def work(self) -> Work:
+        return Work.total(routine.work(count) for routine, _, count in self._calls)
 
     def overlap_offset(self, index: int) -> int | None:
         return window_overlap_offset(self.op, self.op.window, self.tiles[0][0])

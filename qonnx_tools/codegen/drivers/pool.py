@@ -11,6 +11,7 @@ from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.rows import RowKernel, Run, runs_along, sees_image
 from qonnx_tools.fixedpoint import Integers
 from qonnx_tools.program.ops import Conv, MaxPool, SumPool
+from qonnx_tools.targets import Core
 
 PoolType = TypeVar("PoolType", Conv, MaxPool, SumPool)
 """A depthwise convolution is a pool with weights."""
@@ -34,10 +35,10 @@ def keeps_sums(op: SumPool) -> bool:
 @dataclass(frozen=True, eq=False)
 class PoolKernel(RowKernel[PoolType]):
     @classmethod
-    def candidates(cls, op: PoolType) -> Iterator[Self]:
+    def candidates(cls, op: PoolType, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
         if sees_image(image):
-            kernels = (cls(op, image, band) for band in dict.fromkeys((image.result[0], 1)))
+            kernels = (cls(op, core, image, band) for band in dict.fromkeys((image.result[0], 1)))
             yield from (kernel for kernel in kernels if len(kernel.columns) <= _MOST_RUNS and kernel.applies())
 
     def applies(self) -> bool:

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Call, OpType, may_alias
+from qonnx_tools.codegen.kernel import Call, OpType
+from qonnx_tools.codegen.overlap import may_alias
+from qonnx_tools.targets import Work
 
 ROWS = ("const void *x", "void *y", "const void *table", "int32_t rows")
 
@@ -71,9 +73,11 @@ class RowKernel(Tuned[OpType]):
         return [self.routine(run.taps) for run in self.runs]
 
     @property
-    def cycles(self) -> float:
-        pairs = zip(self.runs, self.routines, strict=True)
-        return sum(routine.cycles(run.rows * run.calls, run.calls) + 4 * run.calls for run, routine in pairs)
+    def work(self) -> Work:
+        return Work.total(
+            routine.work(run.rows * run.calls, run.calls) + Work(operations=4) * run.calls
+            for run, routine in zip(self.runs, self.routines, strict=True)
+        )
 
     def overlap_offset(self, index: int) -> int | None:
         image = self.image

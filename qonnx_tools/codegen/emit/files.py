@@ -21,18 +21,18 @@ class Generated:
     header: str
     source: str
     builds: tuple[Build, ...]
-    """The target's build, then the portable one that `NAME_PORTABLE` selects, unless they are the same."""
+    """The core's build, then the portable one that `NAME_PORTABLE` selects, unless they are the same."""
     cadence: Cadence | None = None
     """If the model takes a frame a call."""
 
 
 def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Generated:
-    """`name` is a C identifier. Takes the target's build and, optionally, a portable one of the same program."""
+    """`name` is a C identifier. Takes the core's build and, optionally, a portable one of the same program."""
     program, conversions = builds[0].program, TranslationUnit(name)
     values = {
         "name": name,
         "NAME": name.upper(),
-        "target": builds[0].target,
+        "core": builds[0].core,
         "cadence": cadence,
         "variants": [_variant(name, build) for build in builds],
         "inputs": [_port(port, conversions) for port in program.inputs],

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, render
-from qonnx_tools.codegen.kernel import Call, Cost, Kernel, OpType
+from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType, c_hint
 from qonnx_tools.codegen.portable import expressions
 from qonnx_tools.fixedpoint import Array
 
@@ -33,8 +33,8 @@ class Portable(Kernel[OpType]):
         return {}
 
     @property
-    def method(self) -> str:
-        return f"{self.title}, portable C"
+    def method(self) -> Method:
+        return Method(self.title)
 
     @property
     def cost(self) -> Cost:
@@ -62,6 +62,6 @@ class Portable(Kernel[OpType]):
             **self.values(),
         )
         text = f"void NAME({', '.join(parameters)}) {{\n{textwrap.indent(body.rstrip(), '    ')}\n}}"
-        function = unit.function(self.title.lower().replace(" ", "_"), text)
+        function = unit.function(c_hint(self.title), text)
         tables = [unit.constant(name, table) for name, table in self.tables.items()]
         return f"{function}({', '.join([*call.inputs, call.output, *tables])});"

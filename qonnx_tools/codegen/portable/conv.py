@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import implements, window_overlap_offset
+from qonnx_tools.codegen.kernel import implements
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest
 from qonnx_tools.codegen.portable.window import window_loops

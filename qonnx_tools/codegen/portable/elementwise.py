@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import OpType, elementwise_overlap_offset, implements
+from qonnx_tools.codegen.kernel import OpType, implements
+from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import Loops, centred, narrowest
 from qonnx_tools.fixedpoint import Array

@@ -11,7 +11,7 @@ from qonnx_tools.program.ops import MatMul
 class MatrixProduct(Portable[MatMul]):
     """Takes the columns two at a time, so that each value of a row is loaded and centred once for both."""
 
-    title = "matrix product"
+    title = "matmul"
     template = """
         % set count, rows, columns = y.shape
         % set depth, right, kind = x.shape[2], op.inputs[1], accumulator_type(op.bound)

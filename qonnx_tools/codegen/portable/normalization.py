@@ -3,7 +3,8 @@
 from functools import cached_property
 from typing import Any
 
-from qonnx_tools.codegen.kernel import elementwise_overlap_offset, implements
+from qonnx_tools.codegen.kernel import implements
+from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.expressions import narrowest
 from qonnx_tools.fixedpoint import Array

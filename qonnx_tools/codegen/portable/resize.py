@@ -11,7 +11,7 @@ from qonnx_tools.program.ops import Resize
 
 @implements(Resize)
 class Blend(Portable[Resize]):
-    title = "resample"
+    title = "resize"
     template = """
         % set kind = accumulator_type(op.bound)
         % set down, across = op.rows.weights.shape[1], op.columns.weights.shape[1]

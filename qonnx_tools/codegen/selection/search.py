@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from qonnx_tools.codegen.build import Build, state_bytes
 from qonnx_tools.codegen.selection.limits import refusal
 from qonnx_tools.codegen.selection.options import Options, Priorities, Usage
 from qonnx_tools.codegen.selection.selector import Choice, Selector
-from qonnx_tools.codegen.targets import Target
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import Needs, check_plan, plan_arena
 from qonnx_tools.memory.arena import pressure
@@ -16,6 +17,7 @@ from qonnx_tools.memory.liveness import Moment, moments_of
 from qonnx_tools.memory.schedule import schedule
 from qonnx_tools.program import Program
 from qonnx_tools.program.optimize import optimize
+from qonnx_tools.targets import Core
 
 _CHANNEL_MULTIPLE = 4  # Kernels load words, and work on four channels at a time.
 _USUAL_STACK_BYTES = 160
@@ -25,21 +27,21 @@ _TIGHT = 1.03  # An arena within this factor of its peak is not worth improving.
 _DEAREST, _HALVINGS = 4000, 3  # Of the search for the priorities at which a build keeps its limits.
 
 
-def build(program: Program, target: Target, options: Options | None = None) -> Build:
+def build(program: Program, core: Core, options: Options | None = None) -> Build:
     """The best build that keeps the limits. Its outputs are those of the given program, byte for byte."""
     options = options or Options()
-    program = schedule(optimize(program, not target.prefers_unsigned, _CHANNEL_MULTIPLE))
-    best = _Search(program, target, options).best()
+    program = schedule(optimize(program, core.activation_dtype is np.int8, _CHANNEL_MULTIPLE))
+    best = _Search(program, core, options).best()
     if any(options.excess(best.usage)):
-        raise QonnxError(refusal(best, options, lambda other: _Search(program, target, other).best()))
+        raise QonnxError(refusal(best, options, lambda other: _Search(program, core, other).best()))
     check_plan(best.program, {op: kernel.needs for op, kernel in best.kernels.items()}, best.arena)
     return best
 
 
 class _Search:
-    def __init__(self, program: Program, target: Target, options: Options) -> None:
-        self._program, self._target, self._options = program, target, options
-        self._selector = Selector(target, state_bytes(program) + _USUAL_STACK_BYTES, options.skip_zeros)
+    def __init__(self, program: Program, core: Core, options: Options) -> None:
+        self._program, self._core, self._options = program, core, options
+        self._selector = Selector(core, state_bytes(program) + _USUAL_STACK_BYTES, options.skip_zeros)
         self._moments = moments_of(program)
         apart = (pressure(moment, Needs(0, (None,) * len(moment.op.inputs))) for moment in self._moments)
         self._plain_ram = max(apart, default=0) + state_bytes(program)
@@ -107,7 +109,7 @@ class _Search:
     ) -> Build:
         chosen = self._selector.select(self._selector.ladders(program, moments, priorities, lead_price), priorities)
         arena = plan_arena(program, {op: candidate.needs for op, candidate in chosen.items()}, moments)
-        return Build(self._target, program, {op: candidate.kernel for op, candidate in chosen.items()}, arena)
+        return Build(self._core, program, {op: candidate.kernel for op, candidate in chosen.items()}, arena)
 
 
 def _loads(ladder: list[Choice]) -> list[Load]:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from qonnx_tools.codegen.kernel import Cost, Kernel, kernels_for
 from qonnx_tools.codegen.selection.options import Priorities, Usage
-from qonnx_tools.codegen.targets import PORTABLE, Target
 from qonnx_tools.memory import Needs
 from qonnx_tools.memory.arena import allows_own_overlap, pressure
 from qonnx_tools.memory.liveness import Moment
 from qonnx_tools.program import MemorySpace, Op, Program, all_ops
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core
 
 # Portable kernels count the cycles of a Cortex-M4, and tuned ones those of their own core. Armv6-M has no
 # instruction for the 64-bit products that portable C often needs.
@@ -39,9 +39,9 @@ class Choice(NamedTuple):
 
 
 class Selector:
-    def __init__(self, target: Target, reserved: int, skip_zeros: bool) -> None:
+    def __init__(self, core: Core, reserved: int, skip_zeros: bool) -> None:
         """`reserved` is the RAM outside the arena."""
-        self._target, self._reserved, self._skip_zeros = target, reserved, skip_zeros
+        self._core, self._reserved, self._skip_zeros = core, reserved, skip_zeros
         self._candidates: dict[Op, list[Candidate]] = {}
 
     def ladders(
@@ -84,18 +84,19 @@ class Selector:
 
     def _candidates_for(self, op: Op) -> list[Candidate]:
         if op not in self._candidates:
-            tuned = [] if self._target.family == PORTABLE.family else self._usable(op, self._target.family, 1)
-            handicap = _HANDICAPS.get(self._target.family, _PORTABLE_HANDICAP) if tuned else 1
-            self._candidates[op] = tuned + self._usable(op, PORTABLE.family, handicap)
+            usable = [kernel for kernel in kernels_for(op, self._core) if self._is_usable(kernel)]
+            has_tuned = any(kernel.method.isa for kernel in usable)
+            handicap = (_HANDICAPS.get(self._core.isas[0], _PORTABLE_HANDICAP)) if has_tuned else 1
+            self._candidates[op] = [
+                Candidate(
+                    kernel, kernel.cost, kernel.needs, kernel.cost.cycles * (1 if kernel.method.isa else handicap)
+                )
+                for kernel in usable
+            ]
         return self._candidates[op]
 
-    def _usable(self, op: Op, family: str, handicap: int) -> list[Candidate]:
-        found = ((kernel, kernel.cost, kernel.needs) for kernel in kernels_for(op, family))
-        return [
-            Candidate(kernel, cost, needs, cost.cycles * handicap)
-            for kernel, cost, needs in found
-            if allows_own_overlap(op, needs) and (self._skip_zeros or cost.worst is None)
-        ]
+    def _is_usable(self, kernel: Kernel[Any]) -> bool:
+        return allows_own_overlap(kernel.op, kernel.needs) and (self._skip_zeros or kernel.cost.worst is None)
 
 
 def _layer(op: Op) -> int:

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
-from qonnx_tools.codegen.asm.instructions import Mem, allocate_registers, most_live, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers, most_live
 from qonnx_tools.codegen.asm.thumb import R, added
 from qonnx_tools.codegen.drivers.epilogue import HighWord, unsaturated_range
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.fixedpoint import Encoding, Multipliers
+from qonnx_tools.targets.instructions import Mem, op
+from qonnx_tools.targets.timing import CORTEX_M4
 
 
 def copies(count):
@@ -25,13 +27,13 @@ def test_code_that_needs_more_registers_than_are_free_is_refused():
 
 
 def test_the_estimate_weighs_instructions_by_their_loops():
-    asm = CortexM4()
+    asm = Armv7em()
     with asm.count_down(R[2]), asm.repeat(10, R[12]):
         asm.extend(allocate_registers(copies(1), R[3:4]))
     routine = asm.finish("copy", ["void *x"])
     load, store, count, taken, not_taken = 2, 1, 1, 3, 1
     inner = 1 + 10 * (load + store + count) + 9 * taken + not_taken
-    assert routine.cycles(7) - routine.cycles(6) == inner + count + taken
+    assert CORTEX_M4.cycles(routine.per_count) == inner + count + taken
 
 
 @pytest.mark.parametrize("amount", [1, 4095, 4097, -70001, 0x12345678])

@@ -16,7 +16,7 @@ TYPES = [(np.uint8, np.uint8), (np.int8, np.int8), (np.int8, np.uint8), (np.int1
 def check(target, ops):
     kernels = check_kernels(ops, target)
     assert {kernel.op.weights.tobytes() for kernel in kernels} == {op.weights.tobytes() for op in ops}
-    return " ".join(kernel.method for kernel in kernels)
+    return " ".join(kernel.method.variant for kernel in kernels)
 
 
 def test_pointwise_layers_below_at_and_above_each_tile(target):

@@ -1,12 +1,20 @@
-"""The 16-bit instructions of Armv6-M, timed as on a Cortex-M0+ with the one-cycle multiplier and no wait states."""
+"""The 16-bit instructions of Armv6-M, as the operations that the scalar microkernels are written in."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, op
 from qonnx_tools.codegen.asm.thumb import LR, PC, SP, R, Thumb
-from qonnx_tools.codegen.isa.scalar.assembler import WORD, Condition, Cursor, Place, Scalar, Source, Type
-from qonnx_tools.codegen.isa.scalar.kernels import offer_kernels
+from qonnx_tools.codegen.isa.scalar.assembler import (
+    WORD,
+    Condition,
+    Cursor,
+    Place,
+    Scalar,
+    Source,
+    Type,
+    scalar_assembler,
+)
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, op
 
 _BRANCHES = {"==": "beq", "!=": "bne", "<=": "ble", ">=": "bge", "<= unsigned": "bls"}
 _SUFFIXES = {1: "b", 2: "h", 4: ""}
@@ -14,9 +22,10 @@ _JUMP_REACH = 2030
 """Backwards, less the instructions that compare and branch."""
 
 
-class CortexM0(Scalar):
+@scalar_assembler
+class Armv6m(Scalar):
+    isa = "armv6m"
     working, upper = R[:8], (R[12], *R[8:12], LR)
-    taken_branch = 1
     preamble = Thumb.preamble
     has_few_registers = True
     branch_reach = 240
@@ -27,12 +36,6 @@ class CortexM0(Scalar):
 
     def size_of(self, line: Instruction) -> int:
         return 4 if line.name == "bl" else 2
-
-    def cycles_of(self, code: Sequence[Instruction]) -> float:
-        lasts = (line.operands[-1] for line in code)
-        return sum(
-            1 + (len(last) + (PC in last) if isinstance(last, list) else isinstance(last, Mem)) for last in lasts
-        )
 
     def enclose(self, used: set[Reg]) -> tuple[list[Instruction], list[Instruction], int]:
         """Upper registers are saved by way of lower ones."""
@@ -180,13 +183,10 @@ class CortexM0(Scalar):
         self.emit(_BRANCHES[condition], label)
 
     def _flags_describe(self, register: Reg) -> bool:
-        for name, operands in reversed(self._runs[-1].code):
+        for name, operands in reversed(self._blocks[-1].code):
             if name != "str" and (name != "mov" or operands[0] == register):
                 return name in ("adds", "subs", "lsls", "lsrs") and operands[0] == register
         return False
 
     def jump_back(self, label: str, distance: int) -> None:
         self.emit("b" if distance <= _JUMP_REACH else "bl", label)
-
-
-offer_kernels(CortexM0, "armv6m")

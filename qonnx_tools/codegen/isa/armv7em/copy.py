@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import Cursor, R
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Rearrange
+from qonnx_tools.targets.instructions import op
 
 _X, _Y, _RUNS, _CHUNKS = R[:4]
 _DATA = R[12], *R[4:7]
@@ -18,10 +18,10 @@ _SHORT_RUNS = 12
 """The accesses in a trip."""
 
 
-@implements(Rearrange, FAMILY)
+@implements(Rearrange, ISA)
 @dataclass(frozen=True, eq=False)
 class WordCopy(CopyKernel):
-    method = "copy by words, assembly"
+    algorithm = "copy"
 
     def routine(self, runs: Runs) -> Routine:
         return _copy(runs)
@@ -29,7 +29,7 @@ class WordCopy(CopyKernel):
 
 @lru_cache(maxsize=256)
 def _copy(runs: Runs) -> Routine:
-    asm = CortexM4()
+    asm = Armv7em()
     chunks, rest = divmod(runs.length, _CHUNK) if runs.length >= 2 * _CHUNK else (0, runs.length)
     with asm.weighted(1, is_counted=True):
         for alignment in (runs.x_alignment, runs.y_alignment):
@@ -50,7 +50,7 @@ def _copy(runs: Runs) -> Routine:
     return asm.finish("copy", COPY)
 
 
-def _short_runs(asm: CortexM4, runs: Runs, together: int) -> None:
+def _short_runs(asm: Armv7em, runs: Runs, together: int) -> None:
     """Copies several runs in each trip, then those that remain one by one."""
     remainder, end = asm.label(), asm.label()
     asm.extend([op("subs", _RUNS, together), op("blt", f"{remainder}f")])
@@ -72,7 +72,7 @@ def _pieces(length: int) -> list[tuple[int, str]]:
     )
 
 
-def _straight(asm: CortexM4, runs: Runs, count: int) -> None:
+def _straight(asm: Armv7em, runs: Runs, count: int) -> None:
     x, y = Cursor(asm, _X), Cursor(asm, _Y)
     accesses = [(run, *piece) for run in range(count) for piece in _pieces(runs.length)]
     for first in range(0, len(accesses), len(_DATA)):

@@ -7,17 +7,18 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, Shift, op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_UPDATE, R, added, constant, reaching
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.drivers.rows import ROWS, RowKernel, sees_image
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4, load_of
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, load_of
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op
 
 _X, _Y = R[:2]
 _TEMPORARIES = R[2:5]
@@ -58,16 +59,17 @@ class _Line:
         return 8 + 2 * len(self.order)
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class SlidingDepthwise(RowKernel[Conv]):
     line: _Line
     unrolled: int
 
-    method = "depthwise, weights in registers, DSP assembly"
+    algorithm = "depthwise convolution"
+    variant = "weights in registers"
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image, x, channels = Image.of(op, op.window), op.inputs[0].encoding, len(op.weights)
         window = image.window
         is_small = window.size[0] <= 3 == window.size[1] and window.stride[1] <= 2 and window.dilation[1] == 1
@@ -85,9 +87,9 @@ class SlidingDepthwise(RowKernel[Conv]):
         steps = image.pixel_bytes, image.out_bytes, *rows
         line = _Line(load_of(x), int(fill[0]), output, channels, window.size[0], *columns, *steps)
         for band in dict.fromkeys(min(most, image.result[0]) for most in (image.result[0], 8, 4, 2, 1)):
-            yield cls(op, image, band, line, _UNROLLED)
+            yield cls(op, core, image, band, line, _UNROLLED)
             if image.source[1] > _COMPACT + 3 and band <= 2:
-                yield cls(op, image, band, line, _COMPACT)
+                yield cls(op, core, image, band, line, _COMPACT)
 
     def routine(self, taps: range) -> Routine:
         is_edge = len(taps) < self.line.window_rows and self.image.source[0] > 2
@@ -105,7 +107,7 @@ def _slide(line: _Line, taps: range, unrolled: int) -> Routine:
     return _Slide(line, taps, unrolled).finish("depthwise", ROWS)
 
 
-class _Slide(CortexM4):
+class _Slide(Armv7em):
     """Of each column, the last two rows are multiplied as a pair. An odd first row is multiplied alone."""
 
     def __init__(self, line: _Line, taps: range, unrolled: int) -> None:

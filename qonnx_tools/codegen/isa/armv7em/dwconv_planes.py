@@ -8,8 +8,8 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Value, allocate_registers, most_live, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers, most_live
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, result_bounds
@@ -22,12 +22,14 @@ from qonnx_tools.codegen.drivers.planes import (
     plane_width,
     rows_seen,
 )
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4, load_of, word
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, load_of, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.im2col import origin_of
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, Integers, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Timing
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Value, op
 
 _MOST_COLUMNS = 96
 """Of a window, whose rows are unrolled."""
@@ -77,7 +79,7 @@ class _Filter:
     output: RequantizeEpilogue
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class PlanarDepthwise(PlaneKernel):
     output: RequantizeEpilogue
@@ -85,10 +87,11 @@ class PlanarDepthwise(PlaneKernel):
     """The plane holds each channel's codes less this."""
     padding: int
 
-    method = "depthwise, on planes, DSP assembly"
+    algorithm = "depthwise convolution"
+    variant = "on planes"
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image, x = Image.of(op, op.window), op.inputs[0].encoding
         if op.weights.shape[3] > 1 or (op.groups == 1 and len(op.weights) > 3) or image.window.span(1) > _MOST_COLUMNS:
             return
@@ -104,7 +107,7 @@ class PlanarDepthwise(PlaneKernel):
         if centres or is_uniform:
             origins = codes if centres else plain
             for band in band_heights(image, round_up(2 * plane_width(image), 4), _PLANE_BYTES):
-                yield cls(op, image, band, output, origins, int(codes[0] - origins[0]))
+                yield cls(op, core, image, band, output, origins, int(codes[0] - origins[0]))
 
     @property
     def pitch(self) -> int:
@@ -145,7 +148,10 @@ class PlanarDepthwise(PlaneKernel):
     @property
     def filter(self) -> Routine:
         image, row_step = self.image, self.pitch * self.image.window.dilation[0]
-        return _filter(_Filter(self._taps, self.filter_rows, row_step, image.result[1], image.out_bytes, self.output))
+        return _filter(
+            _Filter(self._taps, self.filter_rows, row_step, image.result[1], image.out_bytes, self.output),
+            self.core.timing,
+        )
 
     @cached_property
     def records(self) -> Array:
@@ -159,7 +165,7 @@ class PlanarDepthwise(PlaneKernel):
 
 @lru_cache(maxsize=256)
 def _extract(load: str, columns: range, pixel_step: int, row_step: int, pitch: int, centres: bool) -> Routine:
-    asm, (x, plane, origin, rows), counter = CortexM4(), R[:4], R[13]
+    asm, (x, plane, origin, rows), counter = Armv7em(), R[:4], R[13]
     chunk = min(len(columns) if len(columns) <= 16 else 12, MOST_OFFSET // pixel_step + 1) or 1
     trips, rest = divmod(len(columns), chunk)
 
@@ -188,7 +194,7 @@ def _extract(load: str, columns: range, pixel_step: int, row_step: int, pitch: i
 
 @lru_cache(maxsize=64)
 def _prepare(taps: _Taps, rows: int, size: int) -> Routine:
-    asm, (record, unpacked) = CortexM4(), R[:2]
+    asm, (record, unpacked) = Armv7em(), R[:2]
     together = rows if rows * taps.count <= 25 else 1
     with asm.repeat(rows // together, R[13]):
         halves = [
@@ -208,11 +214,11 @@ def _prepare(taps: _Taps, rows: int, size: int) -> Routine:
 
 
 @lru_cache(maxsize=256)
-def _filter(shape: _Filter) -> Routine:
+def _filter(shape: _Filter, timing: Timing) -> Routine:
     sizes = [size for size in (8, 6, 4, 2) if size == 2 or (size - 1) * shape.out_step <= MOST_OFFSET]
     fitting = [size for size in sizes if size == 2 or size + most_live(_products(shape, R[:size], 1)) <= 12]
     routines = [_Row(shape, size).finish("filter", FILTER) for size in fitting]
-    return min(routines, key=lambda routine: routine.fixed + routine.size / 100)
+    return min(routines, key=lambda routine: timing.cycles(routine.work()) + routine.size / 100)
 
 
 _PLANE, _TAPS = R[0], R[3]
@@ -231,7 +237,7 @@ def _products(shape: _Filter, sums: Sequence[Reg], rows: int, start: Value | Non
     return code
 
 
-class _Row(CortexM4):
+class _Row(Armv7em):
     def __init__(self, shape: _Filter, tile: int) -> None:
         super().__init__()
         self._shape, self._y, self._counter = shape, self.local(R[1]), self.local()

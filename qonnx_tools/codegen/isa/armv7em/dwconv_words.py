@@ -6,24 +6,26 @@ from functools import cached_property
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Shift, Value, allocate_registers, op, temporary
+from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.packing import filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.drivers.rows import Run
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4, widening_of, word
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, widening_of, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.window_loops import TABLE, WordWindow, Y
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, Value, op, temporary
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class WordDepthwise(WordWindow[Conv]):
     """In flash, for each word of channels: their biases, a word of weights for each tap, and their multipliers."""
 
-    method = "depthwise, by words of channels, DSP assembly"
+    algorithm = "depthwise convolution"
+    variant = "by words of channels"
 
     def applies(self) -> bool:
         op, x = self.op, self.op.inputs[0]
@@ -43,7 +45,7 @@ class WordDepthwise(WordWindow[Conv]):
         taps = packed(filters(op)[channels].swapaxes(1, 2), bits)
         return [words([np.hstack([folded_bias(op)[channels], taps, output.form.words(op.multipliers)[channels]])])]
 
-    def _word(self, asm: CortexM4, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
         output, lanes = self._output, 32 // self.op.inputs[0].encoding.bits
         assert output is not None
         sums, free = R[4 : 4 + lanes], R[4 + lanes : 12]

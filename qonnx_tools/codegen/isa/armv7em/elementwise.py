@@ -7,17 +7,18 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Reg, Shift, op
 from qonnx_tools.codegen.asm.thumb import added
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.packing import words
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, load_of, widening_of
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, load_of, widening_of
 from qonnx_tools.codegen.isa.armv7em.elementwise_loops import Elementwise, Piece, Pinned, Places
 from qonnx_tools.codegen.isa.armv7em.epilogue import Clamp, RequantizeEpilogue
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Op
 from qonnx_tools.program.ops import Add, Affine, Multiply
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Instruction, Reg, Shift, op
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,17 @@ class _Sum:
         return [*self.clamp.code(value, shift), op(self.clamp.store, value, place)]
 
 
-@implements(Add, FAMILY)
+@implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
 class WeightedSum(Elementwise[Add]):
     form: _Sum
 
-    method = "add, DSP assembly"
+    algorithm = "add"
 
     @classmethod
-    def candidates(cls, op: Add) -> Iterator[Self]:
+    def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
         if form := _Sum.of(op, op.bound, op.multipliers.shift):
-            yield cls(op, form)
+            yield cls(op, core, form)
 
     def pieces(self, pinned: Pinned) -> list[Piece]:
         form, factors = self.form, self.op.multipliers.values.tolist()
@@ -112,20 +113,20 @@ class WeightedSum(Elementwise[Add]):
         return Piece(4, 3, code)
 
 
-@implements(Affine, FAMILY)
+@implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
 class ScaleAndShift(Elementwise[Affine]):
     """Constants that differ between elements are in a table of records, and the others in registers."""
 
     form: _Sum
 
-    method = "scale and shift, DSP assembly"
+    algorithm = "scale and shift"
 
     @classmethod
-    def candidates(cls, op: Affine) -> Iterator[Self]:
+    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
         form = _Sum.of(op, op.bound, op.shift)
         if form and op.inputs[0].encoding.reach << form.before < 1 << 31:
-            yield cls(op, form)
+            yield cls(op, core, form)
 
     @cached_property
     def _fields(self) -> dict[str, Array]:
@@ -185,20 +186,20 @@ class ScaleAndShift(Elementwise[Affine]):
         return [Piece(1, len(needed), one)]
 
 
-@implements(Multiply, FAMILY)
+@implements(Multiply, ISA)
 @dataclass(frozen=True, eq=False)
 class Product(Elementwise[Multiply]):
     output: RequantizeEpilogue
 
-    method = "product, DSP assembly"
+    algorithm = "multiply"
 
     @classmethod
-    def candidates(cls, op: Multiply) -> Iterator[Self]:
+    def candidates(cls, op: Multiply, core: Core) -> Iterator[Self]:
         output = (RequantizeEpilogue.of if op.bound < 1 << 31 else RequantizeEpilogue.of_long)(
             op.multipliers, op.bound, op.output.encoding
         )
         if output and max(x.encoding.bits for x in op.inputs) <= 16:
-            yield cls(op, output)
+            yield cls(op, core, output)
 
     def pieces(self, pinned: Pinned) -> list[Piece]:
         output, encodings = self.output, [x.encoding for x in self.op.inputs]

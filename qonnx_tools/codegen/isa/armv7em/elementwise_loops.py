@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.elementwise import ELEMENTWISE, ElementwiseKernel
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em
 from qonnx_tools.codegen.kernel import OpType
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg
 
 POINTERS = R[:3]
 _COUNT = R[3]
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 class Pinned:
     """Gives out the registers that keep one value throughout a routine."""
 
-    def __init__(self, asm: CortexM4) -> None:
+    def __init__(self, asm: Armv7em) -> None:
         self.asm, self.free = asm, list(R[4:])
         self._constants: dict[int, Reg] = {}
 
@@ -70,7 +70,7 @@ class Elementwise(ElementwiseKernel[OpType]):
 
     @cached_property
     def _built(self) -> tuple[Routine, int]:
-        asm, (run, *outer) = CortexM4(), self.levels
+        asm, (run, *outer) = Armv7em(), self.levels
         pinned = Pinned(asm)
         counter = pinned.take() if outer else _COUNT
         pieces = self.pieces(pinned)
@@ -99,7 +99,7 @@ class Elementwise(ElementwiseKernel[OpType]):
             compute(rest, [0, 0, 0])
         return asm.finish(self.hint, ELEMENTWISE), outer[0].count if outer else trips
 
-    def _straight(self, asm: CortexM4, pieces: list[Piece], free: Sequence[Reg], elements: int) -> None:
+    def _straight(self, asm: Armv7em, pieces: list[Piece], free: Sequence[Reg], elements: int) -> None:
         done, steps = 0, self.levels[0].steps
         for piece in pieces:
             while abreast := min(len(free) // piece.registers, (elements - done) // piece.elements):

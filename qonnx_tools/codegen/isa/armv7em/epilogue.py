@@ -6,12 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, Shift, op
 from qonnx_tools.codegen.asm.thumb import added
 from qonnx_tools.codegen.drivers.epilogue import HighWord, unsaturated_range
 from qonnx_tools.codegen.isa.armv7em.assembler import store_of
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,16 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Shift, Value, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R, added
 from qonnx_tools.codegen.drivers.im2col import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.packing import SwarPacking, Wide
 from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, Value, op
 
 _X, _W = R[4:6]
 _ACCUMULATORS = R[6:]
@@ -129,7 +130,7 @@ def split_steps(steps: int, most: int) -> tuple[int, int, int]:
     )
 
 
-class _Multiply(CortexM4):
+class _Multiply(Armv7em):
     def __init__(self, product: Product, pixels: int) -> None:
         super().__init__()
         self._product, self._pixels = product, pixels

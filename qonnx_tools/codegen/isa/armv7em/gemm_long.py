@@ -5,14 +5,15 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Mem, Shift, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.im2col import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.targets.instructions import Mem, Shift, op
 
 _WIDTH, _UNROLLED = 4, 16
 _SPARE, _X, _W = R[3:6]
@@ -38,7 +39,7 @@ class LongProduct:
 
 @lru_cache(maxsize=64)
 def multiply_long(product: LongProduct) -> Routine:
-    asm, output = CortexM4(), product.output
+    asm, output = Armv7em(), product.output
     x, y, weights, pixels = (asm.local(register) for register in R[:4])
     size, (trips, rest) = output.clamp.bits // 8, divmod(product.steps, _UNROLLED)
 

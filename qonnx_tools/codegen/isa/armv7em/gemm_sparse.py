@@ -6,24 +6,26 @@ gives the others. Values are listed times 256, which puts the boundary between c
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Shift, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import PC, R
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.im2col import GEMM, IM2COL, PatchKernel, PatchSource
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.drivers.sparsity import expected_density
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, op
 
 _WIDTH = 8
 _UNROLLED, _ENTRY_CODE_BYTES = 16, 40
@@ -69,16 +71,17 @@ class _Shape:
         return 4 * self.groups * self.spacing
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class SparseMatrix(PatchKernel):
     shape: _Shape
     density: float
 
-    method = "matrix product that skips zeros, assembly"
+    algorithm = "im2col GEMM"
+    variant = "zeros skipped"
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         x, image, taps = op.inputs[0].encoding, Image.of(op, op.window), op.weights[0].size
         density, is_narrow = (
             expected_density(op),
@@ -93,7 +96,7 @@ class SparseMatrix(PatchKernel):
             shape = _Shape(taps, len(op.weights), output, image.out_bytes, *traits)
             if shape.first_offset + 4 * taps + 8 < 1 << 16:
                 for block in dict.fromkeys((max(min(_BLOCK_BYTES // (4 * taps), image.pixels), 1), 1)):
-                    yield cls(op, block, shape, density)
+                    yield cls(op, core, block, shape, density)
 
     @property
     def patch_bytes(self) -> int:
@@ -107,9 +110,8 @@ class SparseMatrix(PatchKernel):
         return [(1, _multiply(self.shape, self.density))]
 
     @property
-    def worst_cycles(self) -> float:
-        more = _multiply(self.shape, 1).each - _multiply(self.shape, self.density).each
-        return self.cycles + more * self.image.pixels
+    def worst_work(self) -> Work:
+        return replace(self, density=1).work
 
     @cached_property
     def weights(self) -> Array:
@@ -133,7 +135,7 @@ class SparseMatrix(PatchKernel):
 
 @lru_cache(maxsize=64)
 def _listing(source: PatchSource, first_offset: int) -> Routine:
-    asm, (x, end, offsets, total, zero, fours, steps, spare), data = CortexM4(), R[:8], R[8:12]
+    asm, (x, end, offsets, total, zero, fours, steps, spare), data = Armv7em(), R[:8], R[8:12]
     patch, pixels = asm.local(R[1]), asm.local(R[2])
     whole, singles = divmod(source.length, 4)
     column_step = source.column_step if source.columns > 1 else source.length
@@ -196,7 +198,7 @@ _OFFSET, _VALUE, _WORD, _LIST, _MASK, _BASE = R[:6]
 _SUMS = R[6:]
 
 
-class _Multiply(CortexM4):
+class _Multiply(Armv7em):
     def __init__(self, shape: _Shape, density: float) -> None:
         super().__init__()
         self._shape = shape
@@ -244,7 +246,7 @@ class _Multiply(CortexM4):
         """Every entry's code has the same size. Reading the program counter gives the address after the `nop`."""
         self.align()
         self.extend([op("add", PC, _OFFSET), op("nop")])
-        self.charge(4)
+        self.charge(Work(jumps=2))
         with self.loop(count / _UNROLLED) as top:
             for entry in range(_UNROLLED):
                 self.emit("ldrh.w", _OFFSET, Mem(_LIST, 4 * entry))

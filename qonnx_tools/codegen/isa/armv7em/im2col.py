@@ -4,12 +4,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Mem, Shift, Value, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.im2col import IM2COL, PatchSource
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.fixedpoint import Integers, round_up
+from qonnx_tools.targets.instructions import Mem, Shift, Value, op
 
 _X, _PATCH, _PIXELS = R[:3]
 _DATA = R[3:8]
@@ -41,7 +42,7 @@ def gather(source: PatchSource) -> Routine:
     return _Gather(source).finish("gather", IM2COL)
 
 
-class _Gather(CortexM4):
+class _Gather(Armv7em):
     def __init__(self, source: PatchSource) -> None:
         super().__init__()
         self._source, self._words = source, _words(source)

@@ -7,22 +7,23 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Shift, op
 from qonnx_tools.codegen.asm.thumb import added
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, load_of, store_of
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, load_of, store_of
 from qonnx_tools.codegen.isa.armv7em.elementwise_loops import POINTERS, Elementwise, Piece, Pinned, Places
 from qonnx_tools.codegen.isa.armv7em.epilogue import Clamp
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Interpolate, Lookup
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, op
 
 _TABLE = POINTERS[1]
 
 
-@implements(Lookup, FAMILY)
+@implements(Lookup, ISA)
 @dataclass(frozen=True, eq=False)
 class Table(Elementwise[Lookup]):
-    method = "table, assembly"
+    algorithm = "table"
 
     @cached_property
     def tables(self) -> Sequence[Array]:
@@ -49,17 +50,17 @@ def _start(op: Interpolate) -> int:
     return ((y.span[0] + Clamp.of(y).offset) << shift) + (1 << shift >> 1)
 
 
-@implements(Interpolate, FAMILY)
+@implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
 class InterpolatedTable(Elementwise[Interpolate]):
-    method = "interpolated table, assembly"
+    algorithm = "interpolated table"
 
     @classmethod
-    def candidates(cls, op: Interpolate) -> Iterator[Self]:
+    def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
         if max(op.inputs[0].encoding.bits, op.output.encoding.bits) <= 16 and (
             abs(_start(op)) + (1 << 16 + op.spacing) < 1 << 31
         ):
-            yield cls(op)
+            yield cls(op, core)
 
     @cached_property
     def tables(self) -> Sequence[Array]:

@@ -6,41 +6,43 @@ from functools import cached_property
 from itertools import product
 from typing import Self
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Shift, Value, allocate_registers, op, temporary
+from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R, added
 from qonnx_tools.codegen.drivers.geometry import alignment_of
 from qonnx_tools.codegen.drivers.matmul import MATMUL, MatMulKernel
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4, load_of, widening_of, word
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, load_of, widening_of, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import MatMul
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Instruction, Mem, Shift, Value, op, temporary
 
 _POINTERS, _FREE, _ZEROS, _SUMS = R[:2], R[2:8], R[8:10], R[10:]
 _UNROLLED = 8
 """Words."""
 
 
-@implements(MatMul, FAMILY)
+@implements(MatMul, ISA)
 @dataclass(frozen=True, eq=False)
 class TensorMatMul(MatMulKernel):
     output: RequantizeEpilogue
 
-    method = "matrix product of tensors, DSP assembly"
+    algorithm = "matmul"
 
     @classmethod
-    def candidates(cls, op: MatMul) -> Iterator[Self]:
+    def candidates(cls, op: MatMul, core: Core) -> Iterator[Self]:
         is_narrow = all(x.encoding.bits == 8 for x in op.inputs) and op.multipliers.values.size == 1
         is_near = max(op.inputs[0].shape[2], 2 * op.output.shape[2]) + 8 * _UNROLLED <= MOST_OFFSET
         if is_narrow and is_near and (output := RequantizeEpilogue.of(op.multipliers, op.bound, op.output.encoding)):
-            yield cls(op, output)
+            yield cls(op, core, output)
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
         return [_Product(self.op, self.output).finish("multiply_tensors", MATMUL)]
 
 
-class _Product(CortexM4):
+class _Product(Armv7em):
     def __init__(self, layer: MatMul, output: RequantizeEpilogue) -> None:
         super().__init__()
         self._layer, self._output, self._y = layer, output, self.local(R[2])

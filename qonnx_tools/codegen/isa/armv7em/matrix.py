@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, roomy_block, source_of
 from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, result_bounds
 from qonnx_tools.codegen.drivers.pointwise import DirectKernel
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA
 from qonnx_tools.codegen.isa.armv7em.dwconv_planes import PlanarDepthwise
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.gemm import Product, multiply
@@ -22,6 +22,7 @@ from qonnx_tools.codegen.isa.armv7em.packing import Bytes, Nibbles, OffsetBytes,
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core
 
 _UNROLLED = 290
 """Instructions, which is about 1 KB: what a flash cache holds."""
@@ -96,26 +97,28 @@ class _HasProduct:
         return self.packed.weights
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class Matrix(_HasProduct, PatchKernel):
     packed: Packed
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
-        is_planar = op.is_depthwise and len(op.weights) < 4 * op.groups and any(PlanarDepthwise.candidates(op))
+        is_planar = op.is_depthwise and len(op.weights) < 4 * op.groups and any(PlanarDepthwise.candidates(op, core))
         if is_planar or not can_gather(op):
             return
         for packed in packings(op, patch_order(source_of(op))):
             tile = packed.tiles[0][0]
             roomy = roomy_block(4 * packed.steps, tile)
             for block in dict.fromkeys((roomy,) if packed.is_compact else (roomy, tile)):
-                yield cls(op, min(block, image.pixels), packed)
+                yield cls(op, core, min(block, image.pixels), packed)
+
+    algorithm = "im2col GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product, {self.packed.title}, DSP assembly"
+    def variant(self) -> str:
+        return self.packed.title
 
     @property
     def patch_bytes(self) -> int:
@@ -125,7 +128,7 @@ class Matrix(_HasProduct, PatchKernel):
         return gather(source)
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class DirectMatrix(_HasProduct, DirectKernel):
     """The pixels of an int16 tensor are patches already."""
@@ -133,12 +136,14 @@ class DirectMatrix(_HasProduct, DirectKernel):
     packed: Packed
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         x, depth = op.inputs[0], op.weights.shape[3]
         is_dense = op.groups == 1 and Image.of(op, op.window).is_pointwise
         if is_dense and x.dtype == np.int16 and x.is_word_aligned and depth % 2 == 0:
-            yield from (cls(op, packed) for packed in packings(op, np.arange(depth)))
+            yield from (cls(op, core, packed) for packed in packings(op, np.arange(depth)))
+
+    algorithm = "pointwise GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product without scratch, {self.packed.title}, DSP assembly"
+    def variant(self) -> str:
+        return self.packed.title

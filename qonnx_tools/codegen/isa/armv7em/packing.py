@@ -11,8 +11,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Operand, Shift, op
 from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.targets.instructions import Instruction, Operand, Shift, op
 
 _LOW_NIBBLES = 0x000F000F
 

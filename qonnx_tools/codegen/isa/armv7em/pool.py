@@ -4,26 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Shift, Value, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.thumb import R, constant
 from qonnx_tools.codegen.drivers.pool import keeps_codes, keeps_sums
 from qonnx_tools.codegen.drivers.rows import Run
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, CortexM4, store_of, widening_of
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, store_of, widening_of
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.window_loops import WordWindow, X, Y
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import MaxPool, SumPool
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, Value, op
 
 
-@implements(MaxPool, FAMILY)
+@implements(MaxPool, ISA)
 @dataclass(frozen=True, eq=False)
 class Extreme(WordWindow[MaxPool]):
-    method = "max pool, DSP assembly"
+    algorithm = "max pool"
 
     def applies(self) -> bool:
         return super().applies() and keeps_codes(self.op)
 
-    def _word(self, asm: CortexM4, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
         x, (best, spare) = self.op.inputs[0].encoding, R[4:6]
         asm.emit("ldr", best, Mem(X))
         for taps in self._taps(asm, len(rows), len(columns.taps)):
@@ -35,10 +36,10 @@ class Extreme(WordWindow[MaxPool]):
         asm.emit("str", best, Mem(Y))
 
 
-@implements(SumPool, FAMILY)
+@implements(SumPool, ISA)
 @dataclass(frozen=True, eq=False)
 class Sum(WordWindow[SumPool]):
-    method = "average pool, DSP assembly"
+    algorithm = "average pool"
 
     @cached_property
     def _output(self) -> RequantizeEpilogue | None:
@@ -48,7 +49,7 @@ class Sum(WordWindow[SumPool]):
         has_output = self.op.bound < 1 << 31 and (keeps_sums(self.op) or self._output is not None)
         return super().applies() and has_output and self.is_regional(self.op.multipliers.values)
 
-    def _word(self, asm: CortexM4, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
         x, count = self.op.inputs[0].encoding, len(rows) * len(columns.taps)
         sums, halves = R[4 : 4 + 32 // x.bits], R[8:10]
         if x.bits == 16:
@@ -67,7 +68,7 @@ class Sum(WordWindow[SumPool]):
                 asm.extend(line for n, half in enumerate(halves) for line in self._spread(sums[n::2], half))
         self._store(asm, sums, self.in_region(self.op.multipliers.values, rows, columns)[0])
 
-    def _start(self, asm: CortexM4, registers: Sequence[Reg], value: int) -> None:
+    def _start(self, asm: Armv7em, registers: Sequence[Reg], value: int) -> None:
         asm.set(registers[0], value)
         asm.extend(op("mov", register, registers[0]) for register in registers[1:])
 
@@ -83,7 +84,7 @@ class Sum(WordWindow[SumPool]):
         name = "sxtah" if self.op.inputs[0].encoding.signed else "uxtah"
         return [op(name, total, total, halves, Shift("ror", 16 * number)) for number, total in enumerate(sums)]
 
-    def _store(self, asm: CortexM4, sums: Sequence[Reg], multiplier: int) -> None:
+    def _store(self, asm: Armv7em, sums: Sequence[Reg], multiplier: int) -> None:
         output, y = self._output, self.op.output.encoding
         if output:
             asm.set(R[8], multiplier << output.form.widen)

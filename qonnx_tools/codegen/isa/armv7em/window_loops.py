@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Value, op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.pool import PoolKernel, PoolType
 from qonnx_tools.codegen.drivers.rows import ROWS, Run
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
+from qonnx_tools.targets.instructions import Value, op
 
 X, Y, _WORDS, _ROWS = R[:4]
 TABLE = R[12]
@@ -30,11 +30,11 @@ class WordWindow(PoolKernel[PoolType]):
         return self.image.pixel_bytes >= 4 and self.op.inputs[0].encoding.bits <= 16
 
     @abstractmethod
-    def _word(self, asm: CortexM4, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
         """Reduces the window at `X` to the outputs at `Y`, and moves neither."""
 
     def routine(self, taps: range) -> Routine:
-        asm, image, window = CortexM4(), self.image, self.image.window
+        asm, image, window = Armv7em(), self.image, self.image.window
         pixels, step = asm.local(), window.stride[1] * image.pixel_bytes
         table = asm.local(R[2]) if self.tables else None
         with asm.count_down(asm.local(_ROWS), _ROWS):
@@ -49,7 +49,7 @@ class WordWindow(PoolKernel[PoolType]):
             asm.add(X, window.stride[0] * image.row_bytes - at)
         return asm.finish(self.hint, ROWS)
 
-    def _pixel(self, asm: CortexM4, rows: range, columns: Run, step: int) -> None:
+    def _pixel(self, asm: Armv7em, rows: range, columns: Run, step: int) -> None:
         image = self.image
         words, rest = divmod(image.pixel_bytes, 4)
         out_word = 4 * image.out_bytes // image.pixel_bytes
@@ -65,7 +65,7 @@ class WordWindow(PoolKernel[PoolType]):
             asm.add(Y, out_word)
         asm.add(X, step - (image.pixel_bytes - 4 if rest else image.pixel_bytes))
 
-    def _taps(self, asm: CortexM4, rows: int, columns: int) -> Iterator[list[Value]]:
+    def _taps(self, asm: Armv7em, rows: int, columns: int) -> Iterator[list[Value]]:
         """Yields lists of taps, each inside the loops that repeat it. Those use `_ROWS` and the last register."""
         image, window = self.image, self.image.window
         row_step, step = window.dilation[0] * image.row_bytes, window.dilation[1] * image.pixel_bytes

@@ -10,13 +10,13 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, driver_call
 from qonnx_tools.codegen.drivers.border import fill_table, stage
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import Words, fill_codes, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.armv7em.assembler import FAMILY, widening_of
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, widening_of
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.winograd_routines import (
     POSITIONS,
@@ -30,6 +30,7 @@ from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.program import Window
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
 
 _SPREAD = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]])
 _FEWEST_CHANNELS = 8
@@ -78,7 +79,7 @@ _DRIVER = """
 """
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class Winograd(Tuned[Conv]):
     """Transformed weights take 3.6 times the flash. Transforming them at run time takes scratch and cycles instead."""
@@ -94,7 +95,7 @@ class Winograd(Tuned[Conv]):
     driver_stack = 64
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         (channels, *size, depth), x, window = op.weights.shape, op.inputs[0].encoding, op.window
         is_plain = size == [3, 3] and window.stride == window.dilation == (1, 1) and op.groups == 1
         is_narrow = x.bits == 8 and op.weight_bits <= 8 and fill_codes(op) is not None
@@ -104,14 +105,16 @@ class Winograd(Tuned[Conv]):
         if 4 * bound < 1 << 31 and (output := RequantizeEpilogue.of(op.multipliers, bound, op.output.encoding)):
             image = Image.of(op, window)
             layout = Layout(depth, widening_of(x), output.for_any_addend(), image.out_bytes, image.out_row_bytes)
-            kernels = [cls(op, image, layout, output.addend, not n, n or 1) for n in (0, 1, 2, 4)]
+            kernels = [cls(op, core, image, layout, output.addend, not n, n or 1) for n in (0, 1, 2, 4)]
             for kernel in kernels:
                 if kernel.scratch <= _MOST_SCRATCH and TILES * kernel.batches < 2 * max(kernel._tiles, TILES):
                     yield kernel
 
+    algorithm = "Winograd"
+
     @property
-    def method(self) -> str:
-        return f"Winograd, weights {'stored' if self.is_stored else 'transformed at run time'}, DSP assembly"
+    def variant(self) -> str:
+        return "weights stored" if self.is_stored else "weights transformed at run time"
 
     @property
     def _tiles(self) -> int:
@@ -164,15 +167,16 @@ class Winograd(Tuned[Conv]):
         return words([np.hstack([part.reshape(len(filters), -1) for part in parts])])
 
     @property
-    def cycles(self) -> float:
+    def work(self) -> Work:
         named, image, pairs = self._named, self.image, len(self._pairs)
         firsts = (self._starts(axis) - image.window.padding[axis] for axis in (0, 1))
         inner = np.prod([((at >= 0) & (at <= size - 4)).sum() for at, size in zip(firsts, image.source, strict=True)])
-        cycles = self._tiles * (45 + named["transform"].fixed) + (self._tiles - int(inner)) * named["stage"].fixed
-        cycles += -(-self._tiles // TILES) * named["products"].cycles(pairs, 1 if self.is_stored else pairs)
+        work = Work(operations=40) + self._tiles * (Work(operations=45) + named["transform"].work())
+        work += (self._tiles - int(inner)) * named["stage"].work()
+        work += -(-self._tiles // TILES) * named["products"].work(pairs, 1 if self.is_stored else pairs)
         if not self.is_stored:
-            cycles += -(-self._tiles // (TILES * self.batches)) * pairs * (named["expand"].fixed + 20)
-        return cycles + 40
+            work += -(-self._tiles // (TILES * self.batches)) * pairs * (named["expand"].work() + Work(operations=20))
+        return work
 
     def overlap_offset(self, index: int) -> int | None:
         """All tiles of a pass are read before any is written."""

@@ -6,13 +6,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, Shift, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import Cursor, R
-from qonnx_tools.codegen.isa.armv7em.assembler import CortexM4, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.gemm import split_steps
 from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, op
 
 POSITIONS, TILES = 16, 4
 _UNROLLED = 18
@@ -68,7 +69,7 @@ class Layout:
 
 @lru_cache(maxsize=64)
 def transform_input(layout: Layout, row_step: int, alignment: int) -> Routine:
-    asm = CortexM4()
+    asm = Armv7em()
     x, tile = Cursor(asm, R[0]), Cursor(asm, R[1])
     upper, lower, outer = R[2:6], R[6:10], R[10:14]
 
@@ -115,7 +116,7 @@ def transform_input(layout: Layout, row_step: int, alignment: int) -> Routine:
 @lru_cache(maxsize=64)
 def transform_weights(layout: Layout) -> Routine:
     """From a word for each step and tap, which holds bytes of both channels, to what `products` reads."""
-    asm = CortexM4()
+    asm = Armv7em()
     source, result, counter, spare, taps = R[0], Cursor(asm, R[1]), R[2], R[3], R[4:13]
     top, middle, bottom = taps[:3], taps[3:6], taps[6:]
 
@@ -156,7 +157,7 @@ _ROW, _W = R[4:6]
 _SUMS = R[6:]
 
 
-class _Products(CortexM4):
+class _Products(Armv7em):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._layout, self._size = layout, layout.output.clamp.bits // 8

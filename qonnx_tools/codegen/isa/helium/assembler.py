@@ -7,11 +7,14 @@ from itertools import groupby
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, allocate_registers, op
+from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.thumb import LR, Thumb, added
-from qonnx_tools.codegen.isa.helium import pipeline
+from qonnx_tools.codegen.isa.helium.scheduling import list_schedule
+from qonnx_tools.targets import Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
+from qonnx_tools.targets.timing.cortex_m55 import CORTEX_M55, is_predicated
 
-FAMILY = "helium"
+ISA = "helium"
 Q = tuple(Reg(f"q{number}") for number in range(8))
 VECTOR_BYTES = 16
 
@@ -37,6 +40,11 @@ def splat(vector: Operand, code: int, bits: int) -> list[Instruction]:
     return [op(f"vmov.i{bits}", vector, code & 0xFF), *high]
 
 
+def predicated(line: Instruction) -> Instruction:
+    """A load or a store of only the lanes that the last VCTP chose."""
+    return line._replace(name=line.name.replace(".", "t."))
+
+
 def reach_of(name: str) -> int:
     """The largest offset of a load or a store, in either direction."""
     if name[0] == "v":
@@ -45,8 +53,7 @@ def reach_of(name: str) -> int:
 
 
 class Helium(Thumb):
-    def cycles_of(self, code: Sequence[Instruction]) -> float:
-        return pipeline.cycles_of(code)
+    isa = ISA
 
     def enclose(self, used: set[Reg]) -> tuple[list[Instruction], list[Instruction], int]:
         entry, leave, stack = super().enclose(used)
@@ -64,11 +71,11 @@ class Helium(Thumb):
         Offsets may be of any size, and count from where each base is at the start.
         The bases in `moves` end that much further on, and the others anywhere.
         """
-        ordered = pipeline.interleaved(_within_reach(list(map(_indexed, allocate_registers(code, free))), moves))
-        for is_predicated, run in groupby(ordered, pipeline.is_predicated):
+        ordered = list_schedule(_within_reach(list(map(_indexed, allocate_registers(code, free))), moves), CORTEX_M55)
+        for needs_block, run in groupby(ordered, is_predicated):
             lines = list(run)
             for start in range(0, len(lines), 4):
-                self.extend([op("vps" + "t" * len(lines[start : start + 4]))] * is_predicated)
+                self.extend([op("vps" + "t" * len(lines[start : start + 4]))] * needs_block)
                 self.extend(lines[start : start + 4])
 
     @contextmanager
@@ -97,11 +104,11 @@ class Helium(Thumb):
 
     @contextmanager
     def _low_overhead(self, end: str, trips: float, is_counted: bool) -> Iterator[None]:
-        self.charge(1 + self.taken_branch)
+        self.charge(Work(operations=1, jumps=1))
         with self.loop(trips, is_counted) as top:
             yield
             self.emit(end, LR, top)
-            self.charge(-1 - self.taken_branch)
+            self.charge(Work(operations=-1, jumps=-1))
 
     def choose_lanes(self, count: int, lane_bits: int, spare: Reg) -> None:
         """For the predicated instructions that follow."""

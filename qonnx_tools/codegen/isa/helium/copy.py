@@ -6,20 +6,20 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Mem, op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, Helium, Q, load_of, store_of
+from qonnx_tools.codegen.isa.helium.assembler import ISA, Helium, Q, load_of, store_of
 from qonnx_tools.codegen.isa.helium.copy_loops import Run, move
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Rearrange
+from qonnx_tools.targets.instructions import Mem, op
 
 
-@implements(Rearrange, FAMILY)
+@implements(Rearrange, ISA)
 @dataclass(frozen=True, eq=False)
 class Copy(CopyKernel):
-    method = "copy, Helium assembly"
+    algorithm = "copy"
 
     def routine(self, runs: Runs) -> Routine:
         alignment = math.gcd(runs.x_alignment, runs.y_alignment)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg, op, temporary
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.copy import COPY
-from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, splat, store_of
-from qonnx_tools.codegen.isa.helium.pipeline import predicated
+from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, splat, store_of
+from qonnx_tools.targets import Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, op, temporary
 
 _UNROLLED = 12
 """Vectors in one loop body."""
@@ -77,7 +77,7 @@ def filling(code: int, bits: int, size: int) -> Routine:
     asm.extend(splat(Q[0], code, bits))
     with asm.tight_loop(size // VECTOR_BYTES):
         asm.emit("vstrw.32", Q[0], Mem(R[0], VECTOR_BYTES, "after"))
-        asm.charge(1)
+        asm.charge(Work(operations=1))  # Each store waits for the one before it.
     return asm.finish("fill", ["void *to"])
 
 
@@ -139,4 +139,5 @@ class _Mover(Helium):
                     stored,
                 ]
         self.block(code, Q[:4], {source: steps[0], result: steps[1]})
-        self.charge(len(starts) * len(part) * (run.alignment < 4) * 2)  # An unaligned vector takes further beats.
+        if run.alignment < 4:  # An unaligned vector takes further beats.
+            self.charge(Work(unaligned=2 * len(starts) * len(part)))

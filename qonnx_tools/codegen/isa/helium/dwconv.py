@@ -11,14 +11,13 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, op, temporary
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.drivers.rows import Run, runs_along, sees_image
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, VECTOR_BYTES, load_of
+from qonnx_tools.codegen.isa.helium.assembler import ISA, VECTOR_BYTES, load_of
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue, even_then_odd
 from qonnx_tools.codegen.isa.helium.window_loops import (
     CONSTANTS,
@@ -36,6 +35,8 @@ from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.program import Tensor
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op, temporary
 
 _ZERO_POINT, _LIFT, _HALF, _CARRIES = CONSTANTS
 _LOW_SHARE = 0.8
@@ -154,13 +155,13 @@ class _Paired(_Products):
         return [op("vmla.s32", even, odd, _CARRIES)]
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class Depthwise(SweepKernel[Conv]):
     products: _Products
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         source, turns = op.inputs[0].dtype, len(op.weights) // op.groups
         if not op.is_depthwise or source not in (np.int8, np.uint8, np.int16) or op.weight_bits > 16 or turns > 16:
             return
@@ -171,11 +172,13 @@ class Depthwise(SweepKernel[Conv]):
         kind = _Paired if _Paired.holds(op) else _Widening
         products = kind(source, int(fill[0]), output, np.dtype(np.int8 if largest < 128 else np.int16), turns > 1)
         for image, sweep in Sweep.variants(Image.of(op, op.window), products):
-            yield cls(op, image, sweep, products)
+            yield cls(op, core, image, sweep, products)
+
+    algorithm = "depthwise convolution"
 
     @property
-    def method(self) -> str:
-        return f"depthwise, {16 if isinstance(self.products, _Paired) else 32}-bit products, Helium assembly"
+    def variant(self) -> str:
+        return "16-bit products" if isinstance(self.products, _Paired) else "32-bit products"
 
     @cached_property
     def tables(self) -> Sequence[Array]:
@@ -192,7 +195,7 @@ class Depthwise(SweepKernel[Conv]):
         return [words([np.hstack(fields + [np.tile(offsets, (records, 1))] * products.scatters)])]
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class LowDepthwise(Tuned[Conv]):
     """For an image so low that much of the window is padding. Each run of rows is a layer with a window cut to size."""
@@ -200,25 +203,29 @@ class LowDepthwise(Tuned[Conv]):
     parts: tuple[Depthwise, ...]
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
         if not (op.is_depthwise and image.window == op.window and sees_image(image)):
             return
         runs = runs_along(image, 0, image.result[0])
         if sum(run.rows * len(run.taps) for run in runs) <= _LOW_SHARE * image.result[0] * op.window.size[0]:
-            choices = [list(Depthwise.candidates(_cut(op, run))) for run in runs]
+            choices = [list(Depthwise.candidates(_cut(op, run), core)) for run in runs]
             if all(choices):
-                yield cls(op, tuple(min(each, key=lambda kernel: kernel.cycles) for each in choices))
+                yield cls(op, core, tuple(min(each, key=lambda kernel: kernel.cost.cycles) for each in choices))
+
+    algorithm = "depthwise convolution"
 
     @property
-    def method(self) -> str:
-        return self.parts[0].method.replace("depthwise", "depthwise without padding rows")
+    def variant(self) -> str:
+        return f"{self.parts[0].variant}, without padding rows"
 
     @property
-    def driver_bytes(self) -> int:  # type: ignore[override]
-        return Depthwise.driver_bytes * len({part.sweep for part in self.parts})
+    def driver_bytes(self) -> int:
+        return self.parts[0].driver_bytes * len({part.sweep for part in self.parts})
 
-    driver_stack = Depthwise.driver_stack
+    @property
+    def driver_stack(self) -> int:
+        return self.parts[0].driver_stack
 
     @property
     def routines(self) -> Sequence[Routine]:
@@ -233,8 +240,8 @@ class LowDepthwise(Tuned[Conv]):
         return max(part.scratch for part in self.parts)
 
     @property
-    def cycles(self) -> float:
-        return sum(part.cycles for part in self.parts)
+    def work(self) -> Work:
+        return Work.total(part.work for part in self.parts)
 
     def overlap_offset(self, index: int) -> int | None:
         return swept_overlap_offset(self.op, max(part.sweep.tile for part in self.parts))

@@ -7,10 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Operand
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.epilogue import HighWord
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY
+from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorStream
 from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, high_word, scaled
 from qonnx_tools.codegen.isa.helium.formula import Field, Formula
@@ -18,6 +17,8 @@ from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Op
 from qonnx_tools.program.ops import Add, Affine, Maximum, Multiply
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Operand
 
 _RAISED = 14
 """The shift that takes a centred 16-bit value to the top of a word."""
@@ -37,15 +38,15 @@ def _offsets(op: Add | Maximum) -> list[int]:
     return [-x.encoding.zero_point * int(value) for x, value in zip(op.inputs, op.multipliers.values, strict=True)]
 
 
-@implements(Add, FAMILY)
+@implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
 class Sum(VectorStream[Add]):
-    method = "add, Helium assembly"
+    algorithm = "add"
 
     @classmethod
-    def candidates(cls, op: Add) -> Iterator[Self]:
+    def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
         if _fits_a_word(op, op.bound, op.multipliers.shift):
-            yield cls(op)
+            yield cls(op, core)
 
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         (first, second), shift, y = self.op.multipliers.values.tolist(), self.op.multipliers.shift, self.op.output
@@ -56,18 +57,19 @@ class Sum(VectorStream[Add]):
         )
 
 
-@implements(Add, FAMILY)
+@implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
 class LongSum(VectorStream[Add]):
     """Adds the upper words of two 64-bit products, and the carry out of their lower words."""
 
-    method = "add, 64-bit products, Helium assembly"
+    algorithm = "add"
+    variant = "64-bit products"
 
     @classmethod
-    def candidates(cls, op: Add) -> Iterator[Self]:
+    def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
         shift = op.multipliers.shift
         if is_narrow(op) and not _fits_a_word(op, op.bound, shift) and 32 < shift + _RAISED <= 64:
-            yield cls(op)
+            yield cls(op, core)
 
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         op, highs, lows = self.op, [], []
@@ -82,15 +84,15 @@ class LongSum(VectorStream[Add]):
         return formula.finished(total, op.output.encoding, op.multipliers.shift + _RAISED - 32)
 
 
-@implements(Maximum, FAMILY)
+@implements(Maximum, ISA)
 @dataclass(frozen=True, eq=False)
 class Extreme(VectorStream[Maximum]):
-    method = "maximum, Helium assembly"
+    algorithm = "maximum"
 
     @classmethod
-    def candidates(cls, op: Maximum) -> Iterator[Self]:
+    def candidates(cls, op: Maximum, core: Core) -> Iterator[Self]:
         if _fits_a_word(op, op.bound, op.multipliers.shift):
-            yield cls(op)
+            yield cls(op, core)
 
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         op, shift, y = self.op, self.op.multipliers.shift, self.op.output.encoding
@@ -101,17 +103,17 @@ class Extreme(VectorStream[Maximum]):
         return formula.saturated(formula.update("vmin.s32" if op.least else "vmax.s32", first, first, second), y, shift)
 
 
-@implements(Multiply, FAMILY)
+@implements(Multiply, ISA)
 @dataclass(frozen=True, eq=False)
 class Product(VectorStream[Multiply]):
     form: HighWord
 
-    method = "multiply, Helium assembly"
+    algorithm = "multiply"
 
     @classmethod
-    def candidates(cls, op: Multiply) -> Iterator[Self]:
+    def candidates(cls, op: Multiply, core: Core) -> Iterator[Self]:
         if is_narrow(op) and (form := high_word(op.multipliers, op.bound)):
-            yield cls(op, form)
+            yield cls(op, core, form)
 
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         op = self.op
@@ -121,21 +123,22 @@ class Product(VectorStream[Multiply]):
         return formula.finished(product, op.output.encoding)
 
 
-@implements(Multiply, FAMILY)
+@implements(Multiply, ISA)
 @dataclass(frozen=True, eq=False)
 class ShortProduct(VectorStream[Multiply]):
     """Eight at a time, where the centred values fit an int16."""
 
     output: RequantizeEpilogue
 
-    method = "multiply, 8 lanes, Helium assembly"
+    algorithm = "multiply"
+    variant = "8 lanes"
     lane_bits = 16
 
     @classmethod
-    def candidates(cls, op: Multiply) -> Iterator[Self]:
+    def candidates(cls, op: Multiply, core: Core) -> Iterator[Self]:
         fits = all(x.encoding.bits == 8 or (x.dtype == np.int16 and not x.encoding.zero_point) for x in op.inputs)
         if fits and (output := RequantizeEpilogue.of(op.multipliers, np.array([op.bound]), op.output.encoding)):
-            yield cls(op, output)
+            yield cls(op, core, output)
 
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         op, output = self.op, self.output
@@ -146,17 +149,17 @@ class ShortProduct(VectorStream[Multiply]):
         return products[0]
 
 
-@implements(Affine, FAMILY)
+@implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
 class ScaleAndShift(VectorStream[Affine]):
     """Its table is the gains, the offsets, and what the gains below zero have more, if anything."""
 
-    method = "scale and shift, Helium assembly"
+    algorithm = "scale and shift"
 
     @classmethod
-    def candidates(cls, op: Affine) -> Iterator[Self]:
+    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
         if is_narrow(op) and op.bound < 1 << 31:
-            yield cls(op)
+            yield cls(op, core)
 
     @property
     def _has_zero_point(self) -> bool:

@@ -6,14 +6,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.elementwise import ELEMENTWISE, ElementwiseKernel
-from qonnx_tools.codegen.isa.helium.assembler import Helium, load_of, store_of
+from qonnx_tools.codegen.isa.helium.assembler import Helium, load_of, predicated, store_of
 from qonnx_tools.codegen.isa.helium.formula import Field, Formula
-from qonnx_tools.codegen.isa.helium.pipeline import predicated
 from qonnx_tools.codegen.kernel import OpType
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, op
 
 FIRST, SECOND, _Y = _POINTERS = R[:3]
 _COUNT, _SPARE = R[3], R[12]

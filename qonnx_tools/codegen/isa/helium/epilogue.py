@@ -6,10 +6,10 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Operand, Reg, op
 from qonnx_tools.codegen.drivers.epilogue import HighWord
 from qonnx_tools.codegen.isa.helium.assembler import splat, store_of
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+from qonnx_tools.targets.instructions import Instruction, Operand, Reg, op
 
 LANES = 8
 """The channels that are finished together: the even ones in one vector, and the odd ones in another."""

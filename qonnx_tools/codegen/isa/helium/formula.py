@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, Value, op, temporary
 from qonnx_tools.codegen.asm.thumb import added, constant
 from qonnx_tools.codegen.isa.helium.assembler import Q
 from qonnx_tools.codegen.isa.helium.epilogue import clamps
 from qonnx_tools.fixedpoint import Encoding
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Value, op, temporary
 
 
 class Field(NamedTuple):

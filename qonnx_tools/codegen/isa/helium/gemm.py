@@ -9,16 +9,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, op, temporary
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import LR, SP, R
 from qonnx_tools.codegen.drivers.im2col import GEMM, PatchSource
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, reach_of, store_of
+from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, reach_of, store_of
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
 from qonnx_tools.codegen.isa.helium.packing import Filters
-from qonnx_tools.codegen.isa.helium.pipeline import predicated
 from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.targets import Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op, temporary
 
 _UNROLLED, _COMPACT = 18, 4
 """Vectors of a patch in a loop's body. The first gives about 1 KB of code."""
@@ -90,8 +90,8 @@ class Tiles(NamedTuple):
     number: int
 
     @property
-    def cycles(self) -> float:
-        return self.routine.cycles(self.number)
+    def work(self) -> Work:
+        return self.routine.work(self.number)
 
     def statement(self, unit: TranslationUnit, x: str, y: str, table: str) -> str:
         places = (f"{base} + {offset}" if offset else base for base, offset in ((x, self.x_offset), (y, self.y_offset)))
@@ -283,7 +283,7 @@ class _Multiply(Helium):
                 code += [self._store_pair(number, 0)] * (step == len(self._starts) - 1 and not is_deferred)
         moves = dict.fromkeys(dict(self._patches), (len(steps) if moves_patches else -skipped) * vector_bytes)
         moves[_TABLE] = 4 * filters.width * is_first + len(steps) * filters.step_bytes
-        self.charge(self._product.stalls * sum(line.name == self._product.load for line in code))
+        self.charge(Work(unaligned=self._product.stalls * sum(line.name == self._product.load for line in code)))
         self.block(code, Q[len(self._kept) :], moves | {_STORED: 4 * filters.width * (is_last and bool(steps))})
 
     def _patch_load(self, vector: Operand, step: int, pixel: int, moved: int = 0) -> Instruction:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.im2col import PatchSource, roomy_block
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES
@@ -14,6 +14,7 @@ from qonnx_tools.codegen.isa.helium.copy_loops import Run, Stride, move
 from qonnx_tools.codegen.isa.helium.gemm import Product
 from qonnx_tools.codegen.isa.helium.packing import Filters
 from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.targets import Work
 
 _BLOCK_BYTES = 768
 
@@ -56,9 +57,9 @@ class Blocks:
         return [self._gather, *(tiles.routine for size, _ in self._sizes for tiles in self.product.calls(size))]
 
     @property
-    def cycles(self) -> float:
-        return sum(
-            times * (self._gather.cycles(size) + sum(tiles.cycles for tiles in self.product.calls(size)))
+    def work(self) -> Work:
+        return Work.total(
+            times * (self._gather.work(size) + Work.total(tiles.work for tiles in self.product.calls(size)))
             for size, times in self._sizes
         )
 

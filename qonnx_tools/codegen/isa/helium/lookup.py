@@ -7,25 +7,26 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Mem, Operand
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY
+from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise import is_narrow
 from qonnx_tools.codegen.isa.helium.elementwise_loops import FIRST, SECOND, VectorStream
 from qonnx_tools.codegen.isa.helium.formula import Field, Formula
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Interpolate, Lookup
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Mem, Operand
 
 
-@implements(Lookup, FAMILY)
+@implements(Lookup, ISA)
 @dataclass(frozen=True, eq=False)
 class Table(VectorStream[Lookup]):
-    method = "table, Helium assembly"
+    algorithm = "table"
 
     @classmethod
-    def candidates(cls, op: Lookup) -> Iterator[Self]:
+    def candidates(cls, op: Lookup, core: Core) -> Iterator[Self]:
         if is_narrow(op):
-            yield cls(op)
+            yield cls(op, core)
 
     @property
     def lane_bits(self) -> int:
@@ -48,15 +49,15 @@ class Table(VectorStream[Lookup]):
         return formula.new("vldrh.u16", Mem(SECOND), formula.new("vshl.i16", values[0], 1))
 
 
-@implements(Interpolate, FAMILY)
+@implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
 class InterpolatedTable(VectorStream[Interpolate]):
-    method = "interpolated table, Helium assembly"
+    algorithm = "interpolated table"
 
     @classmethod
-    def candidates(cls, op: Interpolate) -> Iterator[Self]:
+    def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
         if is_narrow(op) and 0 < op.spacing < 15:
-            yield cls(op)
+            yield cls(op, core)
 
     @cached_property
     def tables(self) -> Sequence[Array]:

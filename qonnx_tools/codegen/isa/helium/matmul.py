@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import alignment_of
 from qonnx_tools.codegen.drivers.im2col import PatchSource
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, VECTOR_BYTES
+from qonnx_tools.codegen.isa.helium.assembler import ISA, VECTOR_BYTES
 from qonnx_tools.codegen.isa.helium.copy_loops import Run, Stride, filling, move
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
 from qonnx_tools.codegen.isa.helium.gemm import Product
@@ -22,6 +22,7 @@ from qonnx_tools.codegen.isa.helium.packing import Filters
 from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.program.ops import MatMul
+from qonnx_tools.targets import Core, Work
 
 _BIAS_BYTES = 8
 _DRIVER = """
@@ -36,19 +37,19 @@ _DRIVER = """
 """
 
 
-@implements(MatMul, FAMILY)
+@implements(MatMul, ISA)
 @dataclass(frozen=True, eq=False)
 class TensorMatMul(Tuned[MatMul]):
     """Both sides are centred into 16-bit lanes. The biases, and the weights beyond the depth, stay zero."""
 
     blocks: Blocks
 
-    method = "matrix product of tensors, Helium assembly"
+    algorithm = "matmul"
     driver_bytes = 140
     driver_stack = 40
 
     @classmethod
-    def candidates(cls, op: MatMul) -> Iterator[Self]:
+    def candidates(cls, op: MatMul, core: Core) -> Iterator[Self]:
         left, y = op.inputs[0], op.output.encoding
         (_, rows, depth), columns = left.shape, op.output.shape[2]
         fits = all(x.encoding.bits <= 16 and x.encoding.reach < 1 << 15 for x in op.inputs)
@@ -59,7 +60,7 @@ class TensorMatMul(Tuned[MatMul]):
         step = depth * left.dtype.itemsize
         source = PatchSource(left.dtype, depth, 1, 1, 0, 0, step, math.gcd(alignment_of(left), step))
         for product in Product.variants(filters, output, gathered(filters), columns * y.dtype.itemsize):
-            yield cls(op, Blocks(product, source, -left.encoding.zero_point, rows))
+            yield cls(op, core, Blocks(product, source, -left.encoding.zero_point, rows))
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
@@ -71,9 +72,9 @@ class TensorMatMul(Tuned[MatMul]):
         return self._table_bytes + self.blocks.scratch
 
     @property
-    def cycles(self) -> float:
-        packing = sum(routine.cycles(count) for routine, _, _, count in self._packing)
-        return 30 + self.routines[0].cycles() + self.op.output.shape[0] * (packing + self.blocks.cycles)
+    def work(self) -> Work:
+        packing = Work.total(routine.work(count) for routine, _, _, count in self._packing)
+        return Work(operations=30) + self.routines[0].work() + self.op.output.shape[0] * (packing + self.blocks.work)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         tensors = *self.op.inputs, self.op.output

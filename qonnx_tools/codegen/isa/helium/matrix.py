@@ -7,40 +7,44 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, source_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY
+from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.epilogue import LANES
 from qonnx_tools.codegen.isa.helium.gemm import Product, Tiles
 from qonnx_tools.codegen.isa.helium.im2col import block_of, gather, gathered
 from qonnx_tools.codegen.isa.helium.packing import Packed
-from qonnx_tools.codegen.kernel import Call, implements, window_overlap_offset
+from qonnx_tools.codegen.kernel import Call, implements
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class Matrix(PatchKernel):
     packed: Packed
     product: Product
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
         is_swept = op.is_depthwise and len(op.weights) < 4 * op.groups
         if is_swept or not can_gather(op) or not (packed := Packed.in_scratch(op)):
             return
         for product in Product.variants(packed.filters, packed.output, gathered(packed.filters), image.out_bytes):
             blocks = dict.fromkeys(min(pixels, image.pixels) for pixels in (block_of(packed.filters), 3))
-            yield from (cls(op, block, packed, product) for block in blocks)
+            yield from (cls(op, core, block, packed, product) for block in blocks)
+
+    algorithm = "im2col GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product, {self.packed.title}"
+    def variant(self) -> str:
+        return self.packed.title
 
     @property
     def patch_bytes(self) -> int:
@@ -58,7 +62,7 @@ class Matrix(PatchKernel):
         return self.packed.table
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class DirectMatrix(Tuned[Conv]):
     """For windows of adjacent elements, which are patches where they lie."""
@@ -68,18 +72,20 @@ class DirectMatrix(Tuned[Conv]):
     product: Product
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image, source = Image.of(op, op.window), source_of(op)
         if op.groups > 1 or image.is_padded or source.rows * source.columns > 1:
             return
         packed = Packed.of(op, 8 if source.dtype == np.int8 and source.size > LANES else 16)
         if packed and not packed.origin:
             products = Product.variants(packed.filters, packed.output, source, image.out_bytes, is_tight=True)
-            yield from (cls(op, image, packed, product) for product in products)
+            yield from (cls(op, core, image, packed, product) for product in products)
+
+    algorithm = "pointwise GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product without scratch, {self.packed.title}"
+    def variant(self) -> str:
+        return self.packed.title
 
     @property
     def _rows(self) -> int:
@@ -98,8 +104,8 @@ class DirectMatrix(Tuned[Conv]):
         return [self.packed.table]
 
     @property
-    def cycles(self) -> float:
-        return self._rows * sum(tiles.cycles + 4 for tiles in self._calls)
+    def work(self) -> Work:
+        return self._rows * Work.total(tiles.work + Work(operations=4) for tiles in self._calls)
 
     def overlap_offset(self, index: int) -> int | None:
         lead = window_overlap_offset(self.op, self.op.window)

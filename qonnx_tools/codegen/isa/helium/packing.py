@@ -9,12 +9,12 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, op
 from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue, even_then_odd
 from qonnx_tools.fixedpoint import Integers, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 
 _CHUNK = 32
 _THIN = 32
@@ -136,4 +136,4 @@ class Packed:
     @property
     def title(self) -> str:
         weights = f"{self.filters.weight_bits}-bit weights, " * (self.filters.weight_bits != 8)
-        return f"{weights}{self.filters.lanes} lanes, Helium assembly"
+        return f"{weights}{self.filters.lanes} lanes"

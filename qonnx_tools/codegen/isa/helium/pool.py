@@ -7,10 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, op, temporary
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.pool import keeps_sums
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, splat, store_of
+from qonnx_tools.codegen.isa.helium.assembler import ISA, splat, store_of
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
 from qonnx_tools.codegen.isa.helium.window_loops import (
     CONSTANTS,
@@ -25,6 +24,8 @@ from qonnx_tools.codegen.isa.helium.window_loops import (
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program import Window
 from qonnx_tools.program.ops import MaxPool, SumPool
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op, temporary
 
 _ZERO_POINT, _BIAS, _MULTIPLIER = CONSTANTS[:3]
 _WIDEST_FOLD = 12
@@ -111,27 +112,27 @@ def _variants(op: MaxPool | SumPool, reducer: WindowReducer) -> Iterator[tuple[I
     return Sweep.variants(image, reducer)
 
 
-@implements(MaxPool, FAMILY)
+@implements(MaxPool, ISA)
 @dataclass(frozen=True, eq=False)
 class ExtremePool(SweepKernel[MaxPool]):
-    method = "max pool, Helium assembly"
+    algorithm = "max pool"
 
     @classmethod
-    def candidates(cls, op: MaxPool) -> Iterator[Self]:
+    def candidates(cls, op: MaxPool, core: Core) -> Iterator[Self]:
         x = op.inputs[0].encoding
         if x == op.output.encoding and x.bits <= 16:
             yield from (
-                cls(op, *each) for each in _variants(op, _Extreme(x.dtype, (x.low, x.high)[op.least], op.least))
+                cls(op, core, *each) for each in _variants(op, _Extreme(x.dtype, (x.low, x.high)[op.least], op.least))
             )
 
 
-@implements(SumPool, FAMILY)
+@implements(SumPool, ISA)
 @dataclass(frozen=True, eq=False)
 class AveragePool(SweepKernel[SumPool]):
-    method = "sum pool, Helium assembly"
+    algorithm = "average pool"
 
     @classmethod
-    def candidates(cls, op: SumPool) -> Iterator[Self]:
+    def candidates(cls, op: SumPool, core: Core) -> Iterator[Self]:
         x, y, multipliers = op.inputs[0].encoding, op.output.encoding, op.multipliers
         if x.bits > 16 or np.ptp(multipliers.values):
             return
@@ -139,4 +140,4 @@ class AveragePool(SweepKernel[SumPool]):
         if output or (keeps_sums(op) and op.output.shape[2] >= LANES):
             multiplier = int(output.form.words(multipliers).max()) if output else 1
             reducer = _Sum(x.dtype, x.zero_point, math.prod(op.window.size), output, multiplier)
-            yield from (cls(op, *each) for each in _variants(op, reducer))
+            yield from (cls(op, core, *each) for each in _variants(op, reducer))

@@ -7,19 +7,20 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Mem, Operand, op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.epilogue import HighWord
 from qonnx_tools.codegen.drivers.resize import tap_tables
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, Helium, load_of, store_of
+from qonnx_tools.codegen.isa.helium.assembler import ISA, Helium, load_of, store_of
 from qonnx_tools.codegen.isa.helium.epilogue import high_word, scaled
 from qonnx_tools.codegen.isa.helium.formula import Formula
 from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Resize
+from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets.instructions import Mem, Operand, op
 
 _TAPS, _Y, _POINTERS, _WEIGHTS = R[0], R[1], R[2:6], R[6:10]
 _DRIVER = """
@@ -41,23 +42,23 @@ _DRIVER = """
 """
 
 
-@implements(Resize, FAMILY)
+@implements(Resize, ISA)
 @dataclass(frozen=True, eq=False)
 class Blend(Tuned[Resize]):
     form: HighWord
 
-    method = "resample, Helium assembly"
+    algorithm = "resize"
     driver_bytes = 160
     driver_stack = 80
 
     @classmethod
-    def candidates(cls, op: Resize) -> Iterator[Self]:
+    def candidates(cls, op: Resize, core: Core) -> Iterator[Self]:
         axes = op.rows.weights, op.columns.weights
         is_linear = axes[0].shape[1] * axes[1].shape[1] <= len(_POINTERS)
         is_even = not any(np.ptp(weights.sum(axis=1)) for weights in axes)  # Then the zero point is one constant.
         is_narrow = op.inputs[0].encoding.bits == 8 and op.output.encoding.bits <= 16
         if is_linear and is_even and is_narrow and (form := high_word(op.multipliers, op.bound)):
-            yield cls(op, form)
+            yield cls(op, core, form)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
@@ -84,8 +85,10 @@ class Blend(Tuned[Resize]):
         return [asm.finish("blend", ("const void *taps", "void *y"))]
 
     @property
-    def cycles(self) -> float:
-        return 30 + self.op.output.shape[0] * self.op.output.shape[1] * (self.routines[0].cycles() + 30)
+    def work(self) -> Work:
+        return Work(operations=30) + self.op.output.shape[0] * self.op.output.shape[1] * (
+            self.routines[0].work() + Work(operations=30)
+        )
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         (height, width, _), (rows, columns) = self.op.output.shape, self.tables

@@ -7,30 +7,32 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Mem, Operand, Reg, op
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, Helium, load_of, store_of
+from qonnx_tools.codegen.isa.helium.assembler import ISA, Helium, load_of, store_of
 from qonnx_tools.codegen.isa.helium.formula import Formula
-from qonnx_tools.codegen.kernel import Call, elementwise_overlap_offset, implements
+from qonnx_tools.codegen.kernel import Call, implements
+from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Softmax
+from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets.instructions import Mem, Operand, Reg, op
 
 _X, _Y, _TABLE, _ROWS, _TOTAL, _CURSOR, _TOP, _LENGTH = R[:8]
 
 
-@implements(Softmax, FAMILY)
+@implements(Softmax, ISA)
 @dataclass(frozen=True, eq=False)
 class RowSoftmax(Tuned[Softmax]):
-    method = "softmax, Helium assembly"
+    algorithm = "softmax"
 
     @classmethod
-    def candidates(cls, op: Softmax) -> Iterator[Self]:
+    def candidates(cls, op: Softmax, core: Core) -> Iterator[Self]:
         is_narrow = op.exponentials.bits < 16 and op.numerator < 1 << 31 and op.shift < 32
         if is_narrow and op.inputs[0].encoding.bits == op.output.encoding.bits == 8:
-            yield cls(op)
+            yield cls(op, core)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
@@ -57,7 +59,7 @@ class RowSoftmax(Tuned[Softmax]):
                     asm.block(code, formula.free[:4])
             asm.set(_CURSOR, self.op.numerator)
             asm.emit("udiv", _TOTAL, _CURSOR, _TOTAL)
-            asm.charge(8)
+            asm.charge(Work(operations=2))
             with asm.over_lanes(_LENGTH, length, 32):
                 asm.block(formula.code, formula.free[:4])
             for pointer in (_X, _Y):
@@ -74,8 +76,8 @@ class RowSoftmax(Tuned[Softmax]):
         return formula.new(f"vldrh.u{lane_bits}", Mem(_TABLE), offsets)
 
     @property
-    def cycles(self) -> float:
-        return self.routines[0].cycles(self.op.output.shape[0])
+    def work(self) -> Work:
+        return self.routines[0].work(self.op.output.shape[0])
 
     def overlap_offset(self, index: int) -> int | None:
         return elementwise_overlap_offset(self.op, index)

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.border import fill_table
 from qonnx_tools.codegen.drivers.geometry import Image
@@ -17,14 +17,16 @@ from qonnx_tools.codegen.drivers.im2col import PatchSource
 from qonnx_tools.codegen.drivers.packing import fill_codes
 from qonnx_tools.codegen.drivers.planes import plane_width
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.helium.assembler import FAMILY, VECTOR_BYTES
+from qonnx_tools.codegen.isa.helium.assembler import ISA, VECTOR_BYTES
 from qonnx_tools.codegen.isa.helium.copy_loops import Run, Stride, move
 from qonnx_tools.codegen.isa.helium.gemm import Product, Tiles
 from qonnx_tools.codegen.isa.helium.im2col import Blocks, gathered
 from qonnx_tools.codegen.isa.helium.packing import Packed
-from qonnx_tools.codegen.kernel import Call, implements, window_overlap_offset
+from qonnx_tools.codegen.kernel import Call, implements
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
 
 _DRIVER = """
     void NAME(const uint8_t *x, uint8_t *y, const uint8_t *weights, uint8_t *strip, const uint8_t *fill,
@@ -82,7 +84,7 @@ class _Strips(Tuned[Conv]):
 
     @property
     @abstractmethod
-    def row_cycles(self) -> float: ...
+    def row_work(self) -> Work: ...
 
     @abstractmethod
     def row_statements(self, unit: TranslationUnit) -> list[str]:
@@ -107,13 +109,15 @@ class _Strips(Tuned[Conv]):
         return [self.packed.table, fill_table(self.op)]
 
     @property
-    def cycles(self) -> float:
+    def work(self) -> Work:
         image, (put, pad, *_) = self.image, self.routines
         positions = image.window.positions(0, image.result[0])
         blank = int(((positions < 0) | (positions >= image.source[0])).sum())
-        copying = put.cycles(positions.size - blank, image.result[0]) + blank * (pad.cycles(self.columns) + 12)
-        sides = image.window.size[0] * sum(pad.cycles(columns) + 5 for _, columns in self._sides)
-        return 50 + sides + copying + image.result[0] * (self.row_cycles + 30)
+        copying = put.work(positions.size - blank, image.result[0]) + blank * (
+            pad.work(self.columns) + Work(operations=12)
+        )
+        sides = image.window.size[0] * Work.total(pad.work(columns) + Work(operations=5) for _, columns in self._sides)
+        return Work(operations=50) + sides + copying + image.result[0] * (self.row_work + Work(operations=30))
 
     def overlap_offset(self, index: int) -> int | None:
         return window_overlap_offset(self.op, self.op.window, self.image.result[1], whole_blocks=True)
@@ -144,13 +148,13 @@ class _Strips(Tuned[Conv]):
         return [side for side in sides if side[1]]
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class ColumnStrips(_Strips):
     """The strip is stored column by column, so that each window is a patch there, which overlaps its neighbours."""
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image, depth = Image.of(op, op.window), op.weights.shape[3]
         order = np.arange(op.weights[0].size).reshape(*image.window.size, depth).swapaxes(0, 1).ravel()
         if cls.applies(op, image) and image.window.dilation[1] == 1 and (packed := Packed.in_scratch(op, order)):
@@ -158,13 +162,15 @@ class ColumnStrips(_Strips):
             step = image.window.stride[1] * image.window.size[0] * depth * patches.dtype.itemsize
             patches = replace(patches, pixel_step=step, alignment=math.gcd(step, 4))
             yield from (
-                cls(op, image, packed, each)
+                cls(op, core, image, packed, each)
                 for each in Product.variants(packed.filters, packed.output, patches, image.out_bytes)
             )
 
+    algorithm = "strip GEMM"
+
     @property
-    def method(self) -> str:
-        return f"matrix product on strips, {self.packed.title}"
+    def variant(self) -> str:
+        return self.packed.title
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -191,29 +197,31 @@ class ColumnStrips(_Strips):
         return [tiles.routine for tiles in self._calls]
 
     @property
-    def row_cycles(self) -> float:
-        return sum(tiles.cycles for tiles in self._calls)
+    def row_work(self) -> Work:
+        return Work.total(tiles.work for tiles in self._calls)
 
     def row_statements(self, unit: TranslationUnit) -> list[str]:
         return [tiles.statement(unit, "strip", "y", "weights") for tiles in self._calls]
 
 
-@implements(Conv, FAMILY)
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class RowStrips(_Strips):
     """For pixels of less than a vector. Rows are copied whole, and patches are gathered from the strip."""
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
         is_worth = image.is_padded and (image.pixel_bytes < VECTOR_BYTES or image.window.dilation[1] > 1)
         if is_worth and cls.applies(op, image) and (packed := Packed.in_scratch(op)):
             products = Product.variants(packed.filters, packed.output, gathered(packed.filters), image.out_bytes)
-            yield from (cls(op, image, packed, product) for product in products)
+            yield from (cls(op, core, image, packed, product) for product in products)
+
+    algorithm = "strip im2col GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product on padded rows, {self.packed.title}"
+    def variant(self) -> str:
+        return self.packed.title
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -235,8 +243,8 @@ class RowStrips(_Strips):
         return self._blocks.routines
 
     @property
-    def row_cycles(self) -> float:
-        return self._blocks.cycles
+    def row_work(self) -> Work:
+        return self._blocks.work
 
     def row_statements(self, unit: TranslationUnit) -> list[str]:
         return self._blocks.statements(unit, "strip", "y", "weights", f"strip + {self._strip_bytes}")

@@ -13,19 +13,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, Shift, op, temporary
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R, added, constant
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.pool import PoolType
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, reach_of, splat
+from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, reach_of, splat
 from qonnx_tools.codegen.isa.helium.copy_loops import filling
-from qonnx_tools.codegen.isa.helium.pipeline import predicated
-from qonnx_tools.codegen.kernel import Call, window_overlap_offset
+from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.program import Window
+from qonnx_tools.targets import Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op, temporary
 
 _LINES, _Y, RECORD = R[:3]
 _HELD, _OFFSET, _STEP, _CURSOR, _COUNTER = R[3:6], R[5], R[6], R[7], R[12]
@@ -188,9 +189,13 @@ class SweepKernel(Tuned[PoolType]):
         return self._blank_bytes + 4 * self._lines
 
     @property
-    def cycles(self) -> float:
+    def work(self) -> Work:
         sweep, *blank = self.routines
-        return 40 + 8 * self._lines + self.turns * sweep.cycles(self.image.result[0]) + sum(r.cycles() for r in blank)
+        return (
+            Work(operations=40 + 8 * self._lines)
+            + self.turns * sweep.work(self.image.result[0])
+            + Work.total(r.work() for r in blank)
+        )
 
     def overlap_offset(self, index: int) -> int | None:
         return swept_overlap_offset(self.op, self.sweep.tile)

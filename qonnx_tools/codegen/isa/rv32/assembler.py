@@ -1,12 +1,11 @@
-"""The instructions of RV32IM, timed as on an in-order core with a one-cycle multiplier and no wait states."""
+"""The instructions of RV32IM, as the operations that the scalar microkernels are written in."""
 
 from collections.abc import Sequence
 from typing import Literal
 
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Operand, Reg, op
-from qonnx_tools.codegen.isa.scalar.assembler import WORD, Condition, Place, Scalar, Source, Type
-from qonnx_tools.codegen.isa.scalar.kernels import offer_kernels
+from qonnx_tools.codegen.isa.scalar.assembler import WORD, Condition, Place, Scalar, Source, Type, scalar_assembler
 from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 
 _SP, _ZERO = Reg("sp"), Reg("zero")
 _SAVED = (*(Reg(f"s{number}") for number in range(12)), Reg("ra"))
@@ -17,7 +16,9 @@ _BRANCHES = {"==": "beq", "!=": "bne", "<=": "ble", ">=": "bge", "<= unsigned": 
 _SUFFIXES = {1: "b", 2: "h", 4: "w"}
 
 
-class RiscV(Scalar):
+@scalar_assembler
+class Rv32(Scalar):
+    isa = "rv32"
     working = (*_VOLATILE[:6], *_SAVED[:2], *_VOLATILE[6:], *_SAVED[2:])
     has_few_registers = False
     branch_reach = 2040  # Without the C extension, the code may be twice as long.
@@ -40,9 +41,6 @@ class RiscV(Scalar):
         if name in ("add", "addi", "slli") or (is_common and name in ("sub", "and", "xor", "andi", "srli", "srai")):
             return 2 if operands[0] == operands[1] and is_small else 4
         return 2 if name in ("mv", "li", "ret") and is_small else 4
-
-    def cycles_of(self, code: Sequence[Instruction]) -> float:
-        return sum(1 + line.name.startswith(("lb", "lh", "lw")) for line in code)
 
     def enclose(self, used: set[Reg]) -> tuple[list[Instruction], list[Instruction], int]:
         """Constants on the stack go by way of a4, which holds neither an argument nor a constant by then."""
@@ -115,6 +113,3 @@ class RiscV(Scalar):
 
     def jump_back(self, label: str, distance: int) -> None:
         self.emit("j", label)
-
-
-offer_kernels(RiscV, "rv32")

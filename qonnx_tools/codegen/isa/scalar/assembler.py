@@ -3,12 +3,15 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from qonnx_tools.codegen.asm.assembler import Assembler
-from qonnx_tools.codegen.asm.instructions import Instruction, Mem, Reg
+from qonnx_tools.codegen.kernel import declare_isa
+from qonnx_tools.errors import QonnxError
+from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg
 
 Place: TypeAlias = Reg | Mem
 """Any register, or a word of the stack."""
@@ -16,6 +19,7 @@ Source: TypeAlias = Place | int
 Condition = Literal["==", "!=", "<=", ">=", "<= unsigned"]
 Type: TypeAlias = np.dtype[Any]
 
+ISA = "scalar"
 WORD = np.dtype(np.uint32)
 _STACK = Reg("sp")
 
@@ -161,7 +165,7 @@ class Scalar(Assembler):
         setup = type(self)()
         for value, place in self._constants.items():
             setup.move(place, value, spare)
-        return setup._runs[0].code
+        return setup._blocks[0].code
 
     def move(self, place: Place, source: Source, spare: Reg | None = None) -> None:
         if isinstance(place, Mem):
@@ -204,7 +208,7 @@ class Scalar(Assembler):
     @contextmanager
     def sometimes(self, share: float, label: str) -> Iterator[None]:
         """Code that the branch before it skips, by going to `label`, unless in this share of cases."""
-        self.charge(self.taken_branch * (1 - share))
+        self.charge(Work(jumps=1 - share))
         with self.weighted(share):
             yield
         self.place(label)
@@ -247,7 +251,7 @@ class Scalar(Assembler):
     @property
     def _position(self) -> int:
         """The bytes so far, as if every loop needed padding to be aligned."""
-        return sum(2 * (len(run.heading) > 1) + sum(map(self.size_of, run.code)) for run in self._runs)
+        return sum(2 * (len(run.directives) > 1) + sum(map(self.size_of, run.code)) for run in self._blocks)
 
 
 class Cursor:
@@ -281,3 +285,23 @@ class Cursor:
         if offset - self.offset not in self._asm.reach(dtype):
             self.move_to(offset, spare)
         return Mem(self.register, offset - self.offset)
+
+
+ScalarType = TypeVar("ScalarType", bound=type[Scalar])
+_assemblers: dict[str, type[Scalar]] = {}
+
+
+def scalar_assembler(assembler: ScalarType) -> ScalarType:
+    """Class decorator. A core that lists the assembler's instruction set and then "scalar" gets all these kernels."""
+    declare_isa(assembler.isa)
+    _assemblers[assembler.isa] = assembler
+    return assembler
+
+
+def assembler_for(core: Core) -> type[Scalar]:
+    for isa in core.isas:
+        if isa in _assemblers:
+            return _assemblers[isa]
+    raise QonnxError(
+        f'the core "{core.name}" lists "{ISA}" but no assembler for it. Add one of: {", ".join(_assemblers)}.'
+    )

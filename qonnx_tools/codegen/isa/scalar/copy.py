@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import ClassVar
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, Scalar, assembler_for
+from qonnx_tools.codegen.kernel import implements
+from qonnx_tools.program.ops import Rearrange
 
 UNROLLED_LOADS = 32
 """Loads."""
@@ -17,8 +18,8 @@ UNROLLED_LOADS = 32
 class Copier:
     """Takes a source, a destination and a count."""
 
-    def __init__(self, core: type[Scalar]) -> None:
-        self.asm = asm = core()
+    def __init__(self, assembler: type[Scalar]) -> None:
+        self.asm = asm = assembler()
         x, y, self.count, self.spare = asm.arguments
         self._data = [self.spare, *asm.take(3)]
         self.x, self.y = Cursor(asm, x, self.spare), Cursor(asm, y, self._data[-1])
@@ -54,18 +55,18 @@ class Copier:
                 done += size
 
 
+@implements(Rearrange, ISA)
 @dataclass(frozen=True, eq=False)
 class Copy(CopyKernel):
-    core: ClassVar[type[Scalar]]
-    method = "copy, assembly"
+    algorithm = "copy"
 
     def routine(self, runs: Runs) -> Routine:
-        return _copy(self.core, runs)
+        return _copy(assembler_for(self.core), runs)
 
 
 @lru_cache(maxsize=256)
-def _copy(core: type[Scalar], runs: Runs) -> Routine:
-    copier = Copier(core)
+def _copy(assembler: type[Scalar], runs: Runs) -> Routine:
+    copier = Copier(assembler)
     with copier.asm.count_down(copier.count, copier.spare):
         copier.copy(0, 0, runs.length, min(runs.x_alignment, runs.y_alignment))
         copier.advance(runs.x_step, runs.y_step)

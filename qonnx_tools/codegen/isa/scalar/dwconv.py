@@ -4,19 +4,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Reg
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import result_bounds
 from qonnx_tools.codegen.drivers.rows import ROWS, RowKernel, Run, sees_image
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar, Type
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, Place, Scalar, Type, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import Form, RequantizeEpilogue, scaling_for
+from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets.instructions import Reg
 
 _MOST_OUTPUTS, _FEW_OUTPUTS = 12, 3
 _MOST_PRODUCTS = 200
@@ -32,7 +34,7 @@ Tile = tuple[tuple[int | None, ...], ...]
 class _Shape:
     """All that the code depends on. Steps are in bytes."""
 
-    core: type[Scalar]
+    assembler: type[Scalar]
     tiles: tuple[tuple[Tile, int], ...]
     """Each with the number of times that it repeats along a row."""
     rows: int
@@ -61,35 +63,39 @@ def suits_depthwise(op: Conv, image: Image) -> bool:
     return op.is_depthwise and sees_image(image) and not (image.is_padded and op.fill.any())
 
 
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class Depthwise(RowKernel[Conv]):
     """One routine serves all rows. Its last argument has the window's first row above, and its number of rows below."""
 
-    core: ClassVar[type[Scalar]]
-    method = "depthwise convolution, assembly"
+    algorithm = "depthwise convolution"
     outputs: int
     """The most that are computed together."""
     weight_type: Type
     scaling: RequantizeEpilogue
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
         if not suits_depthwise(op, image) or op.inputs[0].encoding.bits > 16:
             return
-        scaling = scaling_for(cls.core, op.multipliers, int(result_bounds(op).max()), op.output.encoding)
+        scaling = scaling_for(assembler_for(core), op.multipliers, int(result_bounds(op).max()), op.output.encoding)
         if not scaling:
             return
         narrow = np.min_scalar_type(-(1 << op.weight_bits - 1))
         rows, columns = image.window.size
         room = (
-            len(cls.core.upper) - (rows > 1 and columns > _SHORT_ROW) if cls.core.has_few_registers else _MOST_OUTPUTS
+            len(assembler_for(core).upper) - (rows > 1 and columns > _SHORT_ROW)
+            if assembler_for(core).has_few_registers
+            else _MOST_OUTPUTS
         )
         most = min(room, max(_MOST_PRODUCTS // columns, 1))
         variants = [(most, narrow), (min(most, _FEW_OUTPUTS), narrow), (min(most, 2 * _FEW_OUTPUTS), narrow)]
-        variants += [(most, np.dtype(np.int32))] * cls.core.has_few_registers  # Where words are quicker to load.
+        variants += [(most, np.dtype(np.int32))] * assembler_for(
+            core
+        ).has_few_registers  # Where words are quicker to load.
         sizes = ((_evened(image.result[1], outputs), dtype) for outputs, dtype in variants)
-        yield from (cls(op, image, 1, outputs, dtype, scaling) for outputs, dtype in dict.fromkeys(sizes))
+        yield from (cls(op, core, image, 1, outputs, dtype, scaling) for outputs, dtype in dict.fromkeys(sizes))
 
     @cached_property
     def _shape(self) -> _Shape:
@@ -103,7 +109,7 @@ class Depthwise(RowKernel[Conv]):
             for first in range(0, image.result[1], self.outputs)
         )
         return _Shape(
-            self.core, tuple((tile, len(list(same))) for tile, same in groupby(tiles)),
+            assembler_for(self.core), tuple((tile, len(list(same))) for tile, same in groupby(tiles)),
             window.size[0], window.dilation[0] * image.row_bytes * (window.size[0] > 1),
             window.stride[1], window.padding[1], op.groups, len(op.weights) // op.groups,
             x.dtype, x.zero_point, self.weight_type, self.scaling.form, op.output.dtype,
@@ -116,8 +122,11 @@ class Depthwise(RowKernel[Conv]):
         return run.taps.start << 16 | len(run.taps)
 
     @property
-    def cycles(self) -> float:
-        return sum(self.routines[0].cycles(len(run.taps) * run.calls, run.calls) + 6 * run.calls for run in self.runs)
+    def work(self) -> Work:
+        return Work.total(
+            self.routines[0].work(len(run.taps) * run.calls, run.calls) + Work(operations=6) * run.calls
+            for run in self.runs
+        )
 
     @cached_property
     def tables(self) -> Sequence[Array]:
@@ -142,7 +151,7 @@ class _Writer:
     """The estimate counts the window's rows."""
 
     def __init__(self, shape: _Shape) -> None:
-        self._shape, self.asm = shape, (asm := shape.core())
+        self._shape, self.asm = shape, (asm := shape.assembler())
         self._x, y, self._table, taps = asm.arguments
         self._data = [y, taps, *asm.take(4 if asm.has_few_registers else 7)]
         self._sums = asm.accumulators(len(shape.tiles[0][0]))

@@ -7,14 +7,16 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Reg
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.packing import words
-from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Source
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, Source, assembler_for
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import Element, Elementwise, Operands
 from qonnx_tools.codegen.isa.scalar.epilogue import Clamp, RequantizeEpilogue, scaling_for
+from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program.ops import Add, Affine, Multiply
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Reg
 
 
 class Limb(NamedTuple):
@@ -65,18 +67,19 @@ def _weighted_sum(asm: Scalar, limbs: list[Limb], values: Sequence[Reg], free: S
     return total
 
 
+@implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
 class WeightedSum(Elementwise[Add]):
-    method = "add, assembly"
+    algorithm = "add"
     limbs: list[Limb]
 
     @classmethod
-    def candidates(cls, op: Add) -> Iterator[Self]:
+    def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
         encodings, factors = [x.encoding for x in op.inputs], op.multipliers.values.ravel()
         offset = -sum(x.zero_point * int(factor) for x, factor in zip(encodings, factors, strict=True))
         reaches = [max(-x.low, x.high) for x in encodings]
         if limbs := limbs_of(list(factors), reaches, np.asarray(offset), op.multipliers.shift, op.output.encoding):
-            yield cls(op, limbs)
+            yield cls(op, core, limbs)
 
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
         values, constants = free[:2], [[*map(int, limb.factors), int(limb.offset)] for limb in self.limbs]
@@ -94,19 +97,20 @@ class WeightedSum(Elementwise[Add]):
         return one
 
 
+@implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
 class ScaleAndShift(Elementwise[Affine]):
     """Its table has a record for each gain: the factors of all limbs, those for negative values, and the offsets."""
 
-    method = "scale and shift, assembly"
+    algorithm = "scale and shift"
     limbs: list[Limb]
 
     @classmethod
-    def candidates(cls, op: Affine) -> Iterator[Self]:
+    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
         gains = np.stack(np.broadcast_arrays(op.gains, op.negative_gains), axis=-1)
         gains = gains[..., : 1 + op.is_prelu]
         if limbs := limbs_of([gains], [op.inputs[0].encoding.reach], op.offsets, op.shift, op.output.encoding):
-            yield cls(op, limbs)
+            yield cls(op, core, limbs)
 
     @cached_property
     def _records(self) -> Array:
@@ -147,15 +151,16 @@ class ScaleAndShift(Elementwise[Affine]):
         return one
 
 
+@implements(Multiply, ISA)
 @dataclass(frozen=True, eq=False)
 class Product(Elementwise[Multiply]):
-    method = "multiply, assembly"
+    algorithm = "multiply"
     scaling: RequantizeEpilogue
 
     @classmethod
-    def candidates(cls, op: Multiply) -> Iterator[Self]:
-        if scaling := scaling_for(cls.core, op.multipliers, op.bound, op.output.encoding):
-            yield cls(op, scaling)
+    def candidates(cls, op: Multiply, core: Core) -> Iterator[Self]:
+        if scaling := scaling_for(assembler_for(core), op.multipliers, op.bound, op.output.encoding):
+            yield cls(op, core, scaling)
 
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
         (value, *spares), constants = free[: -self.scaling.form.words], free[-self.scaling.form.words :]

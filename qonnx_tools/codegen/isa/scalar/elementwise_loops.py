@@ -4,13 +4,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Reg
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.elementwise import ELEMENTWISE, ElementwiseKernel
-from qonnx_tools.codegen.isa.scalar.assembler import WORD, Cursor, Scalar, Type
+from qonnx_tools.codegen.isa.scalar.assembler import WORD, Cursor, Scalar, Type, assembler_for
 from qonnx_tools.codegen.kernel import OpType
+from qonnx_tools.targets.instructions import Reg
 
 _UNROLLED = 4
 
@@ -34,8 +33,6 @@ Element = Callable[[Operands], Reg]
 class Elementwise(ElementwiseKernel[OpType]):
     """The count is of runs, or if there is only one, of its elements. Bands of one op therefore share their code."""
 
-    core: ClassVar[type[Scalar]]
-
     @abstractmethod
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
         """May emit code that runs once. Of the five free registers, the first keeps nothing between elements."""
@@ -46,7 +43,7 @@ class Elementwise(ElementwiseKernel[OpType]):
 
     @cached_property
     def routine(self) -> Routine:
-        asm, (run, *outer) = self.core(), self.levels
+        asm, (run, *outer) = assembler_for(self.core)(), self.levels
         *pointers, spare = asm.arguments
         free, cursors = [spare, *asm.take(4)], [Cursor(asm, pointer) for pointer in pointers]
         count, chunks = asm.keep(spare), asm.keep() if outer else None

@@ -6,10 +6,10 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Reg
 from qonnx_tools.codegen.drivers.epilogue import HighWord, unsaturated_range
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Type
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+from qonnx_tools.targets.instructions import Reg
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,11 @@ class RequantizeEpilogue(NamedTuple):
 
 
 def scaling_for(
-    core: type[Scalar], multipliers: Multipliers, bound: int, output: Encoding
+    assembler: type[Scalar], multipliers: Multipliers, bound: int, output: Encoding
 ) -> RequantizeEpilogue | None:
     """For positive multipliers and accumulators within ±bound."""
     low, high = _by_low_product(multipliers, bound, output), by_high_product(multipliers, bound, output)
-    return (low or high) if core.high_product_spares else (high or low)
+    return (low or high) if assembler.high_product_spares else (high or low)
 
 
 def _by_low_product(multipliers: Multipliers, bound: int, output: Encoding) -> RequantizeEpilogue | None:

@@ -7,21 +7,21 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Reg
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.im2col import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
 from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar, Type, wrapped
 from qonnx_tools.codegen.isa.scalar.epilogue import Form
 from qonnx_tools.codegen.isa.scalar.packing import SwarPacking
 from qonnx_tools.fixedpoint import Integers, round_up
+from qonnx_tools.targets.instructions import Reg
 
 
 @dataclass(frozen=True)
 class Product:
     """A patch is its codes end to end. Output channels are computed in groups, whose sums stay in registers."""
 
-    core: type[Scalar]
+    assembler: type[Scalar]
     lanes: SwarPacking
     offset: int
     """A weight less this is its digit."""
@@ -66,7 +66,7 @@ class Product:
 
     def initial(self, starts: Integers) -> Integers:
         """What the table has for the channels of each word, whose sums start from these values."""
-        return np.asarray(starts.astype(np.uint32) @ self.lanes.gains(self.core).T)
+        return np.asarray(starts.astype(np.uint32) @ self.lanes.gains(self.assembler).T)
 
     def routine(self, pixels: int, density: float) -> Routine:
         """Takes GEMM, for tiles of so many pixels. Its estimate is for this share of taps that are not skipped."""
@@ -78,21 +78,21 @@ def _multiply(product: Product, pixels: int, density: float) -> Routine:
     return ProductWriter(product, pixels, density).asm.finish("multiply", GEMM)
 
 
-def widest(core: type[Scalar], lanes: SwarPacking, pixels: int, presums: bool) -> int:
+def widest(assembler: type[Scalar], lanes: SwarPacking, pixels: int, presums: bool) -> int:
     """The most words of a group that the core has registers for."""
     # Two pointers, the temporaries, each pixel's activation and perhaps their sum, and any mask for `odd_bytes`.
-    others = 2 + _temporaries(core) + pixels * (2 - presums) + len(core.odd_byte_masks)
-    return (len(core.working) + len(core.upper) - others) // (len(lanes.gains(core)) * pixels)
+    others = 2 + _temporaries(assembler) + pixels * (2 - presums) + len(assembler.odd_byte_masks)
+    return (len(assembler.working) + len(assembler.upper) - others) // (len(lanes.gains(assembler)) * pixels)
 
 
-def _temporaries(core: type[Scalar]) -> int:
-    return 2 if core.has_few_registers else 3
+def _temporaries(assembler: type[Scalar]) -> int:
+    return 2 if assembler.has_few_registers else 3
 
 
 class ProductWriter:
     def __init__(self, product: Product, pixels: int, density: float) -> None:
-        self.asm = asm = product.core()
-        self.product, self._density, self._gains = product, density, product.lanes.gains(product.core)
+        self.asm = asm = product.assembler()
+        self.product, self._density, self._gains = product, density, product.lanes.gains(product.assembler)
         self.x, y, self.table, tiles = asm.arguments
         self._allocate(pixels)
         self._groups, self.y, self.first = asm.keep(), asm.keep(y), asm.keep(self.x)
@@ -112,7 +112,7 @@ class ProductWriter:
 
     def _allocate(self, pixels: int) -> None:
         asm, product, forms = self.asm, self.product, len(self._gains)
-        self._temporaries = [*asm.arguments[1::2], *asm.take(_temporaries(product.core) - 2)]
+        self._temporaries = [*asm.arguments[1::2], *asm.take(_temporaries(product.assembler) - 2)]
         self._activations, running = asm.take(pixels), asm.take(pixels * (not product.presums))
         sums = asm.accumulators(pixels * product.width * forms)
         by_word = [sums[at : at + forms] for at in range(0, len(sums), forms)]

@@ -10,13 +10,13 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Reg
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.im2col import GEMM
 from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar
 from qonnx_tools.codegen.isa.scalar.epilogue import HighProduct, RequantizeEpilogue, by_high_product
 from qonnx_tools.codegen.isa.scalar.gemm import Product, ProductWriter
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+from qonnx_tools.targets.instructions import Reg
 
 ROUGH_SHIFT = 12
 _MOST_TERMS, _LARGEST = 1 << 30 - ROUGH_SHIFT, 1 << 30 + ROUGH_SHIFT

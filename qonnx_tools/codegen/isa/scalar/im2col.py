@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.im2col import IM2COL, PatchSource
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar
 from qonnx_tools.codegen.isa.scalar.copy import UNROLLED_LOADS, Copier
@@ -13,9 +13,9 @@ from qonnx_tools.fixedpoint import round_up
 
 
 @lru_cache(maxsize=256)
-def gather(core: type[Scalar], source: PatchSource) -> Routine:
+def gather(assembler: type[Scalar], source: PatchSource) -> Routine:
     """Takes IM2COL, and lays each window's pieces end to end."""
-    copier, length = Copier(core), source.length * source.dtype.itemsize
+    copier, length = Copier(assembler), source.length * source.dtype.itemsize
     asm, pieces = copier.asm, source.rows * source.columns
     unit, patch_bytes = math.gcd(source.alignment, length * (pieces > 1)), round_up(pieces * length, 4)
     with asm.count_down(copier.count, copier.spare):

@@ -7,26 +7,30 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Mem, Reg
-from qonnx_tools.codegen.isa.scalar.assembler import Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import Element, Elementwise, Operands
 from qonnx_tools.codegen.isa.scalar.epilogue import Clamp
+from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Affine, Interpolate, Lookup
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Mem, Reg
 
 _BYTE, _HALFWORD = np.dtype(np.uint8), np.dtype(np.uint16)
 
 
+@implements(Affine, ISA)
+@implements(Lookup, ISA)
 @dataclass(frozen=True, eq=False)
 class Table(Elementwise[Lookup | Affine]):
     """Codes are moved as unsigned numbers, which Armv6-M loads faster, so negative ones come last in the table."""
 
-    method = "table, assembly"
+    algorithm = "table"
 
     @classmethod
-    def candidates(cls, op: Lookup | Affine) -> Iterator[Self]:
+    def candidates(cls, op: Lookup | Affine, core: Core) -> Iterator[Self]:
         if (isinstance(op, Lookup) or op.is_uniform) and op.inputs[0].encoding.bits == 8:
-            yield cls(op)
+            yield cls(op, core)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
@@ -46,14 +50,15 @@ class Table(Elementwise[Lookup | Affine]):
         return one
 
 
+@implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
 class InterpolatedTable(Elementwise[Interpolate]):
-    method = "interpolated table, assembly"
+    algorithm = "interpolated table"
 
     @classmethod
-    def candidates(cls, op: Interpolate) -> Iterator[Self]:
+    def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
         if max(op.inputs[0].encoding.bits, op.output.encoding.bits) <= 16 and op.spacing < 15:
-            yield cls(op)
+            yield cls(op, core)
 
     @cached_property
     def tables(self) -> Sequence[Array]:

@@ -3,32 +3,34 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.matmul import MATMUL, MatMulKernel
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import HighProduct, RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.isa.scalar.gemm_long import ROUGH_SHIFT, emit_long, long_scaling
+from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import MatMul
+from qonnx_tools.targets import Core
 
 _SUMS = 4
 
 
+@implements(MatMul, ISA)
 @dataclass(frozen=True, eq=False)
 class TensorMatMul(MatMulKernel):
-    core: ClassVar[type[Scalar]]
-    method = "matrix product of tensors, assembly"
+    algorithm = "matmul"
     scaling: RequantizeEpilogue
     is_long: bool
 
     @classmethod
-    def candidates(cls, op: MatMul) -> Iterator[Self]:
+    def candidates(cls, op: MatMul, core: Core) -> Iterator[Self]:
         depth, y = op.inputs[0].shape[2], op.output.encoding
-        if scaling := scaling_for(cls.core, op.multipliers, op.bound, y):
-            yield cls(op, scaling, False)
+        if scaling := scaling_for(assembler_for(core), op.multipliers, op.bound, y):
+            yield cls(op, core, scaling, False)
         elif op.bound // depth < 1 << 31 and (scaling := long_scaling(op.multipliers, op.bound, depth, y)):
-            yield cls(op, scaling, True)
+            yield cls(op, core, scaling, True)
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
@@ -39,7 +41,7 @@ class _Writer:
     """A few values of the row are held while the same few of each column go by."""
 
     def __init__(self, kernel: TensorMatMul) -> None:
-        self._kernel, self.asm = kernel, (asm := kernel.core())
+        self._kernel, self.asm = kernel, (asm := assembler_for(kernel.core)())
         self._left, self._right, y, spare = asm.arguments
         self._data = [y, spare, *asm.take(4)]
         sums = asm.accumulators(_SUMS)

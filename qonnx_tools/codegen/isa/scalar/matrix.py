@@ -4,26 +4,28 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, roomy_block
 from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, result_bounds
 from qonnx_tools.codegen.drivers.pointwise import DirectKernel
 from qonnx_tools.codegen.drivers.sparsity import expected_density
-from qonnx_tools.codegen.isa.scalar.assembler import Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, assembler_for
 from qonnx_tools.codegen.isa.scalar.dwconv import suits_depthwise
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.isa.scalar.gemm import Product, widest
 from qonnx_tools.codegen.isa.scalar.gemm_long import LongProduct, long_scaling
 from qonnx_tools.codegen.isa.scalar.im2col import gather
 from qonnx_tools.codegen.isa.scalar.packing import Folded, Shifted, SwarPacking
+from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
 
 _UNROLLED_FORMS, _COMPACT_FORMS = 96, 12
 """The most accumulations in the body of a loop: 96 are up to 1 KB of code, which is what a flash cache holds."""
@@ -43,7 +45,7 @@ class Plan:
     @property
     def method(self) -> str:
         product = self.product
-        parts = [f"{product.lanes.bits}-bit weights", *["zeros skipped"] * (product.skipped is not None), "assembly"]
+        parts = [f"{product.lanes.bits}-bit weights", *["zeros skipped"] * (product.skipped is not None)]
         return ", ".join(parts)
 
     @property
@@ -65,28 +67,30 @@ class _Style(NamedTuple):
     presums: bool = False
 
 
-def plans(core: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> Iterator[Plan]:
+def plans(assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> Iterator[Plan]:
     """For patches so many bytes apart, which perhaps start on word boundaries."""
     x, y, image, bounds = op.inputs[0].encoding, op.output.encoding, Image.of(op, op.window), result_bounds(op)
     low, high = min(int(op.weights.min()), 0), max(int(op.weights.max()), 0)
     taps, channels, bound = op.weights[0].size, len(op.weights) // op.groups, int(bounds.max())
     is_long = bound >= 1 << 31 and high - low < 1 << 8
-    scaling = long_scaling(op.multipliers, bound, taps, y) if is_long else scaling_for(core, op.multipliers, bound, y)
+    scaling = (
+        long_scaling(op.multipliers, bound, taps, y) if is_long else scaling_for(assembler, op.multipliers, bound, y)
+    )
     if not scaling or x.bits > 16:
         return
     styles = dict.fromkeys([_Style(), _Style(density=expected_density(op))])
-    if not is_long and not core.has_few_registers and scaling.form.words == 1:
-        styles |= dict.fromkeys(_tile_styles(core, op, patch_bytes))
-    has_words = core.has_few_registers and is_aligned and x.dtype == np.uint8 and not x.zero_point
+    if not is_long and not assembler.has_few_registers and scaling.form.words == 1:
+        styles |= dict.fromkeys(_tile_styles(assembler, op, patch_bytes))
+    has_words = assembler.has_few_registers and is_aligned and x.dtype == np.uint8 and not x.zero_point
     for lanes, style in itertools.product(_lanes(high - low, int((bounds + np.abs(scaling.origins)).max())), styles):
         usual, skips = -(1 << lanes.bits - 1), style.density is not None
         for width, body in _shapes(
-            -(-channels // lanes.channels), widest(core, lanes, style.pixels, style.presums), style
+            -(-channels // lanes.channels), widest(assembler, lanes, style.pixels, style.presums), style
         ):
-            sums = width * len(lanes.gains(core)) * style.pixels
+            sums = width * len(lanes.gains(assembler)) * style.pixels
             unrolled = min(max(body // sums, 1), _MOST_TAPS)
             product = Product(
-                core=core,
+                assembler=assembler,
                 lanes=lanes,
                 offset=usual if usual <= low and high < -usual else low,
                 taps=taps,
@@ -96,7 +100,7 @@ def plans(core: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> I
                 x_type=x.dtype,
                 patch_bytes=patch_bytes,
                 skipped=x.zero_point if skips else None,
-                tests_words=skips and has_words and unrolled >= 4 and sums <= len(core.upper),
+                tests_words=skips and has_words and unrolled >= 4 and sums <= len(assembler.upper),
                 presums=style.presums,
                 form=scaling.form,
                 is_uniform=scaling.is_uniform and not is_long,
@@ -107,12 +111,12 @@ def plans(core: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> I
             yield Plan(op, product, style.pixels, scaling, style.density or 1)
 
 
-def _tile_styles(core: type[Scalar], op: Conv, patch_bytes: int) -> Iterator[_Style]:
+def _tile_styles(assembler: type[Scalar], op: Conv, patch_bytes: int) -> Iterator[_Style]:
     """Pixels share the forms of the weights, if one pointer reaches all their patches and one all their outputs."""
     image = Image.of(op, op.window)
     for style in (_Style(2), _Style(3, presums=True)):
         farthest = (style.pixels - 1) * max(patch_bytes, image.out_bytes) + 8 * _MOST_TAPS
-        if style.pixels <= image.pixels and farthest in core().reach(op.inputs[0].dtype):
+        if style.pixels <= image.pixels and farthest in assembler().reach(op.inputs[0].dtype):
             yield style
 
 
@@ -135,7 +139,6 @@ def _shapes(needed: int, most: int, style: _Style) -> list[tuple[int, int]]:
 
 
 class _Planned(Tuned[Conv]):
-    core: ClassVar[type[Scalar]]
     plan: Plan
 
     @property
@@ -147,12 +150,13 @@ class _Planned(Tuned[Conv]):
         return self.plan.weights
 
     @property
-    def worst_cycles(self) -> float | None:
+    def worst_work(self) -> Work | None:
         if self.plan.product.skipped is None:
             return None
-        return replace(self, plan=replace(self.plan, density=1)).cycles  # type: ignore[call-arg]
+        return replace(self, plan=replace(self.plan, density=1)).work  # type: ignore[call-arg]
 
 
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class Matrix(_Planned, PatchKernel):
     plan: Plan
@@ -160,29 +164,32 @@ class Matrix(_Planned, PatchKernel):
     driver_stack = 96
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image, patch_bytes = Image.of(op, op.window), round_up(op.weights[0].size * op.inputs[0].encoding.bits // 8, 4)
         if (image.is_pointwise and op.groups == 1) or not can_gather(op):
             return
         if suits_depthwise(op, image) and len(op.weights) < 4 * op.groups:
             return
-        for plan in plans(cls.core, op, patch_bytes, True):
+        for plan in plans(assembler_for(core), op, patch_bytes, True):
             roomy = roomy_block(patch_bytes, plan.pixels)
             for block in {min(block, image.pixels): None for block in (roomy, plan.pixels)}:
-                yield cls(op, block, plan)
+                yield cls(op, core, block, plan)
+
+    algorithm = "im2col GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product, {self.plan.method}"
+    def variant(self) -> str:
+        return self.plan.method
 
     @property
     def patch_bytes(self) -> int:
         return self.plan.product.patch_bytes
 
     def gather(self, source: PatchSource) -> Routine:
-        return gather(self.core, source)
+        return gather(assembler_for(self.core), source)
 
 
+@implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class DirectMatrix(_Planned, DirectKernel):
     """The pixels of a pointwise layer are patches already."""
@@ -190,12 +197,14 @@ class DirectMatrix(_Planned, DirectKernel):
     plan: Plan
 
     @classmethod
-    def candidates(cls, op: Conv) -> Iterator[Self]:
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
         if image.is_pointwise and op.groups == 1:
             is_aligned = image.alignment == 4 and (image.pixel_bytes % 4 == 0 or image.pixels == 1)
-            yield from (cls(op, plan) for plan in plans(cls.core, op, image.pixel_bytes, is_aligned))
+            yield from (cls(op, core, plan) for plan in plans(assembler_for(core), op, image.pixel_bytes, is_aligned))
+
+    algorithm = "pointwise GEMM"
 
     @property
-    def method(self) -> str:
-        return f"matrix product without scratch, {self.plan.method}"
+    def variant(self) -> str:
+        return self.plan.method

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.instructions import Reg
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar
 from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.targets.instructions import Reg
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class SwarPacking(ABC):
         return 32 // self.bits
 
     @abstractmethod
-    def gains(self, core: type[Scalar]) -> Integers:
+    def gains(self, assembler: type[Scalar]) -> Integers:
         """(forms, channels): what each digit is worth in each form. The first form is the word itself."""
 
     def reserve(self, asm: Scalar) -> None:  # noqa: B027
@@ -46,7 +46,7 @@ class SwarPacking(ABC):
 class Shifted(SwarPacking):
     """The word shifted down by each number of digits. Neighbouring forms differ by one channel, so any sum is exact."""
 
-    def gains(self, core: type[Scalar]) -> Integers:
+    def gains(self, assembler: type[Scalar]) -> Integers:
         places = np.arange(self.channels) - np.arange(self.channels)[:, None]
         return np.where(places < 0, 0, 1 << self.bits * places.clip(0))
 
@@ -76,8 +76,8 @@ class Folded(SwarPacking):
     limit = (1 << 31) // 257
     """Of the magnitude of a sum."""
 
-    def gains(self, core: type[Scalar]) -> Integers:
-        return np.array([[1, 1 << 8, 1 << 16, 1 << 24], [0, 0, 1, 1 << 8], core.odd_byte_gains])
+    def gains(self, assembler: type[Scalar]) -> Integers:
+        return np.array([[1, 1 << 8, 1 << 16, 1 << 24], [0, 0, 1, 1 << 8], assembler.odd_byte_gains])
 
     def reserve(self, asm: Scalar) -> None:
         for mask in asm.odd_byte_masks:

@@ -4,18 +4,18 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
-from qonnx_tools.codegen.asm.instructions import Reg
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.pool import PoolKernel, PoolType, keeps_codes, keeps_sums
 from qonnx_tools.codegen.drivers.rows import ROWS, Run
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, Place, Scalar, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
+from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Multipliers
 from qonnx_tools.program.ops import MaxPool, SumPool
+from qonnx_tools.targets.instructions import Reg
 
 _CHANNELS = 4
 _UNROLLED = 9
@@ -37,14 +37,12 @@ class _Frame:
 
 @dataclass(frozen=True, eq=False)
 class _Pool(PoolKernel[PoolType]):
-    core: ClassVar[type[Scalar]]
-
     @abstractmethod
     def _reduce(self, frame: _Frame, channels: int, rows: range, columns: Run) -> None:
         """Reduces these channels of the window at `x` to the outputs at `y`. Moves `y` past them, and `x` as far."""
 
     def routine(self, taps: range) -> Routine:
-        asm: Scalar = self.core()
+        asm: Scalar = assembler_for(self.core)()
         image, size = self.image, self.op.inputs[0].dtype.itemsize
         x, y, spare, count = asm.arguments
         data, results = [spare, count, *asm.take(4)], asm.accumulators(_CHANNELS)
@@ -100,9 +98,10 @@ class _Pool(PoolKernel[PoolType]):
         y.restart(stored)
 
 
+@implements(MaxPool, ISA)
 @dataclass(frozen=True, eq=False)
 class Extreme(_Pool[MaxPool]):
-    method = "max pool, assembly"
+    algorithm = "max pool"
 
     def applies(self) -> bool:
         return keeps_codes(self.op) and self.op.output.encoding.bits <= 16
@@ -121,9 +120,10 @@ class Extreme(_Pool[MaxPool]):
         self._store(frame, (asm.fetch(best, frame.data[0]) for best in results))
 
 
+@implements(SumPool, ISA)
 @dataclass(frozen=True, eq=False)
 class Sum(_Pool[SumPool]):
-    method = "average pool, assembly"
+    algorithm = "average pool"
 
     def applies(self) -> bool:
         op = self.op
@@ -138,7 +138,10 @@ class Sum(_Pool[SumPool]):
     def _scaling(self, multiplier: int) -> RequantizeEpilogue | None:
         op = self.op
         return scaling_for(
-            self.core, Multipliers(np.array([multiplier]), op.multipliers.shift), op.bound, op.output.encoding
+            assembler_for(self.core),
+            Multipliers(np.array([multiplier]), op.multipliers.shift),
+            op.bound,
+            op.output.encoding,
         )
 
     def _reduce(self, frame: _Frame, channels: int, rows: range, columns: Run) -> None:

@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.assembler import Routine
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.resize import tap_tables
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
-from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Resize
+from qonnx_tools.targets import Core, Work
 
 _CHANNELS = 4
 _BLEND = ("const void *x", "void *y", "const uint32_t *taps", "uint32_t weight")
@@ -37,19 +38,20 @@ _DRIVER = """
 """
 
 
+@implements(Resize, ISA)
 @dataclass(frozen=True, eq=False)
 class Blend(Tuned[Resize]):
     """A tap is an offset in bytes and a weight."""
 
-    core: ClassVar[type[Scalar]]
-    method = "resample, assembly"
-    driver_bytes, driver_stack = 140, 48
+    algorithm = "resize"
+    driver_bytes = 140
+    driver_stack = 48
     scaling: RequantizeEpilogue
 
     @classmethod
-    def candidates(cls, op: Resize) -> Iterator[Self]:
-        if scaling := scaling_for(cls.core, op.multipliers, op.bound, op.output.encoding):
-            yield cls(op, scaling)
+    def candidates(cls, op: Resize, core: Core) -> Iterator[Self]:
+        if scaling := scaling_for(assembler_for(core), op.multipliers, op.bound, op.output.encoding):
+            yield cls(op, core, scaling)
 
     @property
     def _taps(self) -> int:
@@ -64,12 +66,16 @@ class Blend(Tuned[Resize]):
         return tap_tables(self.op, np.uint32)
 
     @property
-    def cycles(self) -> float:
-        return (self.routines[0].cycles() + 16 * self._taps + 20) * self.op.output.shape[0] * self.op.output.shape[1]
+    def work(self) -> Work:
+        return (
+            (self.routines[0].work() + Work(operations=16 * self._taps + 20))
+            * self.op.output.shape[0]
+            * self.op.output.shape[1]
+        )
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
-        asm, source, result = self.core(), self.op.inputs[0].encoding, self.op.output.dtype
+        asm, source, result = assembler_for(self.core)(), self.op.inputs[0].encoding, self.op.output.dtype
         x, y, taps, start = asm.arguments
         value, *rest = *asm.take(4), taps
         sums, (pixel, weight, *_) = asm.accumulators(_CHANNELS), rest

@@ -34,7 +34,9 @@ def test_three_columns_at_every_edge_and_stride():
     ]
     ops += [depthwise(random, shape, TYPES[0], zero_point=0, **options) for shape, options in layers[:6]]
     kernels = check_kernels(ops, "cortex-m4")
-    assert len({id(kernel.op.weights) for kernel in kernels if "registers" in kernel.method}) == len(ops)
+    assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == "weights in registers"}) == len(
+        ops
+    )
 
 
 def test_whole_words_of_channels_without_padding():
@@ -46,7 +48,9 @@ def test_whole_words_of_channels_without_padding():
         for dtypes in TYPES[number % 2 : 4 : 2]
     ]
     kernels = check_kernels(ops, "cortex-m4")
-    assert len({id(kernel.op.weights) for kernel in kernels if "words" in kernel.method}) == len(ops)
+    assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == "by words of channels"}) == len(
+        ops
+    )
 
 
 def test_any_window_on_planes():
@@ -67,4 +71,4 @@ def test_any_window_on_planes():
         for number, (shape, options) in enumerate(layers)
     ]
     kernels = check_kernels(ops, "cortex-m4")
-    assert len({id(kernel.op.weights) for kernel in kernels if "planes" in kernel.method}) == len(ops)
+    assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == "on planes"}) == len(ops)

@@ -19,5 +19,5 @@ def test_winograd_is_exact_for_odd_sizes_and_extreme_weights():
         for shape, channels, pads, dtypes in layers
     ]
     kernels = check_kernels(ops, "cortex-m4")
-    for kind in ("stored", "run time"):
-        assert len({id(kernel.op.weights) for kernel in kernels if kind in kernel.method}) == len(ops)
+    for kind in ("weights stored", "weights transformed at run time"):
+        assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == kind}) == len(ops)

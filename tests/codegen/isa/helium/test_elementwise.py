@@ -8,9 +8,9 @@ from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into, tab
 from qonnx_tools.ops.softmax import _softmax
 from qonnx_tools.program import Tensor
 from qonnx_tools.program.ops import Add, Maximum, Multiply, Rearrange
-from tests.codegen.isa.helium.layers import check, cycled, own_kernels
+from tests.codegen.isa.helium.layers import TARGET, check, cycled, variants
 from tests.codegen.ops import I8, I16, U8, U16, unaligned
-from tests.programs import machine_for, random_tensor
+from tests.programs import machine_for, own_kernels, random_tensor
 
 pytestmark = pytest.mark.cross
 BYTES = [(I8, I8, I8), (U8, I8, U8), (I8, U8, I8)]
@@ -42,7 +42,9 @@ def weighted(kind, seed, types, bits):
 def test_sums_and_extremes_in_32_and_64_bits(clang):
     extremes = [replace(op, least=number % 2 == 0) for number, op in enumerate(weighted(Maximum, 2, BYTES, 15))]
     ops = [*weighted(Add, 0, BYTES, 15), *weighted(Add, 1, [*MIXED, (I16, I16, I16)], 31), *extremes]
-    assert "64-bit" in check([*ops, *map(unaligned, ops[5:8])], machine_for("cortex-m55", clang=clang))
+    assert "64-bit products" in variants(
+        check([*ops, *map(unaligned, ops[5:8])], machine_for("cortex-m55", clang=clang))
+    )
 
 
 def test_products():
@@ -50,7 +52,7 @@ def test_products():
     for (first, second), y in operands(3, BYTES + MIXED):
         unit, bound = first.encoding.scale * second.encoding.scale / 4, first.encoding.reach * second.encoding.reach
         ops.append(Multiply("product", (first, second), y, multipliers_into(y.encoding, unit, bound)))
-    assert "8 lanes" in check(ops)
+    assert "8 lanes" in variants(check(ops))
 
 
 def test_scaling_with_and_without_a_bend():
@@ -105,7 +107,8 @@ def test_lanes_beyond_the_end_look_nothing_up():
     """Their zeros lie below this input's codes. A wild read need not fault, so the text is checked too."""
     x = Tensor.new("x", (3,), Encoding(1e-3, 0, np.dtype(I16), 20000, 32767))
     y = Tensor.new("y", (3,), Encoding.of(1e-4, 0, I16))
-    (kernel,) = own_kernels(op := table_op("table", x, y, np.sin(np.arange(12768) * 1e-3)))
+    op = table_op("table", x, y, np.sin(np.arange(12768) * 1e-3))
+    (kernel,) = own_kernels(op, TARGET)
     assert "vldrh.u32" not in kernel.routine.text
     check([op])
 

@@ -6,9 +6,9 @@ import pytest
 
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program.ops import MatMul
-from tests.codegen.isa.helium.layers import check, cycled, own_kernels
+from tests.codegen.isa.helium.layers import TARGET, check, cycled
 from tests.codegen.ops import I8, I16, SAME, U8, U16, unaligned
-from tests.programs import machine_for, random_conv, random_tensor
+from tests.programs import machine_for, own_kernels, random_conv, random_tensor
 
 pytestmark = pytest.mark.cross
 TYPES = [(I8, I8), (U8, I8), (I8, U8), (I16, I16), (I8, I8), (U16, I8), (I8, U16)]
@@ -21,7 +21,8 @@ def test_depths_and_channels_below_at_and_above_each_vector_and_chunk():
         random_conv(random, (1 + n % 8, 1, depth), channels, dtypes=cycled(TYPES, n // 3), extreme=n % 5 == 0)
         for n, (depth, channels) in enumerate(sizes)
     ]
-    assert "without scratch" in check([unaligned(op) if n % 4 == 0 else op for n, op in enumerate(ops)])
+    methods = check([unaligned(op) if n % 4 == 0 else op for n, op in enumerate(ops)])
+    assert "pointwise GEMM" in {method.algorithm for method in methods}
 
 
 def test_thin_layers_with_every_remainder_of_channels():
@@ -64,8 +65,7 @@ def test_windows_with_padding_strides_dilation_and_groups():
         for number, (shape, channels, options) in enumerate(layers * 2)
     ]
     methods = check([*ops, *map(unaligned, ops[:3])])
-    assert "on strips" in methods
-    assert "on padded rows" in methods
+    assert {"strip GEMM", "strip im2col GEMM"} <= {method.algorithm for method in methods}
 
 
 def test_packed_and_wide_weights():
@@ -77,8 +77,7 @@ def test_packed_and_wide_weights():
             for (pixels, depth, channels), (dtype, bits) in layers
         ]
     )
-    assert "4-bit" in methods
-    assert "16-bit" in methods
+    assert {"4-bit weights", "16-bit weights"} <= {method.variant.partition(",")[0] for method in methods}
 
 
 def test_clamps_shared_multipliers_and_every_size_of_multiplier():
@@ -93,7 +92,9 @@ def test_odd_channel_counts_cost_no_more_than_the_next_multiple_of_eight():
     random = np.random.default_rng(5)
 
     def cycles(depth, channels, **options):
-        return min(each.cost.cycles for each in own_kernels(random_conv(random, (6, 6, depth), channels, **options)))
+        return min(
+            each.cost.cycles for each in own_kernels(random_conv(random, (6, 6, depth), channels, **options), TARGET)
+        )
 
     for (depth, channels), options in product(((9, 9), (17, 11), (37, 45)), ({}, SAME)):
         assert cycles(depth, channels, **options) < 1.15 * cycles(

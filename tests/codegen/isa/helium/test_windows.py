@@ -9,7 +9,7 @@ from qonnx_tools.fixedpoint import Encoding, Multipliers
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program import Tensor, Window
 from qonnx_tools.program.ops import MaxPool, Resize, SumPool, Taps
-from tests.codegen.isa.helium.layers import check, cycled
+from tests.codegen.isa.helium.layers import check, cycled, variants
 from tests.codegen.ops import I8, I16, SAME, U8, U16, unaligned
 from tests.programs import random_conv, random_tensor
 
@@ -39,7 +39,7 @@ def test_depthwise_windows_of_every_kind():
         depthwise(random, (*size, cycled((8, 3, 19, 16), number)), dtypes=cycled(TYPES, number), **options)
         for number, (size, options) in enumerate([*WINDOWS, *WINDOWS[1:]])
     ]
-    assert "without padding rows" in check([*ops, *map(unaligned, ops[:4])])
+    assert "32-bit products, without padding rows" in variants(check([*ops, *map(unaligned, ops[:4])]))
 
 
 def test_depthwise_channels_below_at_and_above_a_vector_with_multipliers():
@@ -56,7 +56,9 @@ def test_pairs_of_products_are_kept_in_16_bits_only_where_they_fit(weights, bits
     op = depthwise(random, (3, 6, 8), **SAME, extreme=True, gain=0.2, clamp=weights[0] > 0)
     patterns = np.array([np.resize(np.roll(weights, channel // 2), 9) for channel in range(8)])
     patterns[[3, 4]] = [[127], [-127]]
-    assert f"{bits}-bit products" in check([replace(op, weights=patterns.reshape(op.weights.shape), bias=op.bias * 0)])
+    assert f"{bits}-bit products" in variants(
+        check([replace(op, weights=patterns.reshape(op.weights.shape), bias=op.bias * 0)])
+    )
 
 
 def pools(random, x, window, result):

@@ -3,14 +3,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qonnx_tools.codegen import TARGETS as ALL_TARGETS
 from qonnx_tools.codegen import Options, build, generate
 from qonnx_tools.codegen.drivers.packing import result_bounds
 from qonnx_tools.codegen.isa.scalar.packing import Folded
 from qonnx_tools.fixedpoint import Encoding, Multipliers
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program.ops import MatMul, Resize, Taps
-from qonnx_tools.verify import board_for
+from qonnx_tools.targets import CORES
 from qonnx_tools.verify.profile import profile
 from tests.codegen.isa.scalar.layers import TARGETS, random_layer
 from tests.codegen.ops import after_relu, check
@@ -78,7 +77,7 @@ def test_blending_with_any_taps_and_channels(target):
 def test_only_kernels_that_say_so_take_longer_without_zeros(target):
     program = program_of(after_relu(random_conv(np.random.default_rng(5), (6, 1, 64), 32, dtypes=BYTES)))
     for skips in (True, False):
-        built = build(program, ALL_TARGETS[target], Options(skip_zeros=skips))
+        built = build(program, CORES[target], Options(skip_zeros=skips))
         empty, full = (
             profile(generate("net", built), machine_for(target), [np.full((1, 6, 1, 64), code, np.uint8)]).cycles
             for code in (0, 128)
@@ -104,8 +103,10 @@ def test_options_of_either_compiler_change_no_byte(target, clang, flags):
 
 @pytest.mark.parametrize("target", ["cortex-m0", "cortex-m3", "cortex-m23"])
 def test_other_cores_run_the_code_of_armv6m(target):
-    check(target, few_layers(), replace(board_for(ALL_TARGETS[target]), flags=machine_for(target).flags))
+    check(target, few_layers())
 
 
 def test_riscv_needs_no_compressed_instructions():
-    check("rv32", few_layers(), replace(machine_for("rv32"), core=("-march=rv32im", "-mabi=ilp32"), flags=WARNINGS))
+    machine = machine_for("rv32")
+    toolchain = replace(machine.toolchain, flags=("-march=rv32im", "-mabi=ilp32"))
+    check("rv32", few_layers(), replace(machine, toolchain=toolchain, flags=WARNINGS))

@@ -1,0 +1,21 @@
+"""The processors that we generate code for: a `Core` holds all that the other packages know of one."""
+
+from qonnx_tools.targets.core import Board, Core, Toolchain
+from qonnx_tools.targets.cores import CORES, PORTABLE, register_core
+from qonnx_tools.targets.memory import MemoryModel, Traffic, WorkingSet
+from qonnx_tools.targets.timing import Timing
+from qonnx_tools.targets.work import Work
+
+__all__ = [
+    "CORES",
+    "PORTABLE",
+    "Board",
+    "Core",
+    "MemoryModel",
+    "Timing",
+    "Toolchain",
+    "Traffic",
+    "Work",
+    "WorkingSet",
+    "register_core",
+]

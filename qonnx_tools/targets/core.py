@@ -1,0 +1,57 @@
+"""One record for each processor."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from qonnx_tools.targets.memory import MemoryModel, Traffic
+from qonnx_tools.targets.timing import Timing
+from qonnx_tools.targets.work import Work
+
+
+@dataclass(frozen=True, kw_only=True)
+class Toolchain:
+    """A gcc cross compiler and its binutils."""
+
+    triple: str
+    flags: tuple[str, ...]
+    """They choose the processor, for gcc and clang alike."""
+    packages: str
+    """The Debian packages of the compiler, its C library and the emulator."""
+    read_stack_pointer: str
+    """An instruction that copies the stack pointer to `%0`."""
+    libc_flags: tuple[str, ...] = ()
+    objdump_flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Board:
+    """A machine that QEMU emulates, on which `verify` and `profile` run."""
+
+    emulator: tuple[str, ...]
+    entry_address: int
+    code_address: int
+    data_address: int
+    startup: Path | None = None
+    """The C file with start-up code and semihosting. The one in `verify/board` serves Cortex-M and RISC-V."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Core:
+    name: str
+    """The value of `target` that selects it."""
+    timing: Timing
+    isas: tuple[str, ...] = ()
+    """The instruction sets whose kernels it runs. Portable C competes with them all."""
+    guard: str = ""
+    """A preprocessor condition that holds when the compiler builds for a core that can run those kernels."""
+    activation_dtype: type[np.int8 | np.uint8] = np.int8
+    """Of 8-bit tensors inside the model. With uint8 a ReLU's zero point is 0, which some kernels are faster on."""
+    memory: MemoryModel = field(default_factory=MemoryModel)
+    toolchain: Toolchain | None = None
+    board: Board | None = None
+
+    def cycles(self, work: Work, traffic: Traffic) -> float:
+        """Modelled: those of the instructions, and those spent waiting for memory."""
+        return self.timing.cycles(work) + self.memory.stall_cycles(traffic)

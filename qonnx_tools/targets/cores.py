@@ -1,0 +1,106 @@
+"""The processors that we know. A plugin adds its own with `register_core`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from qonnx_tools.targets.core import Board, Core, Toolchain
+from qonnx_tools.targets.timing import CORTEX_M0PLUS, CORTEX_M4, CORTEX_M55, RV32
+
+CORES: dict[str, Core] = {}
+
+
+def register_core(core: Core) -> Core:
+    """Makes its name a value of `target`."""
+    CORES[core.name] = core
+    return core
+
+
+def _arm_gcc(cpu: str, *flags: str) -> Toolchain:
+    return Toolchain(
+        triple="arm-none-eabi",
+        flags=("-mthumb", f"-mcpu={cpu}", *flags),
+        packages="gcc-arm-none-eabi libnewlib-arm-none-eabi qemu-system-arm",
+        read_stack_pointer="mov %0, sp",
+    )
+
+
+def _arm_board(machine: str, entry: int, code: int, data: int) -> Board:
+    return Board(emulator=("qemu-system-arm", "-M", machine), entry_address=entry, code_address=code, data_address=data)
+
+
+_AN385 = _arm_board("mps2-an385", entry=0, code=0x100, data=0x21000000)
+_AN386 = _arm_board("mps2-an386", entry=0, code=0x100, data=0x21000000)
+_AN500 = _arm_board("mps2-an500", entry=0, code=0x100, data=0x60000000)
+_AN505 = _arm_board("mps2-an505", entry=0x10000000, code=0x10000100, data=0x80000000)
+_AN547 = _arm_board("mps3-an547", entry=0, code=0x60000000, data=0x64000000)
+
+_HAS_DSP = (
+    "defined(__thumb2__) && defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_UNALIGNED)"
+    " && !defined(__ARM_BIG_ENDIAN)"
+)
+_FPV5 = ("-mfloat-abi=hard", "-mfpu=fpv5-sp-d16")
+
+_M0PLUS = Core(
+    name="cortex-m0plus",
+    isas=("armv6m", "scalar"),
+    guard="defined(__thumb__) && !defined(__ARM_BIG_ENDIAN)",
+    activation_dtype=np.uint8,
+    timing=CORTEX_M0PLUS,
+    toolchain=_arm_gcc("cortex-m0plus"),
+    board=_AN385,
+)
+_M4 = Core(
+    name="cortex-m4",
+    isas=("armv7em",),
+    guard=_HAS_DSP,
+    activation_dtype=np.uint8,
+    timing=CORTEX_M4,
+    toolchain=_arm_gcc("cortex-m4", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"),
+    board=_AN386,
+)
+_M55 = Core(
+    name="cortex-m55",
+    isas=("helium", "armv7em"),
+    guard=f"defined(__ARM_FEATURE_MVE) && {_HAS_DSP}",
+    timing=CORTEX_M55,
+    # The libraries' attributes hide from objdump that the program has Helium in it.
+    toolchain=replace(_arm_gcc("cortex-m55", "-mfloat-abi=hard"), objdump_flags=("-m", "armv8.1-m.main")),
+    board=_AN547,
+)
+_RV32 = Core(
+    name="rv32",
+    isas=("rv32", "scalar"),
+    guard="defined(__riscv) && __riscv_xlen == 32 && defined(__riscv_mul) && !defined(__riscv_32e)",
+    activation_dtype=np.uint8,
+    timing=RV32,
+    toolchain=Toolchain(
+        triple="riscv64-unknown-elf",
+        flags=("-march=rv32imac", "-mabi=ilp32"),
+        packages="gcc-riscv64-unknown-elf picolibc-riscv64-unknown-elf qemu-system-misc",
+        read_stack_pointer="mv %0, sp",
+        libc_flags=("--specs=picolibc.specs",),
+    ),
+    board=Board(
+        emulator=("qemu-system-riscv32", "-M", "virt", "-bios", "none"),
+        entry_address=0x80000000,
+        code_address=0x80000100,
+        data_address=0x84000000,
+    ),
+)
+
+PORTABLE = register_core(Core(name="portable", timing=CORTEX_M4))
+"""Any processor. Its estimates are for a Cortex-M4."""
+
+# A core without a timing table of its own has that of its nearest relative.
+register_core(replace(_M0PLUS, name="cortex-m0", toolchain=_arm_gcc("cortex-m0")))
+register_core(_M0PLUS)
+register_core(replace(_M0PLUS, name="cortex-m3", toolchain=_arm_gcc("cortex-m3")))
+register_core(replace(_M0PLUS, name="cortex-m23", toolchain=_arm_gcc("cortex-m23"), board=_AN505))
+register_core(_M4)
+register_core(replace(_M4, name="cortex-m7", toolchain=_arm_gcc("cortex-m7", *_FPV5), board=_AN500))
+register_core(replace(_M4, name="cortex-m33", toolchain=_arm_gcc("cortex-m33", *_FPV5), board=_AN505))
+register_core(_M55)
+# It is built and emulated as a Cortex-M55: it has the same instructions, and neither QEMU nor gcc 12 has it.
+register_core(replace(_M55, name="cortex-m85"))
+register_core(_RV32)

@@ -1,0 +1,41 @@
+"""One table prices all of a core's code: our assembly, portable C, and the instructions that `profile` counts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from qonnx_tools.targets.instructions import Instruction, Reg
+from qonnx_tools.targets.work import KINDS, Counts, Listing, Work
+
+
+@dataclass(frozen=True, eq=False)
+class Timing(ABC):
+    name: str
+    prices: Counts
+    """The cycles of each kind of operation, as a C compiler writes it for this core."""
+
+    @abstractmethod
+    def instruction_cycles(self, code: Sequence[Instruction]) -> list[int]:
+        """For each instruction of straight code, with no branch taken."""
+
+    def cycles(self, work: Work) -> float:
+        counted: float = sum(getattr(work, kind) * getattr(self.prices, kind) for kind in KINDS)
+        return counted + sum(runs * self._listing_cycles(listing) for listing, runs in work.assembly)
+
+    def _listing_cycles(self, listing: Listing) -> float:
+        if self not in listing.cycles:
+            listing.cycles[self] = sum(
+                block.runs * sum(self.instruction_cycles(block.code)) for block in listing.blocks
+            )
+        return listing.cycles[self]
+
+
+def listed_words(line: Instruction) -> int:
+    """The words that an Arm load or store of a register list moves. Zero for any other instruction."""
+    if not line.operands or not isinstance(listed := line.operands[-1], list):
+        return 0
+    return sum(2 if _is_double(register) else 1 for register in listed)
+
+
+def _is_double(register: Reg) -> bool:
+    return register.name.startswith("d")

@@ -1,0 +1,40 @@
+"""The timing of a Cortex-M4, as its reference manual gives it."""
+
+from collections.abc import Sequence
+
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg
+from qonnx_tools.targets.timing.base import Timing, listed_words
+from qonnx_tools.targets.work import Counts
+
+_DIVISION = 7  # It takes 2 to 12, by its operands.
+_REFILL = 2  # It takes 1 to 3, by the alignment of the branch's target.
+
+
+class CortexM4(Timing):
+    def instruction_cycles(self, code: Sequence[Instruction]) -> list[int]:
+        cycles = []
+        just_loaded = None
+        for line in code:
+            cycles.append(_cycles(line, just_loaded))
+            is_single_load = line.name.startswith("ldr") and not line.name.startswith("ldrd")
+            just_loaded = line.operands[0] if is_single_load else None
+        return cycles
+
+
+def _cycles(line: Instruction, just_loaded: Operand | None) -> int:
+    """An access overlaps the single load before it, unless it waits for that to give its address."""
+    if words := listed_words(line):
+        return 1 + words
+    if line.name.startswith(("ldrd", "strd")):
+        return 3
+    if line.name.startswith(("sdiv", "udiv")):
+        return _DIVISION
+    address = line.operands[-1] if line.operands else None
+    if not isinstance(address, Mem):
+        return 1
+    if line.name.startswith(("ldr", "vldr")):
+        return 1 if just_loaded and just_loaded not in (address.base, address.offset) else 2
+    return 2 if isinstance(address.offset, Reg) and not just_loaded else 1
+
+
+CORTEX_M4 = CortexM4("cortex-m4", Counts(operations=1, jumps=_REFILL, unaligned=1))
