@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -17,7 +17,6 @@ from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import Needs
 from qonnx_tools.program import Op, TensorType
 from qonnx_tools.targets import Core, Traffic
-from qonnx_tools.targets.timing import CORTEX_M4
 
 OpType = TypeVar("OpType", bound=Op)
 KernelType = TypeVar("KernelType", bound="type[Kernel[Any]]")
@@ -137,7 +136,7 @@ def kernels_for(op: Op, core: Core) -> list[Kernel[Any]]:
 def isa_kernels_for(op: Op, core: Core) -> Iterator[Kernel[Any]]:
     load_kernels(core.isas)
     for isa in core.isas:
-        yield from _candidates(op, replace(core, timing=CORTEX_M4) if isa == "armv7em" else core, isa)
+        yield from _candidates(op, core, isa)
 
 
 def _candidates(op: Op, core: Core, isa: str | None) -> Iterator[Kernel[Any]]:

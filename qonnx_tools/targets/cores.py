@@ -95,7 +95,7 @@ PORTABLE = register_core(Core(name="portable", timing=CORTEX_M4))
 # A core without a timing table of its own has that of its nearest relative.
 register_core(replace(_M0PLUS, name="cortex-m0", toolchain=_arm_gcc("cortex-m0")))
 register_core(_M0PLUS)
-register_core(replace(_M0PLUS, name="cortex-m3", toolchain=_arm_gcc("cortex-m3")))
+register_core(replace(_M0PLUS, name="cortex-m3", timing=CORTEX_M4, toolchain=_arm_gcc("cortex-m3")))
 register_core(replace(_M0PLUS, name="cortex-m23", toolchain=_arm_gcc("cortex-m23"), board=_AN505))
 register_core(_M4)
 register_core(replace(_M4, name="cortex-m7", toolchain=_arm_gcc("cortex-m7", *_FPV5), board=_AN500))

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from qonnx_tools.targets.instructions import Instruction
+from qonnx_tools.verify.disassembly import parse_instruction
 from qonnx_tools.verify.machines import Emulator, call
-from qonnx_tools.verify.timing import Instruction
 
 _LISTED = re.compile(r"^ *([0-9a-f]+):\t([a-z]\S*)[ \t]*([^;@\n]*)", re.MULTILINE)
 
@@ -18,7 +19,7 @@ class Binary:
         self._emulator, self._folder = emulator, folder
         listed = _LISTED.findall(self._ask("objdump", "-dz", "--no-show-raw-insn", *emulator.toolchain.objdump_flags))
         self._addresses = [int(address, 16) for address, _, _ in listed]
-        self._instructions = [Instruction(mnemonic, operands.strip()) for _, mnemonic, operands in listed]
+        self._instructions = [parse_instruction(mnemonic, operands.strip()) for _, mnemonic, operands in listed]
 
     def section(self, name: str) -> range:
         """Its addresses."""

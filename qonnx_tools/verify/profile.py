@@ -17,7 +17,6 @@ from qonnx_tools.targets import Timing
 from qonnx_tools.verify.binary import Binary
 from qonnx_tools.verify.compare import filled_arenas, write_sources
 from qonnx_tools.verify.machines import SUPPORT, Emulator, MissingToolError, build_folder, call, host_compiler
-from qonnx_tools.verify.timing import MODELS
 
 _MAIN = """
     #include "exchange.h"
@@ -141,8 +140,8 @@ def _by_layer(
     instructions, cycles = Counter[int](), Counter[int]()
     for site, first, last, runs, taken in tallies:
         block = binary.instructions(range(first, last + 1))
-        price = MODELS[timing.name](list(block.values()))
-        for address, each in zip(block, price.cycles, strict=True):
+        price = timing.block_cycles(list(block.values()))
+        for address, each in zip(block, price.instructions, strict=True):
             layer = layers.get(address, layers[site])
             instructions[layer] += runs
             cycles[layer] += runs * each

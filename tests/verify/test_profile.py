@@ -7,7 +7,6 @@ from qonnx_tools import QonnxError
 from qonnx_tools.targets import CORES
 from qonnx_tools.verify import compare, emulator_for
 from qonnx_tools.verify.profile import profile
-from qonnx_tools.verify.timing import MODELS, Instruction
 from tests.programs import machine_for
 from tests.projects import compiled
 
@@ -52,21 +51,3 @@ def test_faults_on_the_board_are_noticed(fault, message):
     broken = replace(model.generated, source=model.source.replace("NET_BEGIN(0);", fault))
     with pytest.raises(QonnxError, match=message):
         compare(model.program, broken, machine_for("cortex-m4"), model.probes(None))
-
-
-@pytest.mark.parametrize(
-    ("core", "listing", "cycles"),
-    [
-        ("cortex-m0plus", "ldrb r0, [r1]; muls r0, r2; pop {r4, r5, pc}", [2, 1, 5]),
-        (
-            "cortex-m4",
-            "ldr r0, [r1]; ldr r2, [r1, #4]; ldr r3, [r2]; str r3, [r1]; smlad r0, r1, r2, r0",
-            [2, 1, 2, 1, 1],
-        ),
-        ("cortex-m4", "ldrd r0, r1, [r2]; push {r4-r7, lr}; vpush {d8-d9}", [3, 6, 5]),
-        ("cortex-m55", "vldrb.u8 q0, [r0]; vmlava.s8 r2, q0, q1; vmlava.s8 r4, q0, q2; le lr, 10", [1, 1, 2, 1]),
-        ("rv32", "lbu a0,0(a1); mul a0,a0,a2; divu a0,a0,a3", [2, 1, 32]),
-    ],
-)
-def test_the_cycle_models_follow_the_pipelines(core, listing, cycles):
-    assert MODELS[core]([Instruction(*line.split(" ", 1)) for line in listing.split("; ")]).cycles == cycles

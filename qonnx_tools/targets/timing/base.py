@@ -3,9 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qonnx_tools.targets.instructions import Instruction, Reg
 from qonnx_tools.targets.work import KINDS, Counts, Listing, Work
+
+
+class BlockCycles(NamedTuple):
+    instructions: list[int]
+    taken: int
+    """What the branch at its end adds when it is taken."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +24,10 @@ class Timing(ABC):
     @abstractmethod
     def instruction_cycles(self, code: Sequence[Instruction]) -> list[int]:
         """For each instruction of straight code, with no branch taken."""
+
+    def block_cycles(self, code: Sequence[Instruction]) -> BlockCycles:
+        """For a basic block that an emulator has counted."""
+        return BlockCycles(self.instruction_cycles(code), round(self.prices.jumps))
 
     def cycles(self, work: Work) -> float:
         counted: float = sum(getattr(work, kind) * getattr(self.prices, kind) for kind in KINDS)

@@ -6,6 +6,8 @@ from qonnx_tools.targets.instructions import Instruction, Reg
 from qonnx_tools.targets.timing.base import Timing, listed_words
 from qonnx_tools.targets.work import Counts
 
+_DIVISION = 17  # On a Cortex-M23, which shares this table. Armv6-M has no such instruction.
+
 
 class CortexM0Plus(Timing):
     def instruction_cycles(self, code: Sequence[Instruction]) -> list[int]:
@@ -16,7 +18,9 @@ def _cycles(line: Instruction) -> int:
     if words := listed_words(line):
         returns = Reg("pc") in line.registers
         return words + (2 if returns else 1)
-    return 2 if line.name.startswith(("ldr", "str")) else 1
+    if line.name.startswith(("sdiv", "udiv")):
+        return _DIVISION
+    return 2 if line.name.startswith(("ldr", "str")) or line.name == "bl" else 1
 
 
 CORTEX_M0PLUS = CortexM0Plus("cortex-m0plus", Counts(operations=1, jumps=1))

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg
-from qonnx_tools.targets.timing.base import Timing, listed_words
+from qonnx_tools.targets.timing.base import BlockCycles, Timing, listed_words
 from qonnx_tools.targets.work import Counts
 
 _PREDICATE = Reg("p0")
@@ -64,6 +64,14 @@ class CortexM55(Timing):
                 pipeline.issue(self.demand(line))
             cycles.append(pipeline.now - before)
         return cycles
+
+    def block_cycles(self, code: Sequence[Instruction]) -> BlockCycles:
+        if code[-1].name not in ("le", "letp"):
+            return super().block_cycles(code)
+        # A low-overhead loop: its branch costs only on the way out, and each iteration overlaps the one before.
+        body = code[:-1]
+        steady = self.instruction_cycles([*body, *body])[len(body) :]
+        return BlockCycles([*steady, 1], taken=-1)
 
     def demand(self, line: Instruction) -> Demand:
         unit, held, latency = _unit_of(line.name)

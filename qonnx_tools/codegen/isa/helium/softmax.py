@@ -59,7 +59,6 @@ class RowSoftmax(Tuned[Softmax]):
                     asm.block(code, formula.free[:4])
             asm.set(_CURSOR, self.op.numerator)
             asm.emit("udiv", _TOTAL, _CURSOR, _TOTAL)
-            asm.charge(Work(operations=2))
             with asm.over_lanes(_LENGTH, length, 32):
                 asm.block(formula.code, formula.free[:4])
             for pointer in (_X, _Y):
