@@ -32,8 +32,8 @@ class Runner:
         self._one_by_one = any((node.domain, node.op_type) in CUSTOM_OPERATORS for node in proto.graph.node)
         """Users' operators run in numpy, which cannot be inside a `Scan`."""
         if self._computed:
-            probed = _with_outputs(proto, self._computed) if self._one_by_one else _over_samples(proto, self._computed)
-            self._session = Session(probed, optimize=optimize)
+            probe = _with_outputs if self._one_by_one else _over_samples
+            self._session = Session(probe(proto, self._computed), optimize=optimize)
 
     def run(self, batch: Batch) -> Batch:
         found = dict(batch)
@@ -60,14 +60,18 @@ def _over_samples(proto: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelP
         for value in proto.graph.input
     ]
     results = [onnx.ValueInfoProto(name=_stacked(name)) for name in outputs]
-    empty = onnx.GraphProto(name="sample")
-    ends = [value.name for value in inputs], [value.name for value in results]
-    graph = helper.make_graph(
-        [helper.make_node("Scan", *ends, body=empty, num_scan_inputs=len(inputs))], "samples", inputs, results
+    scan = helper.make_node(
+        "Scan",
+        inputs=[value.name for value in inputs],
+        outputs=[value.name for value in results],
+        body=onnx.GraphProto(name="sample"),
+        num_scan_inputs=len(inputs),
     )
+    graph = helper.make_graph([scan], "samples", inputs, results)
     wrapped = helper.make_model(graph, opset_imports=proto.opset_import, ir_version=IR_VERSION)
     wrapped.functions.extend(proto.functions)
-    body = next(attribute.g for attribute in wrapped.graph.node[0].attribute if attribute.name == "body")
+    # The helpers copy what they are given, so the body, with its weights, is filled in last.
+    body = helper.get_node_attr_value(wrapped.graph.node[0], "body")
     body.CopyFrom(proto.graph)
     _set_outputs(body, outputs)
     return wrapped
@@ -96,9 +100,10 @@ def _expose(graph: onnx.GraphProto, wanted: set[str], names: Names) -> dict[str,
     for node in graph.node:
         if node.op_type != "Scan":
             continue
-        body = next(attribute.g for attribute in node.attribute if attribute.name == "body")
+        body = helper.get_node_attr_value(node, "body")
         for name, inner in _expose(body, wanted, names).items():
-            step, visible[name] = names.fresh(f"{name} at a step"), names.fresh(f"{name} at each step")
+            step = names.fresh(f"{name} at a step")
+            visible[name] = names.fresh(f"{name} at each step")
             body.node.append(helper.make_node("Identity", [inner], [step]))
             body.output.append(onnx.ValueInfoProto(name=step))
             node.output.append(visible[name])
@@ -110,6 +115,10 @@ def _expose(graph: onnx.GraphProto, wanted: set[str], names: Names) -> dict[str,
 
 def loop_steps(node: Node) -> int:
     return ScanForm(node).steps if node.op == "Scan" else 1
+
+
+def sample_count(batch: Batch) -> int:
+    return max(map(len, batch.values()))
 
 
 def in_batches(feeds: Iterable[Feed], size: int) -> Iterator[Batch]:

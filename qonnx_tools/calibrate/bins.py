@@ -1,7 +1,7 @@
 """Sums over bins of floats. A bin is the top bits of a float32, so no range need be known and any two sets merge."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,6 +22,14 @@ def edge_of(keys: Array) -> Array:
     return (keys.astype(np.uint32) << DROPPED_BITS).view(np.float32).astype(np.float64)
 
 
+class Intervals(NamedTuple):
+    """Bins by ascending value."""
+
+    lower: Array
+    upper: Array
+    sums: Array
+
+
 @dataclass(frozen=True)
 class Bins:
     """Only the bins that hold something, by ascending key."""
@@ -40,9 +48,10 @@ class Bins:
         keys, places = np.unique(np.concatenate([self.keys, other.keys]), return_inverse=True)
         return type(self)(keys, np.bincount(places, np.concatenate([self.sums, other.sums]), len(keys)))
 
-    def spread(self) -> tuple[Array, Array, Array]:
-        """The lower end, upper end and sum of each bin by ascending value, without the two bins at zero."""
+    def intervals(self) -> Intervals:
+        """Without the two bins at zero, whose values every range holds exactly."""
         kept = self.keys % SIGN_KEY != 0
-        inner, outer = edge_of(self.keys[kept]), edge_of(self.keys[kept] + 1)
+        inner = edge_of(self.keys[kept])
+        outer = edge_of(self.keys[kept] + 1)
         order = np.argsort(inner)
-        return np.minimum(inner, outer)[order], np.maximum(inner, outer)[order], self.sums[kept][order]
+        return Intervals(np.minimum(inner, outer)[order], np.maximum(inner, outer)[order], self.sums[kept][order])

@@ -22,9 +22,11 @@ def leave_in_float(model: Model, layers: Sequence[Layer]) -> None:
         only_floats = all(reader.role is Role.UNSUPPORTED for reader in after)
         adaptable = layer.role is Role.TABLE or (layer.role in _CHEAP and layer.head.op in _ADAPTABLE)
         if _lacks_kernel(layer):
-            layer.role, layer.reason = Role.UNSUPPORTED, "onnxruntime has no integer kernel for it"
+            layer.role = Role.UNSUPPORTED
+            layer.reason = "onnxruntime has no integer kernel for it"
         elif adaptable and only_floats and not any(map(model.is_output, layer.outputs)):
-            layer.role, layer.reason = Role.UNSUPPORTED, "only layers in float read it"
+            layer.role = Role.UNSUPPORTED
+            layer.reason = "only layers in float read it"
         for value in layer.inputs:
             readers[value.name].append(layer)
 

@@ -14,7 +14,7 @@ def fingerprint(model: Model) -> str:
     for node in walk(model.graph):
         bodies = subgraphs(node)
         settings = sorted((key, _text(item)) for key, item in node.attrs.items() if not any(item is b for b in bodies))
-        # A Reshape may spell the same result in several ways, as it does when the batch is made dynamic again.
+        # A Reshape may state the same result in several ways, as it does when the batch is made dynamic again.
         read = node.inputs[:1] if node.op == "Reshape" else node.inputs
         made = [(value.name, value.shape if node.op == "Reshape" else None) for value in node.outputs]
         lines.append(f"{node.op} {settings} {[_text(value) for value in read]} {made}")

@@ -1,4 +1,4 @@
-"""How much each value matters: the gradient of a random projection of the outputs.
+"""The sensitivity of the outputs to each value: the gradient of a random projection of the outputs.
 
 The square of such a gradient is, on average, the output noise that an error of unit size in that value causes.
 """
@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.batches import Batch, Runner
 from qonnx_tools.calibrate.network import Network, is_activation, only_clamps
 from qonnx_tools.calibrate.statistics import require_finite
@@ -19,10 +20,8 @@ from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.pool import reduced_axes
 
 Rule = Callable[[Batch, list[Array]], list[tuple[Value, Array]]]
-"""From all values and the gradients of a layer's outputs, to the gradients of its inputs."""
+"""A vector-Jacobian product: from all values and the gradients of a layer's outputs, to those of its inputs."""
 
-NUDGE = 2e-3
-MOST_ROTATED = 64
 PARTIALS: dict[str, Callable[[Array, Array, Array], tuple[Array, Array]]] = {
     "Add": lambda a, b, g: (g, g),
     "Sub": lambda a, b, g: (g, -g),
@@ -74,7 +73,7 @@ class Gradients:
         require_finite(name, rows)
         weight = self._weights.setdefault(name, 1 / self._network.size_of(name, rows))
         signs = self._signs(rows.shape) * np.float32(weight)
-        if rows.shape[1] <= MOST_ROTATED:
+        if rows.shape[1] <= tuning.MAX_ROTATED_OUTPUTS:
             # Any orthonormal basis is unbiased. In that of the signal no sample's probe misses the main direction.
             self._moments[name] = self._moments.get(name, 0) + rows.T.astype(np.float64) @ rows
             signs = signs @ np.linalg.eigh(self._moments[name])[1].T.astype(np.float32)
@@ -101,7 +100,8 @@ class Gradients:
         if node.op in REDUCTIONS or (node.op == "AveragePool" and max(shape_of(node.outputs[0])[2:]) == 1):
             return _reduction(node)
         if node.op == "AveragePool" and explicit_pads:
-            channels, kernel = shape_of(node.inputs[0])[1], node.attrs["kernel_shape"]
+            channels = shape_of(node.inputs[0])[1]
+            kernel = node.attrs["kernel_shape"]
             return _convolution(node, np.full((channels, 1, *kernel), 1 / np.prod(kernel), np.float32), channels)
         if node.op == "MaxPool":
             return _max_pool(node)
@@ -114,11 +114,11 @@ class Gradients:
         return None
 
     def _measured(self, runner: Runner, layer: Layer, values: Batch, given: list[Array]) -> list[tuple[Value, Array]]:
-        """For any operator: random signs, of the size that a nudge to the input shows the gradient to have."""
+        """For any operator: random signs, of the size that a finite difference shows the gradient to have."""
         found = []
         for value in {value.name: value for value in layer.inputs if is_activation(value)}.values():
             clean = values[value.name]
-            step = np.float32(NUDGE * (np.abs(clean).max(initial=0) or 1))
+            step = np.float32(tuning.FINITE_DIFFERENCE_STEP * (np.abs(clean).max(initial=0) or 1))
             nudged = runner.run(values | {value.name: clean + step * self._signs(clean.shape)})
             power = np.zeros(len(clean))
             for output, gradient in zip(layer.outputs, given, strict=True):
@@ -159,8 +159,9 @@ def _movement(layer: Layer, traces: list[Array]) -> Rule:
 
 
 def _table(runner: Runner, layer: Layer, values: Batch, given: list[Array]) -> list[tuple[Value, Array]]:
-    source, result = layer.inputs[0], layer.outputs[0].name
-    step = np.float32(NUDGE * (values[source.name].max() - values[source.name].min()) or NUDGE)
+    source = layer.inputs[0]
+    result = layer.outputs[0].name
+    step = np.float32(tuning.FINITE_DIFFERENCE_STEP * (np.ptp(values[source.name]) or 1))
     slope = runner.run({source.name: values[source.name] + step})[result]
     slope -= values[result]
     slope *= given[0]
@@ -169,19 +170,25 @@ def _table(runner: Runner, layer: Layer, values: Batch, given: list[Array]) -> l
 
 
 def _clamped(layer: Layer, rule: Rule, values: Batch, given: list[Array]) -> list[tuple[Value, Array]]:
-    result, (low, high) = values[layer.outputs[0].name], layer.clamp
-    return rule(values, [given[0] * (result > low if high == np.inf else (result > low) & (result < high))])
+    result = values[layer.outputs[0].name]
+    low, high = layer.clamp
+    unclamped = result > low
+    if high != np.inf:
+        unclamped &= result < high
+    return rule(values, [given[0] * unclamped])
 
 
 def _convolution(node: Node, weights: Array, groups: int) -> Rule:
     """The gradient, spread out by the strides, is convolved with the mirrored weights."""
-    source, axes = node.inputs[0], weights.ndim - 2
+    source = node.inputs[0]
+    axes = weights.ndim - 2
     strides, dilations = (np.array(node.attrs.get(key, [1] * axes)) for key in ("strides", "dilations"))
     before = np.array(node.attrs.get("pads", [0] * axes)[:axes])
     rows, channels, *results = shape_of(node.outputs[0])
-    sizes, reach = np.array(shape_of(source)[2:]), (np.array(weights.shape[2:]) - 1) * dilations
+    sizes = np.array(shape_of(source)[2:])
+    extent = (np.array(weights.shape[2:]) - 1) * dilations
     spread = (np.array(results) - 1) * strides + 1
-    pads = np.array([reach - before, sizes + before - spread])
+    pads = np.array([extent - before, sizes + before - spread])
     grouped = np.flip(weights, tuple(range(2, weights.ndim))).reshape(groups, -1, *weights.shape[1:])
     mirrored = grouped.swapaxes(1, 2).reshape(-1, channels // groups, *weights.shape[2:])
     settings = {"group": groups, "dilations": dilations.tolist(), "pads": np.maximum(pads, 0).ravel().tolist()}
@@ -202,12 +209,14 @@ def _convolution(node: Node, weights: Array, groups: int) -> Rule:
 
 def _reduction(node: Node) -> Rule:
     source, result = node.inputs[0], node.outputs[0]
-    shape, axes = shape_of(source), reduced_axes(node)
+    shape = shape_of(source)
+    axes = reduced_axes(node)
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     share = np.float32(1 if node.op == "ReduceSum" else np.prod(kept) / np.prod(shape))
 
     def rule(values: Batch, given: list[Array]) -> list[tuple[Value, Array]]:
-        gradient, taken = given[0].reshape(-1, *kept), values[source.name]
+        gradient = given[0].reshape(-1, *kept)
+        taken = values[source.name]
         if "Max" in node.op or "Min" in node.op:
             extreme = values.get(result.name, taken.max(tuple(axis + 1 for axis in axes))).reshape(-1, *kept)
             return [(source, gradient * (taken == extreme))]
@@ -225,7 +234,8 @@ def _max_pool(node: Node) -> Rule:
         taken = values[source.name]
         winners = runner.run({"x": taken})["winners"].reshape(len(taken), -1)
         gradient = np.zeros(taken.size, np.float32)
-        np.add.at(gradient, (winners + taken[0].size * np.arange(len(taken))[:, None]).ravel(), given[0].ravel())
+        sample_starts = taken[0].size * np.arange(len(taken))[:, None]
+        np.add.at(gradient, (winners + sample_starts).ravel(), given[0].ravel())
         return [(source, gradient.reshape(taken.shape))]
 
     return rule
@@ -260,7 +270,11 @@ def _summed_to(gradient: Array, operand: Array) -> Array:
 
 
 def _binary(node: Node, values: Batch, given: list[Array]) -> list[tuple[Value, Array]]:
-    first, second = (values[x.name] if (array := constant_of(x)) is None else array[None] for x in node.inputs)
+    def batch_of(operand: Value) -> Array:
+        constant = constant_of(operand)
+        return values[operand.name] if constant is None else constant[None]
+
+    first, second = map(batch_of, node.inputs)
     parts = PARTIALS[node.op](_aligned(first, given[0].ndim), _aligned(second, given[0].ndim), given[0])
     pairs = zip(node.inputs, parts, strict=True)
     return [(value, _summed_to(part, values[value.name])) for value, part in pairs if constant_of(value) is None]

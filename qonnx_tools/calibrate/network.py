@@ -2,21 +2,24 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
 
+from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.batches import loop_steps
 from qonnx_tools.calibrate.fallback import FALLBACK_KEY, leave_in_float
 from qonnx_tools.calibrate.fingerprint import fingerprint
 from qonnx_tools.calibrate.parts import Parts
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Value, has_shape
+from qonnx_tools.graph import Model, Value, has_shape, shape_of
 from qonnx_tools.ops import Layer, Role, find_layers, is_constant
 from qonnx_tools.ops.elementwise import clamp_of
 
 BATCH_VALUES = 6 << 20
-MOST_SAMPLES_A_BATCH = 128
+"""Bounds the memory of one batch: the values of all its tensors together."""
+MAX_BATCH_SIZE = 128
 FLOAT_ROLES = (Role.PRELUDE, Role.UNSUPPORTED)
 
 
@@ -83,7 +86,8 @@ class Network:
 
     def stays_float(self, name: str) -> bool:
         """Whether a matrix product gives this tensor straight to layers in float, with no quantizer between."""
-        maker, readers = self.makers.get(name), self.readers[name]
+        maker = self.makers.get(name)
+        readers = self.readers[name]
         is_product = maker is not None and maker.head.op in ("Gemm", "MatMul") and len(maker.nodes) == 1
         return is_product and not self.is_output(name) and all(each.role is Role.UNSUPPORTED for each in readers)
 
@@ -128,7 +132,7 @@ class Network:
         while (maker := self.makers.get(name)) and only_moves(maker):
             name = maker.inputs[0].name
         if maker and maker.nodes[-1].op == "Sigmoid":
-            return 0.5
+            return tuning.SIGMOID_SIZE
         return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if values.any() else 1.0
 
     @cached_property
@@ -139,7 +143,7 @@ class Network:
         steps = [max(loops) if self.in_loop(value.name) else 1 for value in values]
         sizes = [math.prod(value.shape) if has_shape(value) else 0 for value in values]
         total = int(np.dot(steps, sizes))
-        return int(np.clip(BATCH_VALUES // max(total, 1), 1, MOST_SAMPLES_A_BATCH))
+        return int(np.clip(BATCH_VALUES // max(total, 1), 1, MAX_BATCH_SIZE))
 
     @cached_property
     def parts(self) -> Parts:
@@ -148,6 +152,11 @@ class Network:
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.model)
+
+
+def total_size(values: Iterable[Value]) -> int:
+    """How many elements the tensors have together."""
+    return sum(math.prod(shape_of(value)) for value in values)
 
 
 def is_activation(value: Value) -> bool:

@@ -32,19 +32,25 @@ class Parts:
         """
         given = {value.name: value for value in inputs}
         replaced = {name: numpy_helper.from_array(array, name) for name, array in (constants or {}).items()}
-        seen, pending, steps = set(given), [value.name for value in outputs], set()
+        needed = set(given)
+        node_indices = set()
+        pending = [value.name for value in outputs]
         while pending:
-            if (name := pending.pop()) not in seen:
-                seen.add(name)
-                if name in self._makers:
-                    steps.add(self._makers[name])
-                    pending += names_read([self.proto.graph.node[self._makers[name]]])
+            name = pending.pop()
+            if name in needed:
+                continue
+            needed.add(name)
+            if name in self._makers:
+                node_indices.add(self._makers[name])
+                pending += names_read([self.proto.graph.node[self._makers[name]]])
         graph = helper.make_graph(
-            [self.proto.graph.node[index] for index in sorted(steps)],
-            "part",
-            [_declared(value) for value in given.values()],
-            [_declared(value) for value in outputs],
-            [replaced.get(name, self._constants[name]) for name in sorted(seen) if name in self._constants],
+            nodes=[self.proto.graph.node[index] for index in sorted(node_indices)],
+            name="part",
+            inputs=[_declared(value) for value in given.values()],
+            outputs=[_declared(value) for value in outputs],
+            initializer=[
+                replaced.get(name, self._constants[name]) for name in sorted(needed) if name in self._constants
+            ],
         )
         part = helper.make_model(graph, opset_imports=self.proto.opset_import, functions=self.proto.functions)
         return Runner(part, [*(value.name for value in outputs), *inner], optimize=True)

@@ -1,25 +1,26 @@
-"""What calibration learns about each tensor. Statistics of two sets of samples add up to those of both."""
+"""What calibration learns about each tensor. Statistics of two sets of samples add up to those of both.
 
+An alias is a field's key in saved files.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import cache
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
+from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.bins import Bins
 from qonnx_tools.calibrate.stored import StoredArray
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 
-KEPT_EXTREMES = 32
-MEAN_SHARE = 0.1
-TAIL_SHARE = 0.7
-"""Real tails end sooner than exponential ones."""
-CHANCE_SHARE = 0.5
-"""A clipped value that happened not to matter is still charged this share of what a usual one costs."""
+TINY = 1e-30
+"""Keeps a denominator off zero."""
 
 
 def require_finite(name: str, *arrays: Array) -> None:
@@ -35,7 +36,16 @@ class Detail(Flag):
 
     NONE = 0
     HISTOGRAM = auto()
-    EFFECT = auto()
+    SENSITIVITY = auto()
+
+
+class Tail(NamedTuple):
+    """One side of a distribution, in distances from zero."""
+
+    peak: Array
+    """How far values have reached."""
+    length: Array
+    """How much further the next record is expected to go."""
 
 
 @dataclass(frozen=True)
@@ -52,57 +62,72 @@ class Extremes:
     @classmethod
     def of(cls, lows: Array, highs: Array, samples: int | None = None) -> Self:
         """From a row for each sample."""
-        kept = np.sort(lows, axis=0)[:KEPT_EXTREMES], np.sort(highs, axis=0)[: -KEPT_EXTREMES - 1 : -1]
-        return cls(samples or len(lows), *(array.copy() for array in kept))
+        lowest = np.sort(lows, axis=0)[: tuning.KEPT_EXTREMES]
+        highest = np.sort(highs, axis=0)[::-1][: tuning.KEPT_EXTREMES]
+        # A view would keep the rows of all samples alive.
+        return cls(samples or len(lows), lowest.copy(), highest.copy())
 
     def __add__(self, other: Self) -> Self:
         lows, highs = np.concatenate([self.lows, other.lows]), np.concatenate([self.highs, other.highs])
         return self.of(lows, highs, self.samples + other.samples)
 
-    def side(self, sign: int) -> tuple[Array, Array]:
-        """How far from zero values have reached, and how much further the next record is expected to go.
+    def tail(self, sign: int) -> Tail:
+        """Takes the tail to be exponential. One channel's is a rough estimate, so it is averaged with the others'."""
+        count = max(tuning.MIN_TAIL_SAMPLES, self.samples // tuning.SAMPLES_PER_TAIL_SAMPLE)
+        distances = self.highs if sign > 0 else -self.lows
+        top = np.maximum(distances, 0)[: count + 1].astype(np.float64)
+        peak = top[0]
+        # The length of an exponential tail is the mean excess over any threshold.
+        own = top[:-1].mean(0) - top[-1] if len(top) > 1 else peak * tuning.SINGLE_SAMPLE_TAIL
+        pooled = peak * own.sum() / max(peak.sum(), TINY)
+        return Tail(peak, tuning.TAIL_SHRINKAGE * (own + pooled) / 2)
 
-        That takes the tail to be exponential. One channel's is a rough estimate, so it is averaged with the others'.
-        """
-        top = np.maximum(self.highs if sign > 0 else -self.lows, 0)[: max(6, self.samples // 20) + 1].astype(np.float64)
-        tail = top[:-1].mean(0) - top[-1] if len(top) > 1 else top[0] / 4
-        return top[0], TAIL_SHARE * (tail + top[0] * tail.sum() / max(top[0].sum(), 1e-30)) / 2
+    @property
+    def tails(self) -> list[Tail]:
+        """The negative one and the positive one."""
+        return [self.tail(-1), self.tail(1)]
 
 
 @dataclass(frozen=True)
-class Effect:
+class Sensitivity:
     """What errors in a tensor do to the outputs, as noise power summed over the samples."""
 
     channels: Extremes
-    gains: StoredArray
-    """For each channel, the noise from rounding errors of unit variance. Zeros are exact, and do not count."""
-    values: StoredArray
+    per_channel: Annotated[StoredArray, Field(alias="gains")]
+    """The noise from rounding errors of unit variance. Zeros are exact, and do not count."""
+    nonzero: Annotated[StoredArray, Field(alias="values")]
     """How many values of each channel are not zero."""
     power: float
     """The sum of the squares of the values."""
     clipping: Bins
-    """The noise when the range ends at the edge of each bin. It is known down to a quarter of the extreme."""
+    """The noise when the range ends at the edge of each bin, down to `tuning.CLIPPING_KNOWN_FROM` of the extreme."""
 
     @property
-    def gain(self) -> float:
-        return float(self.gains.sum())
+    def total(self) -> float:
+        return float(self.per_channel.sum())
 
     @property
-    def usual_gains(self) -> Array:
+    def per_value(self) -> Array:
         """For one value of each channel. One that is rarely active shows little, so the tensor's mean has a say."""
-        own, mean = self.gains / np.maximum(self.values, 1), self.gain / max(self.values.sum(), 1)
-        return np.asarray(own + MEAN_SHARE * (mean - own))
+        own = self.per_channel / np.maximum(self.nonzero, 1)
+        mean = self.total / max(self.nonzero.sum(), 1)
+        return np.asarray(own + tuning.MEAN_SENSITIVITY_SHARE * (mean - own))
 
     def __add__(self, other: Self) -> Self:
-        sums = self.gains + other.gains, self.values + other.values, self.power + other.power
-        return type(self)(self.channels + other.channels, *sums, self.clipping + other.clipping)
+        return type(self)(
+            channels=self.channels + other.channels,
+            per_channel=self.per_channel + other.per_channel,
+            nonzero=self.nonzero + other.nonzero,
+            power=self.power + other.power,
+            clipping=self.clipping + other.clipping,
+        )
 
 
 @dataclass(frozen=True)
 class TensorStatistics:
     extremes: Extremes
     histogram: Bins | None = None
-    effect: Effect | None = None
+    sensitivity: Annotated[Sensitivity | None, Field(alias="effect")] = None
 
     @property
     def low(self) -> float:
@@ -116,7 +141,7 @@ class TensorStatistics:
         return type(self)(
             self.extremes + other.extremes,
             self.histogram + other.histogram if self.histogram and other.histogram else None,
-            self.effect + other.effect if self.effect and other.effect else None,
+            self.sensitivity + other.sensitivity if self.sensitivity and other.sensitivity else None,
         )
 
 
@@ -127,11 +152,18 @@ class Statistics:
     tensors: dict[str, TensorStatistics]
     version: Literal[1] = 1
 
+    def of(self, names: Iterable[str]) -> list[TensorStatistics]:
+        """Those of the tensors that were observed. One that is only moved was not."""
+        return [self.tensors[name] for name in names if name in self.tensors]
+
     @property
     def detail(self) -> Detail:
-        found = self.tensors.values()
-        histogram = Detail.HISTOGRAM if all(tensor.histogram for tensor in found) else Detail.NONE
-        return histogram | (Detail.EFFECT if all(tensor.effect for tensor in found) else Detail.NONE)
+        detail = Detail.NONE
+        if all(tensor.histogram for tensor in self.tensors.values()):
+            detail |= Detail.HISTOGRAM
+        if all(tensor.sensitivity for tensor in self.tensors.values()):
+            detail |= Detail.SENSITIVITY
+        return detail
 
     def __add__(self, other: Self) -> Self:
         if other.model != self.model or other.tensors.keys() != self.tensors.keys():
@@ -141,7 +173,7 @@ class Statistics:
 
     def save(self, path: Path) -> None:
         try:
-            path.write_bytes(_adapter().dump_json(self, indent=1))
+            path.write_bytes(_adapter().dump_json(self, indent=1, by_alias=True))
         except OSError as error:
             raise QonnxError(f"{path}: {error.strerror}.") from error
 

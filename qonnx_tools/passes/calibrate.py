@@ -12,8 +12,9 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
 from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
-from qonnx_tools.quantizer.encodings import choose_encodings, require_matches
+from qonnx_tools.quantizer.encodings import choose_encodings
 from qonnx_tools.quantizer.formats import RangeOptions, RangeOverride
+from qonnx_tools.quantizer.overrides import require_matches
 from qonnx_tools.quantizer.trial import Trial, comparison, shows_loss
 
 

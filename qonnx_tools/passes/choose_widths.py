@@ -1,9 +1,9 @@
-"""Spending bits where they pay, within budgets."""
+"""Mixed precision: spending bits where they pay, within budgets."""
 
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from pydantic import Field
 
@@ -11,9 +11,11 @@ from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail, Statistics
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, describe, shape_of
+from qonnx_tools.ops import Layer
 from qonnx_tools.passes.base import Context, Cost
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of, statistics_of
 from qonnx_tools.passes.round_weights import fitted_weights
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import WIDE_BITS, Encodings, choose_encodings
 from qonnx_tools.quantizer.trial import Trial, decibels
 from qonnx_tools.quantizer.weights import Weights
@@ -21,13 +23,12 @@ from qonnx_tools.quantizer.widths import NARROW_WEIGHT_BITS, Candidate, layers_w
 from qonnx_tools.quantizer.writer import quantized_copy
 from qonnx_tools.sizes import Size
 
-MOST_MEASUREMENTS = 14
-LEAST_NOISE = 0.003
-"""A tensor with less than this share of the noise that is left is not worth 16 bits."""
+_NOMINAL_CYCLES = 1e6
+"""Stands for those of the 8-bit model where there is no back end. Only ratios to it matter."""
 
 
 class ChooseWidths(QuantizingPass):
-    """Give 16 bits to the tensors that gain most by it, and 4-bit weights to the layers that lose least."""
+    """Mixed precision: 16 bits for the most sensitive tensors, and 4-bit weights for the least sensitive layers."""
 
     flash: Size | None = None
     """The most flash, in bytes or as `48 KB`; by default the run's. Layers get 4-bit weights until the model fits."""
@@ -41,21 +42,25 @@ class ChooseWidths(QuantizingPass):
     """The same for RAM."""
 
     def apply(self, model: Model, context: Context) -> None:
-        flash, ram = self.flash or context.flash or math.inf, self.ram or context.ram or math.inf
+        flash = self.flash or context.flash or math.inf
+        ram = self.ram or context.ram or math.inf
         if context.measure is None and min(flash, ram) < math.inf:
             raise QonnxError("budgets for flash and RAM need a target that compiles to C. Choose one with `target:`.")
         network = network_of(model, context)
-        search = _Search(network, statistics_of(network, context, Detail.EFFECT), context)
-        context.plan.activation_bits, context.plan.weight_bits = {}, {}
+        search = _Search(network, statistics_of(network, context, Detail.SENSITIVITY), context)
+        context.plan.activation_bits = {}
+        context.plan.weight_bits = {}
         if flash < math.inf:
             search.narrow_weights(int(flash))
         cost = search.cost()
         if cost.ram > ram:
             raise QonnxError(_missed("RAM", cost.ram, int(ram), _largest_tensors(network)))
         if self.sqnr is not None:
-            search.reach(self.sqnr, search.widen(_Limits(flash, ram, math.inf), least_noise=0))
+            affordable = search.widen(_Limits(flash, ram, cycles=math.inf), least_noise=0)
+            search.keep_enough_for(self.sqnr, affordable)
         elif self.cycles_growth > 1:
-            ram = ram if ram < math.inf else self.ram_growth * cost.ram
+            if ram == math.inf:
+                ram = self.ram_growth * cost.ram
             search.widen(_Limits(flash, ram, self.cycles_growth * cost.cycles))
         for name, bits in context.plan.weight_bits.items():
             context.log.changed(f'"{name}"', f"has {bits}-bit weights")
@@ -70,14 +75,17 @@ class _Limits:
     cycles: float
 
     def allow(self, cost: Cost) -> bool:
-        return all(figure <= getattr(self, key) for key, figure in asdict(cost).items())
+        return cost.flash <= self.flash and cost.ram <= self.ram and cost.cycles <= self.cycles
 
 
 class _Search:
     """Changes the widths in the context's plan."""
 
     def __init__(self, network: Network, statistics: Statistics, context: Context) -> None:
-        self.network, self.statistics, self.context, self.plan = network, statistics, context, context.plan
+        self.network = network
+        self.statistics = statistics
+        self.context = context
+        self.plan = context.plan
         self.widened: list[Candidate] = []
 
     def encodings(self) -> Encodings:
@@ -86,38 +94,48 @@ class _Search:
     def cost(self) -> Cost:
         """Without a back end there are only cycles, guessed from the work that 16 bits would double."""
         if self.context.measure is None:
-            return Cost(0, 0, round(1e6 * (1 + sum(candidate.work for candidate in self.widened))))
+            growth = 1 + sum(candidate.work for candidate in self.widened)
+            return Cost(flash=0, ram=0, cycles=round(_NOMINAL_CYCLES * growth))
         return self.context.measure(quantized_copy(self.network, self.plan, self.encodings(), {}))
 
     def narrow_weights(self, flash: int) -> None:
         layers = layers_worth_narrowing(self.network, self.plan, self.encodings(), self.statistics)
 
         def flash_with(count: int) -> int:
-            self.plan.weight_bits = {layer.head.name: NARROW_WEIGHT_BITS for layer in layers[:count]}
+            self._set_narrow(layers[:count])
             return self.cost().flash
 
         if flash_with(0) <= flash:
             return
-        if (least := flash_with(len(layers))) > flash:
+        least = flash_with(len(layers))
+        if least > flash:
             raise QonnxError(_missed("flash with 4-bit weights", least, flash, _largest_weights(self.network)))
-        flash_with(bisect.bisect_left(range(len(layers)), True, 1, key=lambda count: flash_with(count) <= flash))
+        count = bisect.bisect_left(range(len(layers)), True, lo=1, key=lambda count: flash_with(count) <= flash)
+        self._set_narrow(layers[:count])
+
+    def _set_narrow(self, layers: Sequence[Layer]) -> None:
+        self.plan.weight_bits = {layer.head.name: NARROW_WEIGHT_BITS for layer in layers}
 
     def _set_wide(self, candidates: Sequence[Candidate]) -> None:
         self.widened = list(candidates)
         self.plan.activation_bits = {name: WIDE_BITS for candidate in candidates for name in candidate.names}
 
-    def widen(self, limits: _Limits, least_noise: float = LEAST_NOISE) -> list[Candidate]:
+    def widen(self, limits: _Limits, least_noise: float = tuning.MIN_WIDENING_NOISE) -> list[Candidate]:
         """Takes candidates in order while the limits hold, more at a time after each success."""
         waiting = tensors_worth_widening(self.network, self.plan, self.encodings(), self.statistics)
         chosen: list[Candidate] = []
         step = 2 if least_noise else len(waiting)
-        for _ in range(MOST_MEASUREMENTS):
-            left = max(1 - sum(candidate.noise for candidate in chosen), 0.01)
-            if not (waiting := [each for each in waiting if each.noise >= least_noise * left]):
+        for _ in range(tuning.MAX_WIDTH_MEASUREMENTS):
+            left = max(1 - sum(candidate.noise for candidate in chosen), tuning.MIN_NOISE_LEFT)
+            waiting = [each for each in waiting if each.noise >= least_noise * left]
+            if not waiting:
                 break
             self._set_wide([*chosen, *waiting[:step]])
-            if limits.allow(cost := self.cost()):
-                chosen, waiting, step = self.widened, waiting[step:], 2 * step
+            cost = self.cost()
+            if limits.allow(cost):
+                chosen = self.widened
+                waiting = waiting[step:]
+                step *= 2
             elif min(step, len(waiting)) > 1:
                 step = min(step, len(waiting)) // 2
             elif cost.cycles > limits.cycles:
@@ -128,25 +146,26 @@ class _Search:
         self._set_wide(chosen)
         return chosen
 
-    def reach(self, floor: float, allowed: Sequence[Candidate]) -> None:
+    def keep_enough_for(self, floor: float, allowed: Sequence[Candidate]) -> None:
         """Keeps as few of the allowed candidates as give this SQNR."""
         dataset = dataset_of(self.network, self.context)
         if not dataset.held_out_count:
             raise QonnxError("an SQNR floor is measured on held-out samples. Give at least 4 calibration samples.")
         trial = Trial(self.network, dataset)
 
-        def level_with(count: int) -> float:
+        def sqnr_with(count: int) -> float:
             self._set_wide(allowed[:count])
             encodings = self.encodings()
             fitted = fitted_weights(self.network, encodings, self.context)
             return decibels(trial.noise(self.network, self.plan, encodings, fitted))
 
-        if (best := level_with(len(allowed))) < floor:
+        best = sqnr_with(len(allowed))
+        if best < floor:
             left = tensors_worth_widening(self.network, self.plan, self.encodings(), self.statistics)
             noisiest = max(left, key=lambda candidate: candidate.noise, default=None)
             place = f'the budgets leave "{noisiest.names[0]}" narrow' if noisiest else "the rest is the weights' noise"
             raise QonnxError(f"the model misses {floor:g} dB by {floor - best:.1f} at its widest: {place}.")
-        count = bisect.bisect_left(range(len(allowed)), True, key=lambda count: level_with(count) >= floor)
+        count = bisect.bisect_left(range(len(allowed)), True, key=lambda count: sqnr_with(count) >= floor)
         self._set_wide(allowed[:count])
 
 
@@ -156,7 +175,8 @@ def _missed(what: str, needed: int, limit: int, largest: str) -> str:
 
 def _largest_weights(network: Network) -> str:
     sizes = [(Weights.of(layer).rows.size, describe(layer.head)) for layer in network.linear_layers]
-    return "The most weights are in " + ", ".join(f"{name} ({size:,})" for size, name in sorted(sizes)[:-4:-1])
+    sizes.sort(reverse=True)
+    return "The most weights are in " + ", ".join(f"{name} ({size:,})" for size, name in sizes[:3])
 
 
 def _largest_tensors(network: Network) -> str:

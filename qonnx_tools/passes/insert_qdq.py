@@ -8,8 +8,9 @@ from qonnx_tools.ops import Role
 from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.quantizing import QuantizingPass, network_of, statistics_of
 from qonnx_tools.passes.round_weights import fitted_weights
-from qonnx_tools.quantizer.encodings import choose_encodings, require_matches
+from qonnx_tools.quantizer.encodings import choose_encodings
 from qonnx_tools.quantizer.formats import Format, FormatOverride
+from qonnx_tools.quantizer.overrides import require_matches
 from qonnx_tools.quantizer.writer import write_qdq
 
 
@@ -24,10 +25,13 @@ class InsertQdq(QuantizingPass, Format):
         if self.signed is None:
             # With its default settings, onnxruntime runs only unsigned activations on integer kernels throughout.
             settings["signed"] = not context.float_fallback or self.power_of_two or bool(self.symmetric)
-        context.plan.format, context.plan.format_overrides = Format(**settings), self.overrides
+        context.plan.format = Format(**settings)
+        context.plan.format_overrides = self.overrides
 
     def apply(self, model: Model, context: Context) -> None:
-        network, plan, log = network_of(model, context), context.plan, context.log
+        network = network_of(model, context)
+        plan = context.plan
+        log = context.log
         require_matches(network, self.overrides)
         encodings = choose_encodings(network, plan, statistics_of(network, context))
         fitted = fitted_weights(network, encodings, context)
@@ -38,7 +42,8 @@ class InsertQdq(QuantizingPass, Format):
             log.kept(layer.head, f"stays in float: {layer.reason}")
         if in_float:
             counts = sorted(Counter(layer.head.op for layer in in_float).items())
-            log.warn(f"these layers stay in float: {', '.join(f'{count} {op}' for op, count in counts)}.")
+            listed = ", ".join(f"{count} {op}" for op, count in counts)
+            log.warn(f"these layers stay in float: {listed}.")
         else:
             model.metadata.pop(FALLBACK_KEY, None)
         for name in encodings.dead:

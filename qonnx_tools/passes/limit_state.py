@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,14 @@ from qonnx_tools.ops.scan import ScanForm
 from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
 from qonnx_tools.passes.rules.selections import selects
+from qonnx_tools.quantizer import tuning
 
-_HARMLESS_PEAK = 32.0
-"""Up to here, 16 bits leave steps that are fine enough beside the unit-sized values that a cell adds."""
-_LOWEST_LIMIT = 8.0
-_ALLOWED_NOISE = 1e-5
+
+class _State(NamedTuple):
+    """One of the values that a Scan carries from step to step."""
+
+    scan: str
+    place: int
 
 
 class LimitState(QuantizingPass):
@@ -30,19 +34,27 @@ class LimitState(QuantizingPass):
     def apply(self, model: Model, context: Context) -> None:
         if context.samples is None or not any(is_op(node, "Scan") for node in model.nodes):
             return
-        wide = [(name, place, peak) for (name, place), peak in _peaks(model, context).items() if peak > _HARMLESS_PEAK]
+        peaks = _peaks(model, context)
+        runaway = {state: peak for state, peak in peaks.items() if peak > tuning.HARMLESS_STATE_PEAK}
+        if not runaway:
+            return
         pairs = state_pairs(model.metadata) or _evident_pairs(model)
-        wanted = _outputs(model, pairs, context) if wide else []
-        for name, place, peak in wide if wanted else ():
-            for limit in _LOWEST_LIMIT * 2.0 ** np.arange(math.floor(math.log2(peak / _LOWEST_LIMIT))):
+        wanted = _outputs(model, pairs, context)
+        if not wanted:
+            return
+        for state, peak in runaway.items():
+            doublings = math.floor(math.log2(peak / tuning.LOWEST_STATE_LIMIT))
+            for limit in tuning.LOWEST_STATE_LIMIT * 2.0 ** np.arange(doublings):
                 trial = model.copy()
-                _limit(trial, name, place, limit)
+                _limit(trial, state, limit)
                 if all(map(_is_close, wanted, _outputs(trial, pairs, context))):
-                    scan = _limit(model, name, place, limit)
-                    context.log.changed(scan, f"its state {place} reaches {peak:.3g}, and now saturates at {limit:g}")
+                    scan = _limit(model, state, limit)
+                    what = f"its state {state.place} reaches {peak:.3g}, and now saturates at {limit:g}"
+                    context.log.changed(scan, what)
                     break
             else:
-                context.log.kept(f'Scan "{name}"', f"its state {place} needs its whole range, of {peak:.3g}")
+                why = f"its state {state.place} needs its whole range, of {peak:.3g}"
+                context.log.kept(f'Scan "{state.scan}"', why)
         if context.log.changes and pairs and not state_pairs(model.metadata):
             shown = ", ".join(f'"{source}" feeds "{given}"' for given, source in pairs.items())
             context.log.warn(
@@ -51,20 +63,21 @@ class LimitState(QuantizingPass):
             )
 
 
-def _peaks(model: Model, context: Context) -> dict[tuple[str, int], float]:
-    """For each Scan and each of its states."""
+def _peaks(model: Model, context: Context) -> dict[_State, float]:
     network = network_of(model, context)
     names = {
-        (node.name, place): value.name
+        _State(node.name, place): value.name
         for node in model.nodes
         if is_op(node, "Scan")
         for place, value in enumerate(node.attrs["body"].outputs[: ScanForm(node).states])
         if value.name in network.tensors
     }
-    runner, peaks = Runner(network.parts.proto, names.values(), optimize=True), dict.fromkeys(names, 0.0)
+    runner = Runner(network.parts.proto, names.values(), optimize=True)
+    peaks = dict.fromkeys(names, 0.0)
     for batch in dataset_of(network, context).batches("Measuring state"):
         values = runner.run(batch)
-        peaks = {key: max(peak, float(np.abs(values[names[key]]).max())) for key, peak in peaks.items()}
+        for state, name in names.items():
+            peaks[state] = max(peaks[state], float(np.abs(values[name]).max()))
     return peaks
 
 
@@ -73,18 +86,19 @@ def _evident_pairs(model: Model) -> dict[str, str]:
     ends = {frozenset(_ended_states(value)): value for value in model.outputs}
     pairs = {}
     for value in model.inputs:
-        source = ends.get(states := frozenset(_started_states(value)))
+        states = frozenset(_started_states(value))
+        source = ends.get(states)
         if source is not None and states and None not in states and shape_of(source) == shape_of(value):
             pairs[value.name] = source.name
     return pairs
 
 
-def _state_at(node: Node, side: list[Value], value: Value) -> tuple[str, int] | None:
-    place = next(place for place, other in enumerate(side) if other is value)
-    return (node.name, place) if is_op(node, "Scan") and place < ScanForm(node).states else None
+def _state_at(node: Node, side: list[Value], value: Value) -> _State | None:
+    place = min(place for place, other in enumerate(side) if other is value)
+    return _State(node.name, place) if is_op(node, "Scan") and place < ScanForm(node).states else None
 
 
-def _started_states(value: Value) -> list[tuple[str, int] | None]:
+def _started_states(value: Value) -> list[_State | None]:
     """None stands for any other use."""
     found = []
     for node in readers(value):
@@ -95,11 +109,11 @@ def _started_states(value: Value) -> list[tuple[str, int] | None]:
     return found
 
 
-def _ended_states(value: Value) -> list[tuple[str, int] | None]:
+def _ended_states(value: Value) -> list[_State | None]:
     node = producer(value)
     if node and selects(node):
         return [state for given in node.inputs if constant_of(given) is None for state in _ended_states(given)]
-    return [node and _state_at(node, node.outputs, value)]
+    return [_state_at(node, node.outputs, value) if node else None]
 
 
 def _outputs(model: Model, pairs: Mapping[str, str], context: Context) -> list[Array]:
@@ -112,14 +126,18 @@ def _outputs(model: Model, pairs: Mapping[str, str], context: Context) -> list[A
 
 
 def _is_close(wanted: Array, got: Array) -> bool:
-    return bool(np.square(got - wanted).sum() <= _ALLOWED_NOISE * np.square(wanted).sum())
+    return bool(np.square(got - wanted).sum() <= tuning.STATE_LIMIT_NOISE * np.square(wanted).sum())
 
 
-def _limit(model: Model, name: str, place: int, limit: float) -> Node:
-    scan = next(node for node in model.nodes if node.name == name)
+def _limit(model: Model, state: _State, limit: float) -> Node:
+    name, place = state
+    (scan,) = (node for node in model.nodes if node.name == name)
     (body,) = model.bodies(scan)
-    # State that comes from outside may have grown in a model without these limits.
-    for value in [body.outputs[place]] + [body.inputs[place]] * (constant_of(scan.inputs[place]) is None):
+    values = [body.outputs[place]]
+    if constant_of(scan.inputs[place]) is None:
+        # State that comes from outside may have grown in a model without these limits.
+        values.append(body.inputs[place])
+    for value in values:
         ends = [body.constant(np.float32(end), f"{name}_limit") for end in (-limit, limit)]
         limited = body.variable(f"{value.name}_limited", value.shape, value.dtype)
         redirect(readers(value), value, limited)

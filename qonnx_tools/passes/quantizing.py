@@ -59,5 +59,6 @@ def statistics_of(network: Network, context: Context, detail: Detail = Detail.NO
             f'the statistics do not suit the pass "{context.log.name}": the model has changed since `calibrate`, or'
             " they were gathered for another method. Give the calibration data, so that they can be gathered again."
         )
-    plan.statistics = Collector(network, detail).collect(dataset_of(network, context).batches("Calibrating"))
+    collector = Collector(network, detail)
+    plan.statistics = collector.collect(dataset_of(network, context).batches("Calibrating"))
     return plan.statistics

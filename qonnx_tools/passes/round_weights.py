@@ -1,4 +1,4 @@
-"""Rounding weights with the data's help."""
+"""Rounding weights with the data's help: refitting, GPTQ and bias correction."""
 
 from dataclasses import replace
 
@@ -17,13 +17,13 @@ from qonnx_tools.quantizer.trial import Trial, comparison, shows_loss
 class RoundWeights(QuantizingPass):
     """Round each layer's weights so that its output, given quantized inputs, is nearest to the float one.
 
-    The bias is always corrected for the mean error. With both options off, that is all this does.
+    Bias correction always removes the mean error. With both options off, that is all this does.
     """
 
     refit: bool = True
     """First adjust the weights to the quantized inputs, by cross-validated ridge regression."""
     compensate: bool = True
-    """Let the weights that are not yet rounded make up for those that are (GPTQ)."""
+    """Round by GPTQ: weights that are not yet rounded make up for those that are, guided by the layer's Hessian."""
 
     def announce(self, context: Context) -> None:
         if context.samples is not None:
@@ -35,7 +35,8 @@ class RoundWeights(QuantizingPass):
             return
         network = network_of(model, context)
         context.plan.fit = Fit(self.refit, self.compensate)
-        fitted_weights(network, choose_encodings(network, context.plan, statistics_of(network, context)), context)
+        encodings = choose_encodings(network, context.plan, statistics_of(network, context))
+        fitted_weights(network, encodings, context)
 
 
 def fitted_weights(network: Network, encodings: Encodings, context: Context) -> dict[str, RoundedWeights]:
@@ -43,7 +44,8 @@ def fitted_weights(network: Network, encodings: Encodings, context: Context) -> 
     plan = context.plan
     if plan.fit is None:
         return {}
-    if plan.fit.basis != (basis := fitting_basis(network, plan, encodings)):
+    basis = fitting_basis(network, plan, encodings)
+    if plan.fit.basis != basis:
         if context.samples is None:
             raise QonnxError(
                 f'the weights were rounded for another model or format. Give the pass "{context.log.name}" the'
@@ -54,17 +56,31 @@ def fitted_weights(network: Network, encodings: Encodings, context: Context) -> 
 
 
 def _fit(network: Network, encodings: Encodings, asked: Fit, context: Context) -> dict[str, RoundedWeights]:
-    plan, dataset, log = context.plan, dataset_of(network, context), context.log
+    """What was asked for, or else bias correction alone, or else nothing: the first that held-out samples approve."""
+    plan = context.plan
+    dataset = dataset_of(network, context)
     if not dataset.held_out_count or not network.linear_layers:
         return {}
     trial = Trial(network, dataset)
     before = trial.noise(network, plan, encodings)
-    for refit, compensate in dict.fromkeys([(asked.refit, asked.compensate), (False, False)]):
-        layers = Fitter(network, plan, encodings, refit, compensate).fit(dataset)
+    attempts = [asked]
+    if asked.refit or asked.compensate:
+        attempts.append(Fit(refit=False, compensate=False))
+    for attempt in attempts:
+        layers = Fitter(network, plan, encodings, refit=attempt.refit, gptq=attempt.compensate).fit(dataset)
         after = trial.noise(network, plan, encodings, layers)
-        what = "fitted weights" if refit or compensate else "corrected biases"
+        methods = _methods(attempt)
         if not shows_loss(before, after):
-            log.changed(f"{len(layers)} layers", f"have {what}, which takes {comparison(before, after)}")
+            context.log.changed(f"{len(layers)} layers", f"get {methods}, which takes {comparison(before, after)}")
             return layers
-        log.kept("nearest rounding", f"{what} would take {comparison(before, after)}")
+        context.log.kept("nearest rounding", f"{methods} would take {comparison(before, after)}")
     return {}
+
+
+def _methods(fit: Fit) -> str:
+    steps = []
+    if fit.refit:
+        steps.append("refitting")
+    if fit.compensate:
+        steps.append("GPTQ")
+    return f"{', '.join(steps)} and bias correction" if steps else "bias correction"

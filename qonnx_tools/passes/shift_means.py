@@ -11,6 +11,7 @@ from qonnx_tools.graph import Model, Value
 from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.channel_rescaling import rescale_if_better, uneven_entries
 from qonnx_tools.passes.quantizing import QuantizingPass, network_of
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.channel_statistics import Profiler
 from qonnx_tools.quantizer.channels import Channels, Rescaling
 from qonnx_tools.quantizer.offsets import Offsets
@@ -26,20 +27,22 @@ class ShiftMeans(QuantizingPass):
             context.log.kept("all channels", "centring them needs calibration data")
             return
         network = network_of(model, context)
-        channels = Channels(network, entries := uneven_entries(network, context))
+        entries = uneven_entries(network, context)
+        channels = Channels(network, entries)
         offsets = Offsets(channels)
-        sources, opposed = [*filter(offsets.is_free, entries), *offsets.sources()], offsets.opposed()
+        sources = [*filter(offsets.is_free, entries), *offsets.sources()]
+        opposed = offsets.opposed()
         if not sources and not opposed:
             return
         profiler = Profiler(channels, [*sources, *(value for pair in opposed for value in pair)])
 
         def choose(ranges: Mapping[str, Extremes]) -> dict[str, Rescaling]:
             def middle(value: Value) -> Array:
-                seen, places = (
-                    ranges[value.name],
-                    np.searchsorted(profiler.layouts[value.name].labels, channels.of(value)),
-                )
-                return np.asarray((seen.lows[:4].mean(0, np.float64) + seen.highs[:4].mean(0))[places] / 2)
+                seen = ranges[value.name]
+                low = seen.lows[: tuning.CENTRING_EXTREMES].mean(0, np.float64)
+                high = seen.highs[: tuning.CENTRING_EXTREMES].mean(0)
+                places = np.searchsorted(profiler.layouts[value.name].labels, channels.of(value))
+                return np.asarray((low + high)[places] / 2)
 
             chosen = {value.name: middle(value) for value in sources}
             for first, second in opposed:

@@ -1,5 +1,7 @@
 """Quantizing inputs that are already integers in disguise without any error."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from qonnx_tools.calibrate.network import Network
@@ -8,12 +10,17 @@ from qonnx_tools.graph import Model
 from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.channel_rescaling import rescale
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.channels import Channels
 from qonnx_tools.quantizer.offsets import Offsets
 
-MOST_LEVELS = 256
-TOLERANCE = 0.01
-"""In steps."""
+
+class _Spacing(NamedTuple):
+    """Of evenly spaced levels."""
+
+    step: float
+    offset: float
+    """How far each level is from the nearest multiple of the step."""
 
 
 class SnapInputs(QuantizingPass):
@@ -25,13 +32,14 @@ class SnapInputs(QuantizingPass):
             return
         network = network_of(model, context)
         for name, levels in _few_levels(network, context).items():
-            if not (spacing := _spacing(levels)):
+            spacing = _spacing(levels)
+            if spacing is None:
                 continue
-            step, offset = spacing
-            if abs(offset) > TOLERANCE * step and not (name := _shifted(model, name, offset)):
-                continue
-            context.plan.input_steps[name] = step
-            context.log.changed(f'"{name}"', f"is quantized without error, in steps of {step:.6g}")
+            holds_zero = abs(spacing.offset) <= tuning.LEVEL_TOLERANCE * spacing.step
+            snapped = name if holds_zero else _shifted(model, name, spacing.offset)
+            if snapped:
+                context.plan.input_steps[snapped] = spacing.step
+                context.log.changed(f'"{snapped}"', f"is quantized without error, in steps of {spacing.step:.6g}")
 
 
 def _few_levels(network: Network, context: Context) -> dict[str, Array]:
@@ -41,29 +49,31 @@ def _few_levels(network: Network, context: Context) -> dict[str, Array]:
     for batch in dataset_of(network, context).batches("Reading inputs"):
         found = runner.run(batch)
         merged = {name: np.union1d(known, found[name]) for name, known in levels.items()}
-        if not (levels := {name: known for name, known in merged.items() if len(known) <= MOST_LEVELS}):
+        levels = {name: known for name, known in merged.items() if len(known) <= tuning.MAX_INPUT_LEVELS}
+        if not levels:
             break
     return levels
 
 
-def _spacing(levels: Array) -> tuple[float, float] | None:
-    """The step between evenly spaced levels, and how far the nearest multiple of it is from a level."""
+def _spacing(levels: Array) -> _Spacing | None:
     if len(levels) < 2:
         return None
     above = levels.astype(np.float64) - levels[0]
     step = float(above[-1] / np.rint(above[-1] / np.diff(above).min()))
-    if above[-1] / step > MOST_LEVELS or np.abs(above / step - np.rint(above / step)).max() > TOLERANCE:
+    in_steps = above / step
+    if in_steps[-1] > tuning.MAX_INPUT_LEVELS or np.abs(in_steps - np.rint(in_steps)).max() > tuning.LEVEL_TOLERANCE:
         return None
-    return step, float(levels[0] - step * np.rint(levels[0] / step))
+    return _Spacing(step, float(levels[0] - step * np.rint(levels[0] / step)))
 
 
-def _shifted(model: Model, name: str, offset: float) -> str:
+def _shifted(model: Model, name: str, offset: float) -> str | None:
     """Moves an input by at most half a step, so that zero is a level. Returns its new name, if its readers allow it.
 
     Their biases make up for it. Only padding is then off by that much, as it would be by rounding.
     """
     network = Network(model)
-    offsets, value = Offsets(Channels(network), through_padding=True), network.tensors[name]
+    offsets = Offsets(Channels(network), through_padding=True)
+    value = network.tensors[name]
     if not offsets.is_free(value):
-        return ""
+        return None
     return rescale(network, offsets.spread({name: np.full([1] * len(value.shape), offset)}))[name]

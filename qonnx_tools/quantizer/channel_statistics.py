@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Batch, Runner
+from qonnx_tools.calibrate.batches import Batch, Runner, sample_count
 from qonnx_tools.calibrate.gradients import Gradients
 from qonnx_tools.calibrate.statistics import Extremes, TensorStatistics, require_finite
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Value
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.channels import Channels, Rescaling
-from qonnx_tools.quantizer.plan import Room
-
-TAILS_OF_ROOM = 4
+from qonnx_tools.quantizer.plan import Headroom
 
 
 class Layout:
@@ -41,20 +40,23 @@ def channel_extremes(runner: Runner, layouts: Mapping[str, Layout], batches: Ite
     found: dict[str, Extremes] = {}
     for batch in batches:
         for name, values in runner.run(batch).items():
-            new = Extremes.of(layouts[name].reduce(values, np.minimum), layouts[name].reduce(values, np.maximum))
+            layout = layouts[name]
+            new = Extremes.of(layout.reduce(values, np.minimum), layout.reduce(values, np.maximum))
             require_finite(name, new.lows, new.highs)
             found[name] = found[name] + new if name in found else new
     return found
 
 
 @dataclass(frozen=True)
-class ChannelGains:
-    gain: Array
-    """For each label, the output noise that rounding errors of unit variance cause."""
-    values: Array
-    """How many of its values in a sample are not zero."""
+class ChannelSensitivity:
+    """For each label, as the mean of the samples."""
+
+    actual: Array
+    """The output noise that rounding errors of unit variance cause. Zeros are exact, and do not count."""
+    nonzero: Array
+    """How many of its values are not zero."""
     potential: Array
-    """The gain if none were zero."""
+    """The noise if none were zero."""
 
 
 class Profiler:
@@ -64,51 +66,66 @@ class Profiler:
         self.network = channels.network
         values = [*(self.network.tensors[name] for name in self.network.observed), *others]
         self.layouts = {value.name: Layout(channels.of(value)) for value in values}
-        self.gains: dict[str, ChannelGains] = {}
+        self.sensitivities: dict[str, ChannelSensitivity] = {}
+        """Empty until they are measured."""
         self._runner = Runner(self.network.parts.proto, self.layouts, optimize=True)
 
     def ranges(self, batches: Iterable[Batch]) -> dict[str, Extremes]:
         return channel_extremes(self._runner, self.layouts, batches)
 
-    def measure_gains(self, batches: Iterable[Batch]) -> None:
+    def measure_sensitivities(self, batches: Iterable[Batch]) -> None:
         gradients = Gradients(self.network)
         runner = Runner(self.network.parts.proto, gradients.needs, optimize=True)
+        # A row for each field of a ChannelSensitivity.
         sums = {name: np.zeros((3, len(layout.labels))) for name, layout in self.layouts.items()}
         samples = 0
         for batch in batches:
             values = runner.run(batch)
-            samples += len(next(iter(batch.values())))
+            samples += sample_count(batch)
             for name, gradient in gradients.of(values).items():
                 if layout := self.layouts.get(name):
-                    inexact, squares = (values[name] != 0).astype(np.float32), np.square(gradient)
-                    sums[name] += [layout.reduce(each, np.add).sum(0) for each in (squares * inexact, inexact, squares)]
-        self.gains = {name: ChannelGains(*np.nan_to_num(total / samples, posinf=0)) for name, total in sums.items()}
+                    nonzero = (values[name] != 0).astype(np.float32)
+                    squares = np.square(gradient)
+                    sums[name] += [layout.reduce(each, np.add).sum(0) for each in (squares * nonzero, nonzero, squares)]
+        self.sensitivities = {
+            name: ChannelSensitivity(*np.nan_to_num(total / samples, posinf=0)) for name, total in sums.items()
+        }
 
     def statistics(
         self, ranges: Mapping[str, Extremes], rescalings: Mapping[str, Rescaling]
     ) -> dict[str, TensorStatistics]:
         """The extremes that whole tensors would have after some are rescaled."""
-        found = {name: self._moved(name, ranges[name], rescalings) for name in self.network.observed}
-        return {
-            name: TensorStatistics(Extremes.of(seen.lows.min(1), seen.highs.max(1))) for name, seen in found.items()
-        }
+        found = {}
+        for name in self.network.observed:
+            channels = _rescaled(ranges[name], self._by_label(name, rescalings))
+            found[name] = TensorStatistics(Extremes.of(channels.lows.min(1), channels.highs.max(1)))
+        return found
 
-    def room(self, name: str, seen: Extremes, rescalings: Mapping[str, Rescaling], earlier: Room) -> Room:
-        moved, (scale, _) = self._moved(name, seen, rescalings), self._figures(name, rescalings)
-        gain = self.gains[name].gain if self.gains and self.gains[name].gain.any() else np.ones(len(scale))
-        if not (width := _width(moved)):
+    def headroom(self, name: str, seen: Extremes, rescalings: Mapping[str, Rescaling], earlier: Headroom) -> Headroom:
+        """That of a tensor after it is rescaled, given what earlier passes have left it."""
+        change = self._by_label(name, rescalings)
+        rescaled = _rescaled(seen, change)
+        width = _width(rescaled)
+        if not width:
             return earlier
-        gained = earlier.gained * _width(seen) / width * np.sqrt(gain.sum() / (gain @ scale**2))
-        return Room(float(gained), float(np.clip(_width(moved, TAILS_OF_ROOM) / width, 1, max(gained, 1))))
+        sensitivity = np.ones(len(change.scale))
+        if self.sensitivities and self.sensitivities[name].actual.any():
+            sensitivity = self.sensitivities[name].actual
+        gained = earlier.gained * _width(seen) / width * np.sqrt(sensitivity.sum() / (sensitivity @ change.scale**2))
+        advised = np.clip(_width(rescaled, tuning.HEADROOM_TAILS) / width, 1, max(gained, 1))
+        return Headroom(float(gained), float(advised))
 
-    def _moved(self, name: str, seen: Extremes, rescalings: Mapping[str, Rescaling]) -> Extremes:
-        scale, offset = self._figures(name, rescalings)
-        return Extremes(seen.samples, (seen.lows - offset) / scale, (seen.highs - offset) / scale)
-
-    def _figures(self, name: str, rescalings: Mapping[str, Rescaling]) -> tuple[Array, Array]:
+    def _by_label(self, name: str, rescalings: Mapping[str, Rescaling]) -> Rescaling:
         change = rescalings.get(name, Rescaling(np.ones(()), np.zeros(())))
-        return self.layouts[name].pick(change.scale), self.layouts[name].pick(change.offset)
+        return Rescaling(self.layouts[name].pick(change.scale), self.layouts[name].pick(change.offset))
 
 
-def _width(channels: Extremes, tails_of_room: float = 0) -> float:
-    return sum(float((peaks + tails_of_room * tails).max()) for peaks, tails in map(channels.side, (-1, 1)))
+def _rescaled(seen: Extremes, change: Rescaling) -> Extremes:
+    lows = (seen.lows - change.offset) / change.scale
+    highs = (seen.highs - change.offset) / change.scale
+    return Extremes(seen.samples, lows, highs)
+
+
+def _width(channels: Extremes, tail_lengths: float = 0) -> float:
+    """Of the range that holds every channel, and so many tail lengths beyond its peaks."""
+    return sum(float((tail.peak + tail_lengths * tail.length).max()) for tail in channels.tails)

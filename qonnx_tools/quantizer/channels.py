@@ -60,7 +60,8 @@ class Channels:
                 self._follow(layer)
         for value in network.model.outputs:
             self._pin(value)
-        roots = connected_components(self.count, np.concatenate([np.zeros((2, 0), int), *self._joined], axis=1))
+        pairs = np.concatenate([np.zeros((2, 0), int), *self._joined], axis=1)
+        roots = connected_components(self.count, pairs)
         kept, numbers = np.unique(roots, return_inverse=True)
         self.count = len(kept)
         self.labels = {name: compress(numbers[labels]) for name, labels in self.labels.items()}
@@ -79,6 +80,7 @@ class Channels:
         return compress(pair[0])
 
     def _pin(self, value: Value) -> None:
+        """Gives all its values label 0."""
         if value.name in self.labels:
             self._join(self.labels[value.name], np.zeros(1, int))
 
@@ -86,11 +88,14 @@ class Channels:
         made: list[Array] | None
         if is_adjustable(layer):
             read = self.of(layer.inputs[0])
+            # Weights can undo one factor for each input channel, and none for each position.
             self._join(read, _first_along(read, set(range(read.ndim)) - {1}))
             made = [self._fresh((1, shape_of(layer.outputs[0])[1], *[1] * (read.ndim - 2)))]
         elif not any(value.name in self.labels for value in layer.inputs):
             return
-        elif (made := self._passed_on(layer)) is None:
+        else:
+            made = self._passed_on(layer)
+        if made is None:
             for value in layer.inputs:
                 self._pin(value)
             return
@@ -100,7 +105,8 @@ class Channels:
 
     def _passed_on(self, layer: Layer) -> list[Array] | None:
         """The labels of the outputs, if scaling the inputs scales them alike."""
-        node, given = layer.head, [self.of(value) for value in layer.inputs]
+        node = layer.head
+        given = [self.of(value) for value in layer.inputs]
         if not all(map(is_activation, (*layer.inputs, *layer.outputs))):
             return None
         if layer.role is Role.TABLE:

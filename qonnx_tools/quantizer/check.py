@@ -1,6 +1,6 @@
 """Looking for trouble in a quantized model, ours or anyone's."""
 
-from collections import defaultdict
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -16,11 +16,8 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array, Multipliers, signed_bits
 from qonnx_tools.graph import Model, describe
 from qonnx_tools.ops import Layer, Role
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.reading import QuantizedLayer, Quantizer, float_arithmetic, quantized_layers, quantizers
-
-MULTIPLIER_ERROR = 0.05
-CLIPPED_SHARE = 0.02
-MOST_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -46,114 +43,178 @@ def check(
     network = Network(model)
     found = [] if FALLBACK_KEY in model.metadata else list(_unquantized(network))
     for layer in quantized_layers(network):
-        found += [*_overflows(layer, buffer_bitwidth), *_rescaling(layer, scale_bits, buffer_bitwidth)]
+        found += _overflows(layer, buffer_bitwidth)
+        found += _rescaling(layer, scale_bits or 31, buffer_bitwidth)
     ranges = quantizers(network)
-    empty = [finding for quantizer in ranges if (finding := _empty_range(quantizer))]
-    seen = _on_data(network, ranges, samples) if samples else []
-    return [*found, *empty, *(finding for finding in seen if all(finding.layer != other.layer for other in empty))]
+    empty = list(_empty_ranges(ranges))
+    found += empty
+    if samples:
+        # All values clip in an empty range, which need not be said twice.
+        reported = {finding.layer for finding in empty}
+        found += [finding for finding in _on_data(network, ranges, samples) if finding.layer not in reported]
+    return found
 
 
 def _unquantized(network: Network) -> Iterator[Finding]:
     for node, name in float_arithmetic(network):
         yield Finding(
-            describe(node),
-            "uncalibrated",
-            0,
-            f'it reads "{name}", which has no quantizer and so no calibrated range',
-            "Quantize the float model with this tool, or have the other tool quantize this operator too",
+            layer=describe(node),
+            kind="uncalibrated",
+            figure=0,
+            message=f'it reads "{name}", which has no quantizer and so no calibrated range',
+            remedy="Quantize the float model with this tool, or have the other tool quantize this operator too",
         )
 
 
-def _empty_range(quantizer: Quantizer) -> Finding | None:
-    if np.isfinite(scale := quantizer.encoding.scale) and scale > 1e-15:
-        return None
-    remedy = "Calibrate again, on data that drives this tensor"
-    return Finding(quantizer.subject, "zero_range", scale, f"its scale is {scale:.3g}, so it has no range", remedy)
+def _empty_ranges(ranges: list[Quantizer]) -> Iterator[Finding]:
+    for quantizer in ranges:
+        scale = quantizer.encoding.scale
+        if not np.isfinite(scale) or scale <= tuning.EMPTY_SCALE:
+            yield Finding(
+                layer=quantizer.subject,
+                kind="zero_range",
+                figure=scale,
+                message=f"its scale is {scale:.3g}, so it has no range",
+                remedy="Calibrate again, on data that drives this tensor",
+            )
 
 
 def _overflows(layer: QuantizedLayer, bits: int) -> Iterator[Finding]:
-    limit, bias = 2 ** (bits - 1) - 1, np.abs(layer.bias)
+    limit = 2 ** (bits - 1) - 1
+    bias = np.abs(layer.bias)
     if bias.max() >= limit:
+        needed = signed_bits(int(bias.max()) + 1)
+        saturated = int((bias >= limit).sum())
         yield Finding(
-            describe(layer.node),
-            "bias",
-            needed := signed_bits(int(bias.max()) + 1),
-            f"the bias of {int((bias >= limit).sum())} channels saturates: it needs {needed} bits or more, of {bits}",
-            "Widen those channels' weight scales, as insert_qdq does for its `buffer_bitwidth`",
+            layer=describe(layer.node),
+            kind="bias",
+            figure=needed,
+            message=f"the bias of {saturated} channels saturates: it needs {needed} bits or more, of {bits}",
+            remedy="Widen those channels' weight scales, as insert_qdq does for its `buffer_bitwidth`",
         )
     elif (bound := int(layer.bounds.max())) > limit:
+        needed = signed_bits(bound)
         yield Finding(
-            describe(layer.node),
-            "accumulator",
-            needed := signed_bits(bound),
-            f"its accumulator can overflow: the worst input needs {needed} bits, of {bits}",
-            f"Set `buffer_bitwidth: {bits}` in insert_qdq, or give the layer fewer activation or weight bits",
+            layer=describe(layer.node),
+            kind="accumulator",
+            figure=needed,
+            message=f"its accumulator can overflow: the worst input needs {needed} bits, of {bits}",
+            remedy=f"Set `buffer_bitwidth: {bits}` in insert_qdq, or give the layer fewer activation or weight bits",
         )
 
 
-def _rescaling(layer: QuantizedLayer, scale_bits: int | None, bits: int) -> Iterator[Finding]:
+def _rescaling(layer: QuantizedLayer, scale_bits: int, bits: int) -> Iterator[Finding]:
     live = layer.weights.any(1)
     if layer.factors is None or not live.any():
         return
-    subject, factors, bounds = describe(layer.node), layer.factors[live], layer.bounds[live]
+    factors = layer.factors[live]
+    bounds = layer.bounds[live]
     left = np.ceil(np.log2(np.maximum(factors, 1)))
     if ((left > 0) & (bounds * 2**left >= 2 ** (bits - 1))).any():
-        message = f"rescaling shifts its sums left by {left.max():.0f} bits, which can saturate {bits} bits"
-        yield Finding(subject, "shift", float(left.max()), message, "Give its output a wider range or fewer bits")
+        yield Finding(
+            layer=describe(layer.node),
+            kind="shift",
+            figure=float(left.max()),
+            message=f"rescaling shifts its sums left by {left.max():.0f} bits, which can saturate {bits} bits",
+            remedy="Give its output a wider range or fewer bits",
+        )
     if (factors * bounds).max() < 0.5:
         right = -float(np.floor(np.log2(factors.max())))
-        message = f"rescaling shifts its sums right by {right:.0f} bits, which leaves nothing of them"
-        yield Finding(subject, "shift", right, message, "Calibrate its output again: the range is far too wide")
-    error = float(np.mean(np.abs(Multipliers.fitting(factors, scale_bits or 31).factors / factors - 1)))
-    if error > MULTIPLIER_ERROR:
         yield Finding(
-            subject,
-            "multiplier",
-            error,
-            f"in {scale_bits or 31} bits its multipliers are {error:.1%} off on average",
-            "Use more scale bits, or quantize with `scale_bits`, which moves that error into per-channel weight scales",
+            layer=describe(layer.node),
+            kind="shift",
+            figure=right,
+            message=f"rescaling shifts its sums right by {right:.0f} bits, which leaves nothing of them",
+            remedy="Calibrate its output again: the range is far too wide",
+        )
+    error = float(np.mean(np.abs(Multipliers.fitting(factors, scale_bits).factors / factors - 1)))
+    if error > tuning.MAX_MULTIPLIER_ERROR:
+        yield Finding(
+            layer=describe(layer.node),
+            kind="multiplier",
+            figure=error,
+            message=f"in {scale_bits} bits its multipliers are {error:.1%} off on average",
+            remedy=(
+                "Use more scale bits, or quantize with `scale_bits`, which moves that error into per-channel weight"
+                " scales"
+            ),
         )
 
 
-def _on_data(network: Network, ranges: list[Quantizer], samples: Samples) -> Iterator[Finding]:
+@dataclass
+class _Counts:
+    """Of the values that reach a quantizer."""
+
+    total: int = 0
+    clipped: int = 0
+    nonzero: int = 0
+    nonzero_codes: int = 0
+
+
+def _count(network: Network, ranges: list[Quantizer], samples: Samples) -> dict[Quantizer, _Counts]:
     runner = Runner(network.parts.proto, [quantizer.source.name for quantizer in ranges])
-    feeds = islice(complete_feeds(network.model, samples), 0, None, -(-len(samples) // MOST_SAMPLES))
-    counts: dict[Quantizer, Array] = defaultdict(lambda: np.zeros(4))
+    stride = math.ceil(len(samples) / tuning.CHECKED_SAMPLES)
+    feeds = islice(complete_feeds(network.model, samples), 0, None, stride)
+    found = {quantizer: _Counts() for quantizer in ranges}
     for batch in in_batches(feeds, network.batch_size):
         values = runner.run(batch)
-        for quantizer in ranges:
+        for quantizer, counts in found.items():
             real = values[quantizer.source.name]
-            kept = np.count_nonzero(np.abs(real) > quantizer.encoding.scale / 2)
-            counts[quantizer] += real.size, _clipped(quantizer, real), np.count_nonzero(real), kept
-    for quantizer, (total, clipped, not_zero, kept) in counts.items():
-        if clipped > CLIPPED_SHARE * total:
+            counts.total += real.size
+            counts.clipped += _clipped(quantizer, real)
+            counts.nonzero += int(np.count_nonzero(real))
+            counts.nonzero_codes += int(np.count_nonzero(np.abs(real) > quantizer.encoding.scale / 2))
+    return found
+
+
+def _on_data(network: Network, ranges: list[Quantizer], samples: Samples) -> Iterator[Finding]:
+    for quantizer, counts in _count(network, ranges, samples).items():
+        if not counts.total:
+            continue
+        if counts.clipped > tuning.MAX_CLIPPED_SHARE * counts.total:
+            share = counts.clipped / counts.total
             yield Finding(
-                quantizer.subject,
-                "clipping",
-                clipped / total,
-                f"{clipped / total:.1%} of its values on the data lie outside its range",
-                "Calibrate on data like this, or use min/max ranges for it",
+                layer=quantizer.subject,
+                kind="clipping",
+                figure=share,
+                message=f"{share:.1%} of its values on the data lie outside its range",
+                remedy="Calibrate on data like this, or use min/max ranges for it",
             )
-        elif total and not not_zero:
-            remedy = "Calibrate on data that drives it, or remove that part of the model"
-            yield Finding(quantizer.subject, "zero_range", 0, "it is zero on all of the data", remedy)
-        elif total and not kept:
-            message = f"all of its values on the data round to zero at its scale of {quantizer.encoding.scale:.3g}"
-            yield Finding(quantizer.subject, "uncalibrated", quantizer.encoding.scale, message, "Calibrate it again")
+        elif not counts.nonzero:
+            yield Finding(
+                layer=quantizer.subject,
+                kind="zero_range",
+                figure=0,
+                message="it is zero on all of the data",
+                remedy="Calibrate on data that drives it, or remove that part of the model",
+            )
+        elif not counts.nonzero_codes:
+            scale = quantizer.encoding.scale
+            yield Finding(
+                layer=quantizer.subject,
+                kind="uncalibrated",
+                figure=scale,
+                message=f"all of its values on the data round to zero at its scale of {scale:.3g}",
+                remedy="Calibrate it again",
+            )
 
 
 def _clipped(quantizer: Quantizer, real: Array) -> int:
     """Counts the values that are cut off, except where the model means that or its readers cannot tell."""
     step = quantizer.encoding.scale
     low, high = np.array(quantizer.encoding.span) * step
+
+    def noticed(values: Array, end: float) -> int:
+        if not values.size:
+            return 0
+        return max((_noticed(reader, values, end, step) for reader in quantizer.readers), default=values.size)
+
     # Other tools leave a Relu or a Relu6 to the quantizer.
-    low_is_meant = not low and not quantizer.is_entry
-    high_is_meant = low_is_meant and abs(high - 6) < step
-    count = 0
-    for end, is_meant, outside in ((low, low_is_meant, real < low - step), (high, high_is_meant, real > high + step)):
-        if not is_meant and (values := real[outside]).size:
-            count += max((_noticed(reader, values, end, step) for reader in quantizer.readers), default=values.size)
-    return count
+    is_relu = not low and not quantizer.is_entry
+    is_relu6 = is_relu and abs(high - 6) < step
+    below = 0 if is_relu else noticed(real[real < low - step], low)
+    above = 0 if is_relu6 else noticed(real[real > high + step], high)
+    return below + above
 
 
 def _noticed(reader: Layer, values: Array, end: float, step: float) -> int:

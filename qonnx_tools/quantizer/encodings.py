@@ -3,34 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import TypeVar
 
 import numpy as np
 
-from qonnx_tools.calibrate.grid import UNLIMITED, Grid, Range
+from qonnx_tools.calibrate.grid import Grid, Range
 from qonnx_tools.calibrate.network import Network, only_moves
-from qonnx_tools.calibrate.ranges import SPARE_ROOM, RangeRule, choose_range, observed_range
-from qonnx_tools.calibrate.statistics import Statistics, TensorStatistics
+from qonnx_tools.calibrate.ranges import RangeRule, choose_range, observed_range
+from qonnx_tools.calibrate.statistics import Statistics
+from qonnx_tools.calibrate.tuning import DEFAULT_HEADROOM
 from qonnx_tools.fixedpoint import Encoding
-from qonnx_tools.graph import constant_of
+from qonnx_tools.graph import constant_of, producer
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.embedding import is_embedding
 from qonnx_tools.partition import Partition
-from qonnx_tools.quantizer.formats import Format, Options, Selector
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.groups import necessary_ties
-from qonnx_tools.quantizer.plan import Plan, Room
+from qonnx_tools.quantizer.overrides import overridden
+from qonnx_tools.quantizer.plan import Headroom, Plan
+from qonnx_tools.quantizer.saturation import saturation_limits
 
 WIDE_BITS = 16
-SIMILAR_RANGES = 2.0
-MASKED = -5000.0
-MASK_DEPTH = 16.0
-LEVELS_OF_RAW_DATA = 32
-INNER_ALLOWANCE = 0.05
-"""The share of the noise that room for unseen values may add, over all inner tensors."""
-OUTER_ALLOWANCE = 0.02
-"""The same for each input and output. They get no other room, being often the noisiest tensors."""
-
-Settings = TypeVar("Settings", bound=Options)
 
 
 @dataclass
@@ -45,7 +37,10 @@ class Encodings:
 
     def read_as(self, group: Sequence[str]) -> Encoding:
         """The coarsest encoding that a reader of the group sees."""
-        return next((self.narrowed[name] for name in group if name in self.narrowed), self.tensors[group[0]])
+        for name in group:
+            if name in self.narrowed:
+                return self.narrowed[name]
+        return self.tensors[group[0]]
 
     def read_by(self, layer: Layer) -> Encoding:
         name = layer.inputs[0].name
@@ -56,66 +51,46 @@ def choose_encodings(network: Network, plan: Plan, statistics: Statistics) -> En
     return _Chooser(network, plan, statistics).choose()
 
 
-def weight_format(layer: Layer, plan: Plan) -> Format:
-    chosen = plan.format
-    if bits := plan.weight_bits.get(layer.head.name):
-        chosen = chosen.model_copy(update={"weight_bits": bits})
-    return _overridden(chosen, plan.format_overrides, [(layer, layer.outputs[0].name)])
-
-
-def require_matches(network: Network, overrides: Sequence[Selector]) -> None:
-    """An override that matches nothing is a typing mistake."""
-    for override in overrides:
-        if not any(_selects(override, network.makers.get(name), name) for name in network.tensors):
-            raise override.unmatched([node for layer in network.all_layers for node in layer.nodes])
-
-
-def _selects(override: Selector, maker: Layer | None, tensor: str) -> bool:
-    return override.matches(maker.nodes if maker else (), [tensor])
-
-
-def _overridden(base: Settings, overrides: Sequence[Selector], made: Sequence[tuple[Layer | None, str]]) -> Settings:
-    for override in overrides:
-        if any(_selects(override, maker, name) for maker, name in made):
-            base = base.model_copy(update=override.settings)
-    return base
-
-
 class _Chooser:
     def __init__(self, network: Network, plan: Plan, statistics: Statistics) -> None:
-        self.network, self.plan, self.statistics = network, plan, statistics
-        sizes = [size for tensor in statistics.tensors.values() if (size := max(-tensor.low, tensor.high)) > 0]
+        self.network = network
+        self.plan = plan
+        self.statistics = statistics
         self.noise = {
-            name: tensor.effect.gain * (max(tensor.high, 0) - min(tensor.low, 0)) ** 2
+            name: tensor.sensitivity.total * observed_range([tensor]).width ** 2
             for name, tensor in statistics.tensors.items()
-            if tensor.effect
+            if tensor.sensitivity
         }
+        """In proportion to the output noise that rounding each tensor causes."""
         self.total_noise = sum(self.noise.values())
         self.ties = necessary_ties(network)
         self.recurrent = self._recurrent_tensors(self.ties)
-        self.usual_size = float(np.median(sizes)) if sizes else 1.0
+        peaks = [max(-tensor.low, tensor.high) for tensor in statistics.tensors.values()]
+        live_peaks = [peak for peak in peaks if peak > 0]
+        self.usual_peak = float(np.median(live_peaks)) if live_peaks else 1.0
 
     def choose(self) -> Encodings:
         self._tie_merges(self.ties)
         found = Encodings(groups=self.ties.sets(self.network.tensors))
         for group in found.groups:
-            seen, grid = observed_range(self._observations(group)), self._grid(group)
+            seen = self._seen(group)
+            grid = self._grid(group)
             encoding = self._given_encoding(group, seen) or self._encoding(group, grid)
             found.tensors.update(dict.fromkeys(group, encoding))
             if seen.low == seen.high:
                 found.dead.append(group[0])
             if group[0] in self.recurrent and self.plan.format.activation_bits <= 8 < grid.bits:
-                for name in group:
-                    linear = any(layer.role is Role.LINEAR for layer in self.network.readers[name])
-                    if linear and not self.network.in_loop(name) and name not in self.plan.activation_bits:
-                        found.narrowed[name] = self._encoding([name], self.plan.format.grid)
+                for name in filter(self._may_be_read_narrow, group):
+                    found.narrowed[name] = self._encoding([name], self.plan.format.grid)
         return found
 
-    def _observations(self, group: Sequence[str]) -> list[TensorStatistics]:
-        return [self.statistics.tensors[name] for name in group if name in self.statistics.tensors]
+    def _seen(self, group: Sequence[str]) -> Range:
+        return observed_range(self.statistics.of(group))
 
-    def _made(self, group: Sequence[str]) -> list[tuple[Layer | None, str]]:
-        return [(self.network.makers.get(name), name) for name in group]
+    def _may_be_read_narrow(self, name: str) -> bool:
+        """Whether a linear layer reads the tensor outside any loop, and no width was chosen for it."""
+        has_linear_reader = any(layer.role is Role.LINEAR for layer in self.network.readers[name])
+        return has_linear_reader and not self.network.in_loop(name) and name not in self.plan.activation_bits
 
     def _recurrent_tensors(self, ties: Partition[str]) -> set[str]:
         """Those in loops, where errors pile up from step to step, and what is only joined together from them."""
@@ -129,7 +104,7 @@ class _Chooser:
         chosen = [self.plan.activation_bits[name] for name in group if name in self.plan.activation_bits]
         bits = WIDE_BITS if group[0] in self.recurrent else max(chosen, default=self.plan.format.activation_bits)
         base = self.plan.format.model_copy(update={"activation_bits": bits})
-        return _overridden(base, self.plan.format_overrides, self._made(group)).grid
+        return overridden(base, self.plan.format_overrides, self.network, group).grid
 
     def _tie_merges(self, ties: Partition[str]) -> None:
         """A Concat is free for the inputs that have its encoding. One that nothing else reads loses nothing by it."""
@@ -149,24 +124,26 @@ class _Chooser:
                     first += second
 
     def _may_share(self, merge: Layer, group: Sequence[str], joining: Sequence[str]) -> bool:
-        grid, ranges = self._grid(group), [observed_range(self._observations(names)) for names in (group, joining)]
-        if grid != self._grid(joining) or any(self._given_encoding(names, Range(0, 0)) for names in (group, joining)):
+        if self._grid(group) != self._grid(joining):
             return False
-        both = ranges[0].union(ranges[1])
+        if any(self._given_encoding(names, Range(0, 0)) for names in (group, joining)):
+            return False
+        both = self._seen(group).union(self._seen(joining))
 
-        def loses_little(names: Sequence[str], own: Range) -> bool:
+        def loses_little(names: Sequence[str]) -> bool:
             readers = (layer for name in names for layer in self.network.readers[name])
             shown = any(map(self.network.is_output, names))
             if not shown and all(each is merge or only_moves(each) for each in readers):
                 return True
-            return own == both or (self.plan.tie_merges and both.width <= SIMILAR_RANGES * own.width)
+            own = self._seen(names)
+            return own == both or (self.plan.tie_merges and both.width <= tuning.SIMILAR_RANGES * own.width)
 
-        return loses_little(group, ranges[0]) and loses_little(joining, ranges[1])
+        return loses_little(group) and loses_little(joining)
 
     def _given_encoding(self, group: Sequence[str], seen: Range) -> Encoding | None:
         """That of an integer input which is cast to float, unless the group has other values too."""
         for name in group:
-            node = self.network.tensors[name].inputs[0] if self.network.tensors[name].inputs else None
+            node = producer(self.network.tensors[name])
             if node and node.op == "Cast" and (dtype := np.dtype(node.inputs[0].dtype)).kind in "iu":
                 given = Encoding.of(1, 0, dtype)
                 if dtype.itemsize <= 2 and given.low <= seen.low and seen.high <= given.high:
@@ -174,13 +151,13 @@ class _Chooser:
         return None
 
     def _encoding(self, group: Sequence[str], grid: Grid) -> Encoding:
-        observations = self._observations(group)
-        seen = observed_range(observations)
-        makers = [layer for layer, _ in self._made(group) if layer and not only_moves(layer)]
-        if tables := [_whole_table(layer) for layer in makers if is_embedding(layer.head)]:
-            seen = reduce(Range.union, tables, seen)
+        seen = self._seen(group)
+        makers = [self.network.makers[name] for name in group if name in self.network.makers]
+        makers = [layer for layer in makers if not only_moves(layer)]
+        tables = [_whole_table(layer) for layer in makers if is_embedding(layer.head)]
+        seen = reduce(Range.union, tables, seen)
         if seen.low == seen.high:
-            return grid.encoding(Range(0, self.usual_size))
+            return grid.encoding(Range(0, self.usual_peak))
         if tables:
             return grid.encoding(seen)
         if on_steps := self._on_steps(group, grid, seen):
@@ -188,75 +165,57 @@ class _Chooser:
         probabilities = bool(makers) and all(layer.head.op == "Softmax" for layer in makers) and seen.low == 0
         if probabilities and seen.high <= 1 and any(map(self.network.is_output, group)):
             return grid.encoding(Range(0, 1))
-        options = _overridden(self.plan.ranges, self.plan.range_overrides, self._made(group))
-        rule = RangeRule(options.method, options.percentile, self._room(group))
-        limits = self._limits(group, grid, seen)
-        if rule.method == "output" and (grid.bits > 12 or any(map(self.network.in_loop, group))):
-            rule = RangeRule("minmax")
-        low, high = choose_range(observations, rule, grid, limits)
-        # Wide tensors can spare up to a bit for values that the data did not show.
-        advised = max(self.plan.room.get(name, Room()).advised for name in group)
-        room = advised * 2 ** (max(grid.bits - 8, 0) / 8) if rule.method == "minmax" else 1
-        chosen = Range(low * room, high * room).within(limits)
+        chosen = self._calibrated_range(group, grid, seen)
         return grid.encoding(chosen if chosen.low < chosen.high else seen)
 
-    def _room(self, group: Sequence[str]) -> float:
+    def _calibrated_range(self, group: Sequence[str], grid: Grid, seen: Range) -> Range:
+        def bits_of(table: Layer) -> int:
+            return max(grid.bits, self._grid([table.outputs[0].name]).bits)
+
+        limits = saturation_limits(self.network, self.statistics, group, seen, bits_of)
+        options = overridden(self.plan.ranges, self.plan.range_overrides, self.network, group)
+        rule = RangeRule(options.method, options.percentile, self._affordable_headroom(group))
+        if rule.method == "output" and (grid.bits > tuning.MAX_NARROW_BITS or any(map(self.network.in_loop, group))):
+            rule = RangeRule("minmax")
+        chosen = choose_range(self.statistics.of(group), rule, grid, limits)
+        if rule.method == "minmax":
+            advised = max(self.plan.headroom.get(name, Headroom()).advised for name in group)
+            # Wide tensors can spare up to a bit for values that the data did not show.
+            spare_bits = max(grid.bits - 8, 0) / 8
+            headroom = advised * 2**spare_bits
+            chosen = Range(chosen.low * headroom, chosen.high * headroom)
+        return chosen.within(limits)
+
+    def _affordable_headroom(self, group: Sequence[str]) -> float:
         """What rescaling gained may be spent, and a tensor that adds little to the noise may add a little more."""
-        gained = min((self.plan.room.get(name, Room()).gained for name in group if name in self.noise), default=1)
-        own = sum(self.noise.get(name, 0) for name in group)
+        measured = [name for name in group if name in self.noise]
+        gained = min((self.plan.headroom.get(name, Headroom()).gained for name in measured), default=1)
         if all(map(self.network.is_inner, group)):
-            gained, allowance = gained * SPARE_ROOM, INNER_ALLOWANCE / len(self.noise or [0])
+            gained *= DEFAULT_HEADROOM
+            allowance = tuning.INNER_HEADROOM_NOISE / max(len(self.noise), 1)
         else:
-            allowance = OUTER_ALLOWANCE
-        return float(np.sqrt(gained**2 + (allowance * (self.total_noise - own) / own if own else 0)))
+            allowance = tuning.OUTER_HEADROOM_NOISE
+        own = sum(self.noise[name] for name in measured)
+        extra = allowance * (self.total_noise - own) / own if own else 0
+        return float(np.sqrt(gained**2 + extra))
 
     def _on_steps(self, group: Sequence[str], grid: Grid, seen: Range) -> Encoding | None:
         """An encoding that holds each value of a stepped input exactly."""
         steps = [self.plan.input_steps[name] for name in group if name in self.plan.input_steps]
-        encoding = grid.encoding(seen)
-        if len(steps) != 1 or grid.power_of_two or encoding.scale > steps[0] * 1.001:
+        if len(steps) != 1 or grid.power_of_two:
             return None
-        coarse = seen.width < LEVELS_OF_RAW_DATA * steps[0]
-        codes_a_step = int(steps[0] * 1.001 / encoding.scale) if coarse else 1
-        return replace(encoding, scale=float(np.float32(steps[0] / codes_a_step)))
-
-    def _limits(self, group: Sequence[str], grid: Grid, seen: Range) -> Range:
-        """Where tables have stopped changing, as a sigmoid has far from zero, and no other reader has values."""
-        needed, is_limited = Range(0, 0), False
-        for name in (name for name in group if name in self.statistics.tensors):
-            # What a loop or a movement reads turns up again as another tensor of the group.
-            readers = [
-                each for each in self.network.readers[name] if not only_moves(each) and each.role is not Role.LOOP
-            ]
-            own = observed_range(self._observations([name]))
-            scores = self._observations([value.name for x in readers for value in x.inputs if value.name != name])
-            if scores and own.low < MASKED and {(x.head.op, x.nodes[-1].op) for x in readers} == {("Add", "Softmax")}:
-                # A mask need only take a score far enough below the others to vanish in the Softmax.
-                depth = observed_range(scores).width + own.high + MASK_DEPTH
-                needed, is_limited = needed.union(Range(-depth, own.high)), True
-                continue
-            if self.network.is_output(name) or any(layer.role is not Role.TABLE for layer in readers):
-                needed = needed.union(Range(2 * own.low, 2 * own.high))
-                continue
-            for layer in readers:
-                bits = max(grid.bits, self._grid([layer.outputs[0].name]).bits)
-                needed, is_limited = needed.union(_unsaturated(layer, seen, bits)), True
-        return needed if is_limited and needed.low < needed.high else UNLIMITED
+        (step,) = steps
+        encoding = grid.encoding(seen)
+        if encoding.scale > step * tuning.STEP_SLACK:
+            return None
+        is_coarse = seen.width < tuning.COARSE_INPUT_LEVELS * step
+        codes_per_step = int(step * tuning.STEP_SLACK / encoding.scale) if is_coarse else 1
+        return replace(encoding, scale=float(np.float32(step / codes_per_step)))
 
 
 def _whole_table(embedding: Layer) -> Range:
     """Calibration shows few of an embedding's rows, but all of them are known."""
     table = constant_of(embedding.head.inputs[0])
-    return Range(0, 0) if table is None else Range(*np.clip([table.min(), table.max()], *embedding.clamp).tolist())
-
-
-def _unsaturated(table: Layer, seen: Range, bits: int) -> Range:
-    points = np.linspace(2 * seen.low, 2 * seen.high, 2049, dtype=np.float32)
-    values = np.asarray(table.function(points), np.float64)
-    inside = values[(points >= seen.low) & (points <= seen.high)]
-    if not np.isfinite(values).all():
-        return UNLIMITED
-    tolerance = np.ptp(inside) / 2 ** (bits + 2)
-    first = np.argmax(np.abs(values - values[0]) > tolerance) - 1
-    last = len(points) - np.argmax(np.abs(values[::-1] - values[-1]) > tolerance)
-    return UNLIMITED if first < 0 else Range(float(points[first]), float(points[last]))
+    if table is None:
+        return Range(0, 0)
+    return Range(*np.clip([table.min(), table.max()], *embedding.clamp).tolist())

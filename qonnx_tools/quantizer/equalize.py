@@ -1,67 +1,87 @@
-"""Choosing a factor for each channel, so that all channels of a tensor make good use of its one scale."""
+"""Cross-layer equalization: a factor for each channel, so that all channels of a tensor use its one scale well."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.calibrate.statistics import Extremes
+from qonnx_tools.calibrate.statistics import TINY, Extremes
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.quantizer.channel_statistics import ChannelGains, Layout
+from qonnx_tools.quantizer import tuning
+from qonnx_tools.quantizer.channel_statistics import ChannelSensitivity, Layout
 from qonnx_tools.quantizer.channels import Channels, Rescaling
 
-SOFTNESS = 6
-"""The norm that stands in for a tensor's extreme. The lower it is, the more room minor channels get."""
-NEGLIGIBLE = 0.05
-"""A channel is not enlarged once its noise is this share of an average one's. So dead channels stay dead."""
-POTENTIAL_SHARE = 0.1
-"""Values that were zero count this much: they may not always be, and the weights that read them are rounded too."""
-ENOUGH_SAMPLES = 72
-POSITION_WORTH = 1 / 4
-"""The positions within a sample are far from independent: n of them count as n**POSITION_WORTH samples."""
-ROUNDS = 8
-WIDEST_FACTOR = 2.0**16
+_ROUNDING_SNR = 12 * 255**2
+"""The square of an 8-bit range over the variance of its rounding errors."""
+
+
+@dataclass(frozen=True)
+class _Term:
+    """One tensor's part in the noise, with an entry for each of its channels."""
+
+    labels: Array
+    extents: Array
+    sensitivity: Array
 
 
 def equalizing_factors(
-    count: int, layouts: Mapping[str, Layout], ranges: Mapping[str, Extremes], gains: Mapping[str, ChannelGains]
+    count: int,
+    layouts: Mapping[str, Layout],
+    ranges: Mapping[str, Extremes],
+    sensitivities: Mapping[str, ChannelSensitivity],
 ) -> Array:
-    """What to divide each label by, to minimise the sum over tensors of `range**2 * sum(gain * factor**2)`."""
-    tensors = []
-    for name, layout in layouts.items():
-        extents, gain = _extents(ranges[name], gains[name]), gains[name].gain + POTENTIAL_SHARE * gains[name].potential
-        if layout.labels.any() and (importance := float(np.mean(gain * extents**2))) > 0:
-            doubt = _doubt(ranges[name], gains[name])
-            gain = np.maximum(gain, NEGLIGIBLE * importance / extents.max() ** 2)
-            extents = np.minimum(doubt * np.sqrt(extents**2 + NEGLIGIBLE * importance / gain), extents.max())
-            tensors.append((layout.labels, extents, gain))
+    """What to divide each label by, to minimise the sum over tensors of `range**2 * sum(sensitivity * factor**2)`.
+
+    A range is taken as a norm of its channels' extents. That is smooth, so a fixed-point iteration finds the minimum.
+    """
+    found = (_term(layout.labels, ranges[name], sensitivities[name]) for name, layout in layouts.items())
+    terms = [term for term in found if term]
+    norm = tuning.EQUALIZATION_NORM
     factors = np.ones(count)
-    for _ in range(ROUNDS):
-        crowding, noise = np.zeros(count), np.zeros(count)
-        for labels, extents, gain in tensors:
-            scaled, felt = extents / factors[labels], gain * factors[labels] ** 2
-            shares = (scaled / scaled.max()) ** SOFTNESS
-            squared_range = scaled.max() ** 2 * shares.sum() ** (2 / SOFTNESS)
-            crowding[labels] += squared_range * felt.sum() * shares / shares.sum()
-            noise[labels] += squared_range * felt
-        seen = noise > 0
-        seen[0] = False
-        factors[seen] *= (crowding[seen] / noise[seen]) ** (1 / (SOFTNESS + 2))
-        factors = np.clip(factors, 1 / WIDEST_FACTOR, WIDEST_FACTOR)
+    for _ in range(tuning.EQUALIZATION_ITERATIONS):
+        # A larger factor narrows the ranges that a label crowds, and raises its own noise. At the minimum they balance.
+        crowding = np.zeros(count)
+        noise = np.zeros(count)
+        for term in terms:
+            extents = term.extents / factors[term.labels]
+            sensitivity = term.sensitivity * factors[term.labels] ** 2
+            shares = (extents / extents.max()) ** norm
+            squared_range = extents.max() ** 2 * shares.sum() ** (2 / norm)
+            crowding[term.labels] += squared_range * sensitivity.sum() * shares / shares.sum()
+            noise[term.labels] += squared_range * sensitivity
+        adjustable = noise > 0
+        adjustable[0] = False  # Label 0 marks the values that must stay as they are.
+        factors[adjustable] *= (crowding[adjustable] / noise[adjustable]) ** (1 / (norm + 2))
+        factors = np.clip(factors, 1 / tuning.MAX_EQUALIZATION_FACTOR, tuning.MAX_EQUALIZATION_FACTOR)
     return factors
 
 
-def _doubt(ranges: Extremes, gains: ChannelGains) -> float:
+def _term(labels: Array, ranges: Extremes, measured: ChannelSensitivity) -> _Term | None:
+    """None for a tensor that has no free channel, or that causes no noise."""
+    extents = _extents(ranges, measured)
+    sensitivity = measured.actual + tuning.POTENTIAL_SHARE * measured.potential
+    mean_noise = float(np.mean(sensitivity * extents**2))
+    if not (labels.any() and mean_noise > 0):
+        return None
+    negligible = tuning.NEGLIGIBLE_NOISE * mean_noise
+    sensitivity = np.maximum(sensitivity, negligible / extents.max() ** 2)
+    cautious = _doubt(ranges, measured) * np.sqrt(extents**2 + negligible / sensitivity)
+    return _Term(labels, np.minimum(cautious, extents.max()), sensitivity)
+
+
+def _doubt(ranges: Extremes, measured: ChannelSensitivity) -> float:
     """With little data, a channel may only seem small. Those within this factor of the largest count as large."""
-    evidence = ranges.samples * max(float(gains.values.max()), 1) ** POSITION_WORTH
-    return float(max(ENOUGH_SAMPLES / evidence, 1) ** 2)
+    evidence = ranges.samples * max(float(measured.nonzero.max()), 1) ** tuning.POSITION_EXPONENT
+    return float(max(tuning.ENOUGH_SAMPLES / evidence, 1) ** 2)
 
 
-def _extents(ranges: Extremes, gains: ChannelGains) -> Array:
-    """How far each channel's range should reach, where one more step of room saves as much as it costs."""
+def _extents(ranges: Extremes, measured: ChannelSensitivity) -> Array:
+    """How far each channel's range should go: to where more headroom saves as much noise as it costs."""
+    rounded_values = np.maximum(measured.nonzero * ranges.samples, 1)
     extents = []
-    for peak, tail in map(ranges.side, (-1, 1)):
-        odds = 12 * 255**2 * tail / np.maximum(peak + tail, 1e-30) / np.maximum(gains.values * ranges.samples, 1)
-        extents.append(peak + tail * np.log(np.maximum(odds, 1)))
+    for tail in ranges.tails:
+        odds = _ROUNDING_SNR * tail.length / np.maximum(tail.peak + tail.length, TINY) / rounded_values
+        extents.append(tail.peak + tail.length * np.log(np.maximum(odds, 1)))
     return np.asarray(np.maximum(*extents))
 
 

@@ -1,31 +1,33 @@
-"""Rounding weights layer by layer, each to suit what the quantized layers before it really give."""
+"""Rounding weights layer by layer, each to suit what the quantized layers before it really give.
+
+Each layer is refitted, then rounded by GPTQ, and last gets bias correction. The float model and the quantized one run
+side by side on the same samples.
+"""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from qonnx_tools.calibrate.batches import Batch, in_batches, loop_steps
 from qonnx_tools.calibrate.dataset import Dataset
-from qonnx_tools.calibrate.network import Network
+from qonnx_tools.calibrate.network import Network, total_size
 from qonnx_tools.fixedpoint import Array, Encoding
-from qonnx_tools.graph import Node, Value, shape_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.progress import with_progress
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import Encodings
+from qonnx_tools.quantizer.gptq import Gptq
+from qonnx_tools.quantizer.patches import half_hessians, mean_patch
 from qonnx_tools.quantizer.plan import Plan
-from qonnx_tools.quantizer.regression import DAMPING, Compensator, Moments, refit
-from qonnx_tools.quantizer.rounding import RoundedWeights
+from qonnx_tools.quantizer.refit import refit
+from qonnx_tools.quantizer.rounding import Codes, RoundedWeights
 from qonnx_tools.quantizer.weights import Weights, round_to_nearest, rounder_of
 
 LIVE_VALUES = 10 << 20
 """Bounds the samples used: this many values of each of the two models are in memory at once."""
-MOST_SAMPLES = 2048
-PATCH_VALUES = 4 << 20
-LEAST_ROWS, ROWS_AN_INPUT, MOST_ROWS = 3072, 64, 8192
-MOST_INPUTS = 1536
-"""The cost grows with the cube of the inputs to one output. Wider layers only get their bias corrected."""
+MIN_SAMPLES = 2
+MAX_SAMPLES = 2048
 
 
 @dataclass
@@ -34,151 +36,133 @@ class Fitter:
     plan: Plan
     encodings: Encodings
     refit: bool
-    compensate: bool
+    gptq: bool
 
     def fit(self, dataset: Dataset) -> dict[str, RoundedWeights]:
         layers = self.network.layers
         last_use = {value.name: index for index, layer in enumerate(layers) for value in layer.inputs}
-        count = int(np.clip(LIVE_VALUES // self._most_live(last_use), 2, MOST_SAMPLES))
-        exact = next(in_batches(dataset.fitting(count), count))
-        rough = self._quantized({name: array.copy() for name, array in exact.items()})
+        count = int(np.clip(LIVE_VALUES // self._most_live(last_use), MIN_SAMPLES, MAX_SAMPLES))
+        (float_values,) = in_batches(dataset.fitting(count), count)
+        quantized_values = self._quantized({name: array.copy() for name, array in float_values.items()})
         fitted: dict[str, RoundedWeights] = {}
         for index, layer in enumerate(with_progress(layers, "Rounding weights", len(layers))):
-            runner = rounded_runner = self.network.parts.runner(layer.inputs, layer.outputs)
-            if constants := self._fit_within(layer, exact, rough, fitted):
-                rounded_runner = self.network.parts.runner(layer.inputs, layer.outputs, constants)
-            exact |= runner.run(exact)
-            rough |= self._quantized(rounded_runner.run(rough))
-            for name in [name for name in exact if last_use.get(name, -1) <= index]:
-                del exact[name], rough[name]
+            float_runner = quantized_runner = self.network.parts.runner(layer.inputs, layer.outputs)
+            if constants := self._fit_within(layer, float_values, quantized_values, fitted):
+                quantized_runner = self.network.parts.runner(layer.inputs, layer.outputs, constants)
+            float_values |= float_runner.run(float_values)
+            quantized_values |= self._quantized(quantized_runner.run(quantized_values))
+            for name in list(float_values):
+                if last_use.get(name, -1) <= index:
+                    del float_values[name], quantized_values[name]
         return fitted
 
     def _most_live(self, last_use: dict[str, int]) -> int:
-        live = most = _size(self.network.model.inputs)
+        """The most values of one sample that are held at once."""
+        live = most = total_size(self.network.model.inputs)
         for index, layer in enumerate(self.network.layers):
-            live += _size(layer.outputs)
-            inner = loop_steps(layer.head) * _size(each.inputs[0] for each in self._inside(layer))
+            live += total_size(layer.outputs)
+            inner = loop_steps(layer.head) * total_size(each.inputs[0] for each in self._inside(layer))
             most = max(most, live + inner)
-            live -= _size({value.name: value for value in layer.inputs if last_use[value.name] == index}.values())
+            finished = {value.name: value for value in layer.inputs if last_use[value.name] == index}
+            live -= total_size(finished.values())
         return most
 
     def _inside(self, layer: Layer) -> list[Layer]:
-        bodies = [body.graph for body in self.network.model.bodies(layer.head)] if layer.role is Role.LOOP else []
-        linear = self.network.linear_layers if bodies else []
-        return [each for each in linear if self.network.scopes[each.outputs[0].name].graph is bodies[0]]
+        """The linear layers in the body of a loop."""
+        if layer.role is not Role.LOOP:
+            return []
+        (body,) = self.network.model.bodies(layer.head)
+        scopes = self.network.scopes
+        return [each for each in self.network.linear_layers if scopes[each.outputs[0].name].graph is body.graph]
 
     def _quantized(self, values: Batch) -> Batch:
-        known = self.encodings.tensors
-        encodings = {name: known[name] for name in values if name in known and not self.network.stays_float(name)}
-        return {name: _snap(array, encodings[name]) if name in encodings else array for name, array in values.items()}
+        """Rounds, in place, the tensors that get a quantizer."""
+        for name, array in values.items():
+            if name in self.encodings.tensors and not self.network.stays_float(name):
+                _fake_quantize(array, self.encodings.tensors[name])
+        return values
 
-    def _fit_within(self, layer: Layer, exact: Batch, rough: Batch, fitted: dict[str, RoundedWeights]) -> Batch:
+    def _fit_within(
+        self, layer: Layer, float_values: Batch, quantized_values: Batch, fitted: dict[str, RoundedWeights]
+    ) -> Batch:
         """Adds the weights of a layer, or of those in a loop, to `fitted`. Returns the constants that they replace."""
         linear = [layer] if layer.role is Role.LINEAR else self._inside(layer)
         if linear and layer.role is Role.LOOP:
+            # Each step counts as a sample. A loop is not run quantized, so its layers see rounded float values.
             names = [each.inputs[0].name for each in linear]
-            steps = self.network.parts.runner(layer.inputs, layer.outputs, inner=names).run(exact)
-            exact = rough = {name: steps[name].reshape(-1, *steps[name].shape[2:]) for name in names}
+            steps = self.network.parts.runner(layer.inputs, layer.outputs, inner=names).run(float_values)
+            float_values = quantized_values = {name: steps[name].reshape(-1, *steps[name].shape[2:]) for name in names}
         constants = {}
         for each in linear:
-            name, weights = each.inputs[0].name, Weights.of(each)
-            given = rough[name] if each is layer and name not in self.encodings.narrowed else None
-            given = _snap(rough[name].copy(), self.encodings.read_by(each)) if given is None else given
-            rounded = fitted[each.head.name] = self._fit(each, exact[name], given)
+            name = each.inputs[0].name
+            quantized_inputs = quantized_values[name]
+            if layer.role is Role.LOOP or name in self.encodings.narrowed:
+                quantized_inputs = quantized_inputs.copy()
+                _fake_quantize(quantized_inputs, self.encodings.read_by(each))
+            rounded = self._fit(each, float_values[name], quantized_inputs)
+            fitted[each.head.name] = rounded
+            weights = Weights.of(each)
             constants[each.head.inputs[weights.index].name] = weights.from_rows(rounded.rows)
             if weights.has_plain_bias:
                 constants[each.head.inputs[weights.bias_index].name] = rounded.bias
         return constants
 
-    def _fit(self, layer: Layer, exact: Array, rough: Array) -> RoundedWeights:
-        weights, node = Weights.of(layer), layer.head
+    def _fit(self, layer: Layer, float_inputs: Array, quantized_inputs: Array) -> RoundedWeights:
+        node = layer.head
+        weights = Weights.of(layer)
         if not weights.is_plain or node.op == "ConvTranspose":
             return round_to_nearest(layer, self.plan, self.encodings)
-        rounder, groups = rounder_of(layer, self.plan, self.encodings), node.attrs.get("group", 1)
+        rounder = rounder_of(layer, self.plan, self.encodings)
+        groups = node.attrs.get("group", 1)
         matrix = weights.rows.reshape(groups, -1, weights.rows.shape[1]).astype(np.float64)
-        exact_mean, rough_mean = (_mean_patch(node, values).reshape(groups, -1, 1) for values in (exact, rough))
-        wanted_mean = weights.bias + (matrix @ exact_mean).ravel()
-        compensator = curvature = None
-        if (self.refit or self.compensate) and matrix.shape[2] <= MOST_INPUTS and len(exact) > 1:
-            halves = _moments(node, exact, rough, matrix, rounder.source.scale)
-            both = halves[0] + halves[1]
-            matrix = refit(matrix, *halves) if self.refit else matrix
-            compensator = Compensator(both) if self.compensate else None
-            curvature = both.with_ridge(DAMPING).astype(np.float32)
+        depth = matrix.shape[2]
+        float_mean = mean_patch(node, float_inputs).reshape(groups, -1, 1)
+        quantized_mean = mean_patch(node, quantized_inputs).reshape(groups, -1, 1)
+        float_output_mean = weights.bias + (matrix @ float_mean).ravel()
 
-        def round_rows(rows: Array, scales: Array) -> tuple[Array, Array]:
-            codes = rounder.nearest(rows, scales)
-            if compensator:
+        gptq = None
+        damped_hessian = None
+        if (self.refit or self.gptq) and depth <= tuning.MAX_HESSIAN_INPUTS and len(float_inputs) > 1:
+            first, second = half_hessians(node, float_inputs, quantized_inputs, matrix, rounder.source.scale)
+            hessian = first + second
+            damped_hessian = hessian.damped(tuning.GPTQ_DAMPING).astype(np.float32)
+            if self.refit:
+                matrix = refit(matrix, first, second)
+            if self.gptq:
+                gptq = Gptq(hessian)
+
+        def round_rows(rows: Array, scales: Array) -> Codes:
+            if gptq:
                 steps = (rows / scales[:, None]).reshape(matrix.shape)
-                codes = compensator.round(steps, *rounder.limits).reshape(rows.shape)
-            return codes, wanted_mean - (codes.reshape(matrix.shape) @ rough_mean).ravel() * scales
+                codes = gptq.round(steps, *rounder.limits).reshape(rows.shape)
+            else:
+                codes = rounder.nearest(rows, scales)
+            # Bias correction: each output keeps the mean that it has in the float model.
+            mean_product = (codes.reshape(matrix.shape) @ quantized_mean).ravel() * scales
+            return Codes(codes, bias=float_output_mean - mean_product)
 
         def output_errors(rows: Array, scales: Array) -> Array:
-            errors = (round_rows(rows, scales)[0] * scales[:, None] - rows).reshape(matrix.shape).astype(np.float32)
-            return np.asarray(np.vecdot(errors @ curvature, errors).ravel())
+            dequantized = round_rows(rows, scales).weights * scales[:, None]
+            errors = (dequantized - rows).reshape(matrix.shape).astype(np.float32)
+            return np.asarray(np.vecdot(errors @ damped_hessian, errors).ravel())
 
-        loss = None if curvature is None else output_errors
-        return rounder.round(matrix.reshape(-1, matrix.shape[2]), weights.bias, round_rows, loss)
+        loss = None if damped_hessian is None else output_errors
+        return rounder.round(matrix.reshape(-1, depth), weights.bias, round_rows, loss)
 
 
 def fitting_basis(network: Network, plan: Plan, encodings: Encodings) -> str:
     """A digest of all that rounded weights are made for."""
-    rounders = [(layer.outputs[0].name, rounder_of(layer, plan, encodings)) for layer in network.linear_layers]
-    lines = [f"{name} {x.source} {x.target} {x.format.model_dump(exclude={'signed'})}" for name, x in rounders]
+    lines = []
+    for layer in network.linear_layers:
+        rounder = rounder_of(layer, plan, encodings)
+        settings = rounder.format.model_dump(exclude={"signed"})
+        lines.append(f"{layer.outputs[0].name} {rounder.source} {rounder.target} {settings}")
     return hashlib.sha256(f"{network.fingerprint} {sorted(lines)}".encode()).hexdigest()
 
 
-def _size(values: Iterable[Value]) -> int:
-    return sum(int(np.prod(shape_of(value))) for value in values)
-
-
-def _snap(values: Array, encoding: Encoding) -> Array:
+def _fake_quantize(values: Array, encoding: Encoding) -> None:
     """Quantizes and dequantizes in place."""
     values /= np.float32(encoding.scale)
-    np.clip(np.rint(values, out=values), *encoding.span, out=values)
+    np.rint(values, out=values)
+    np.clip(values, *encoding.span, out=values)
     values *= np.float32(encoding.scale)
-    return values
-
-
-def _windows(node: Node, values: Array) -> Array:
-    """What each output meets, as a view of [sample, *position, channel, *tap]."""
-    values = values.reshape(-1, *values.shape[2:])
-    if node.op == "Gemm":
-        return values
-    kernel = shape_of(node.inputs[1])[2:]
-    axes = range(2, values.ndim)
-    strides, dilations = (node.attrs.get(key, [1] * len(axes)) for key in ("strides", "dilations"))
-    if any(pads := node.attrs.get("pads", ())):
-        values = np.pad(values, [(0, 0), (0, 0), *np.reshape(pads, (2, -1)).T])
-    reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(values, reach, tuple(axes))
-    taken = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
-    return np.moveaxis(windows[taken], 1, len(axes) + 1)
-
-
-def _mean_patch(node: Node, values: Array) -> Array:
-    windows = _windows(node, values.mean(0, keepdims=True))
-    return np.asarray(windows.mean(tuple(range(values.ndim - 2)), dtype=np.float64))
-
-
-def _moments(node: Node, exact: Array, rough: Array, matrix: Array, step: float) -> tuple[Moments, Moments]:
-    """For two halves of the samples, from a bounded number of output positions."""
-    groups, _, depth = matrix.shape
-    windows = _windows(node, rough)
-    places = windows.shape[: exact.ndim - 2]
-    total = int(np.prod(places))
-    count = min(total, max(LEAST_ROWS, ROWS_AN_INPUT * depth), MOST_ROWS, max(PATCH_VALUES // (groups * depth), 256))
-    chosen = np.unravel_index(np.sort(np.random.default_rng(0).choice(total, count, replace=False)), places)
-    inputs = np.ascontiguousarray(windows[chosen].reshape(count, groups, depth).swapaxes(0, 1))
-    del windows
-    errors = (_windows(node, exact)[chosen].reshape(count, groups, depth).swapaxes(0, 1) - inputs) @ matrix.mT.astype(
-        np.float32
-    )
-    # Only ratios matter. A power of two keeps the squares within float32 and changes no digit.
-    unit = np.float32(2.0 ** -round(np.log2(step)))
-    inputs *= unit
-    errors *= unit
-    inputs -= inputs.mean(1, keepdims=True)
-    errors -= errors.mean(1, keepdims=True)
-    cut = count // 2
-    return Moments.of(inputs[:, :cut], errors[:, :cut]), Moments.of(inputs[:, cut:], errors[:, cut:])

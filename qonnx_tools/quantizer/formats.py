@@ -10,6 +10,7 @@ from qonnx_tools.calibrate.grid import Grid
 from qonnx_tools.calibrate.ranges import Method
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.graph import Node
+from qonnx_tools.quantizer import tuning
 
 
 class Options(BaseModel):
@@ -36,8 +37,13 @@ class Format(Options):
 
     @property
     def grid(self) -> Grid:
-        symmetric = self.activation_bits > 12 if self.symmetric is None else self.symmetric
-        return Grid(self.activation_bits, self.signed is not False, symmetric or self.power_of_two, self.power_of_two)
+        symmetric = self.activation_bits > tuning.MAX_NARROW_BITS if self.symmetric is None else self.symmetric
+        return Grid(
+            bits=self.activation_bits,
+            signed=self.signed is not False,
+            symmetric=symmetric or self.power_of_two,
+            power_of_two=self.power_of_two,
+        )
 
 
 class RangeOptions(Options):
@@ -69,7 +75,8 @@ class Selector(Options):
         return {key: getattr(self, key) for key in self.model_fields_set - {"name", "op"}}
 
     def unmatched(self, nodes: Sequence[Node]) -> QonnxError:
-        word, choices = (self.name, {node.name for node in nodes}) if self.name else (self.op, {n.op for n in nodes})
+        word = self.name or self.op
+        choices = {node.name if self.name else node.op for node in nodes}
         return QonnxError(f'the override for "{word}" matches no layer. {did_you_mean(str(word), choices)}')
 
 

@@ -17,7 +17,9 @@ def necessary_ties(network: Network) -> Partition[str]:
             pairs += [(layer.inputs[0], output) for output in layer.outputs]
         elif layer.role is Role.LOOP:
             pairs += _loop_pairs(network, layer)
-    for first, second in [*((a.name, b.name) for a, b in pairs), *state_pairs(network.model.metadata).items()]:
+    names = [(first.name, second.name) for first, second in pairs]
+    names += state_pairs(network.model.metadata).items()
+    for first, second in names:
         if first in network.tensors and second in network.tensors:
             ties.join(first, second)
     return ties

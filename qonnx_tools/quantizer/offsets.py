@@ -15,7 +15,8 @@ class Offsets:
     """`through_padding` accepts that a padded reader then pads with the offset instead of with zero."""
 
     def __init__(self, channels: Channels, through_padding: bool = False) -> None:
-        self._channels, self._network = channels, channels.network
+        self._channels = channels
+        self._network = channels.network
         self._through_padding = through_padding
         self._bound = {value.name for value in self._network.model.outputs}
         """Tensors that must keep their values."""
@@ -70,7 +71,8 @@ class Offsets:
 
     def _passes(self, layer: Layer) -> bool:
         """Whether offsets in the inputs come out as offsets, which the readers of the outputs can take."""
-        node, values = layer.head, (*layer.inputs, *layer.outputs)
+        node = layer.head
+        values = (*layer.inputs, *layer.outputs)
         if len(layer.nodes) > 1 or not all(map(is_activation, values)) or not all(map(self.is_free, layer.outputs)):
             return False
         if is_pool(layer):

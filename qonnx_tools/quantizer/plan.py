@@ -3,8 +3,9 @@
 import operator
 from dataclasses import dataclass, field
 from functools import cache, reduce
+from typing import Annotated
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
 from qonnx_tools.calibrate.ranges import RangeRule
 from qonnx_tools.calibrate.statistics import Detail, Statistics
@@ -16,7 +17,7 @@ PLAN_KEY = "qonnx_tools.plan"
 
 
 @dataclass(frozen=True)
-class Room:
+class Headroom:
     """Factors on a range. Rescaling brings every channel's extreme near its end, where new data may well pass it."""
 
     gained: float = 1.0
@@ -31,6 +32,7 @@ class Fit:
 
     refit: bool
     compensate: bool
+    """Whether they are rounded by GPTQ."""
     basis: str = ""
     """A digest of the model and the encodings that they were rounded for. With others they are rounded anew."""
     layers: dict[str, RoundedWeights] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class Plan:
     """Whether all inputs of a Concat, and those of an Add in a power-of-two format, share one encoding."""
     input_steps: dict[str, float] = field(default_factory=dict)
     """For inputs whose values are all multiples of a step, that step."""
-    room: dict[str, Room] = field(default_factory=dict)
+    headroom: Annotated[dict[str, Headroom], Field(alias="room")] = field(default_factory=dict)
     """For the tensors whose channels were rescaled."""
     activation_bits: dict[str, int] = field(default_factory=dict)
     """Widths that were chosen for single tensors."""
@@ -65,7 +67,7 @@ class Plan:
     def store(self, metadata: dict[str, str]) -> None:
         """Lets the plan travel with a model between separate calls of passes."""
         if self.statistics or self.tie_merges or self.input_steps:
-            metadata[PLAN_KEY] = _adapter().dump_json(self, exclude_unset=True).decode()
+            metadata[PLAN_KEY] = _adapter().dump_json(self, exclude_unset=True, by_alias=True).decode()
 
     @staticmethod
     def take(metadata: dict[str, str]) -> "Plan":

@@ -57,9 +57,11 @@ def quantizers(network: Network) -> list[Quantizer]:
 
 def _final_readers(network: Network, values: list[Value]) -> list[Layer]:
     """The layers that these values reach through reshaping and quantizers. Empty if they also reach an output."""
-    found, waiting = [], list(values)
+    found = []
+    waiting = list(values)
     while waiting:
-        if network.is_output((value := waiting.pop()).name):
+        value = waiting.pop()
+        if network.is_output(value.name):
             return []
         for layer in network.readers[value.name]:
             if layer.head.op in QUANTIZERS or is_permutation(layer.head):
@@ -72,7 +74,8 @@ def _final_readers(network: Network, values: list[Value]) -> list[Layer]:
 def quantized_layers(network: Network) -> Iterator[QuantizedLayer]:
     for layer in network.linear_layers:
         weights = Weights.of(layer)
-        stored, given = producer(layer.head.inputs[weights.index]), _dequantizer_before(network, layer.inputs[0])
+        stored = producer(layer.head.inputs[weights.index])
+        given = _dequantizer_before(network, layer.inputs[0])
         if not (stored and is_op(stored, "DequantizeLinear") and given and (source := _encoding_of(given))):
             continue
         codes, scale, zero_point = (_value_of(input_at(stored, index)) for index in range(3))
@@ -94,9 +97,10 @@ def float_arithmetic(network: Network) -> Iterator[tuple[Node, str]]:
     """The layers that compute with a tensor which has no encoding, and that tensor."""
     for layer in network.all_layers:
         if layer.role in (Role.LINEAR, Role.UNSUPPORTED) or (layer.role is Role.COMPUTE and len(layer.inputs) > 1):
-            bare = (value for value in layer.inputs if is_activation(value) and not _dequantizer_before(network, value))
-            if (value := next(bare, None)) is not None:
-                yield layer.head, value.name
+            for value in layer.inputs:
+                if is_activation(value) and not _dequantizer_before(network, value):
+                    yield layer.head, value.name
+                    break
 
 
 def _dequantizer_before(network: Network, value: Value) -> Node | None:
@@ -139,4 +143,5 @@ def _evaluated(value: Value) -> Array:
         return array
     node = value.inputs[0]
     results = evaluate_node(node, [_evaluated(each) if each.name else None for each in node.inputs])
-    return next(result for result, made in zip(results, node.outputs, strict=True) if made is value)
+    (result,) = (result for result, made in zip(results, node.outputs, strict=True) if made is value)
+    return result

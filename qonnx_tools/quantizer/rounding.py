@@ -2,22 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from qonnx_tools.calibrate.grid import SMALLEST_SCALE
 from qonnx_tools.calibrate.stored import StoredArray
 from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.formats import Format
 
-SILENT_SWING = 1 / 16
-"""A channel whose weights cannot move its output by this share of a step has none."""
-SILENT_MULTIPLIER = 2.0**-12
 SMALLEST_SHORT_MULTIPLIER = 16 * 2.0**-SHORT_SHIFT
-SEARCH_UP_TO_BITS = 6
+"""Keeps five significant bits in a multiplier over the short shift."""
+ACCUMULATOR_MARGIN = 2**-16
+"""The share of the accumulator that is kept free for rounding the scales and the bias to float32."""
+FLOAT32_SLACK = 1e-6
+"""Keeps a scale that is exact but for float32 rounding from being raised by a whole step."""
 
-Round = Callable[[Array, Array], tuple[Array, Array]]
-"""Given weights and a scale for each row of them, makes the codes and the bias that goes with them."""
+
+class Codes(NamedTuple):
+    weights: Array
+    bias: Array
+    """The one that goes with these codes, in real units."""
+
+
+Round = Callable[[Array, Array], Codes]
+"""Given weights and a scale for each row of them, makes the codes."""
 Loss = Callable[[Array, Array], Array]
 """Given the same, says what rounding costs each row."""
 
@@ -40,7 +50,7 @@ class Rounder:
     format: Format
     source: Encoding
     target: Encoding
-    channels_a_scale: int = 1
+    channels_per_scale: int = 1
     """More than 1 where the groups of a ConvTranspose must use the same scales, as ONNX has one axis for them."""
 
     @property
@@ -55,20 +65,25 @@ class Rounder:
     def round(self, rows: Array, bias: Array, how: Round | None = None, loss: Loss | None = None) -> RoundedWeights:
         """By default weights go to the nearest code, and their squared errors are the loss."""
         step = self.source.scale
-        silent = np.abs(rows).sum(1) * (self.source.reach * step) < SILENT_SWING * self.target.scale
+        silent = np.abs(rows).sum(1) * (self.source.reach * step) < tuning.SILENT_SWING * self.target.scale
         rows = np.where(silent[:, None], 0, rows)
         scales = self._best_scales(rows, loss or self._squared_errors)
-        quiet = SILENT_MULTIPLIER * self.target.scale / step
-        scales = np.where(silent, min(quiet, scales.max()) if not silent.all() else quiet, scales)
-        room = (2 ** (self.format.buffer_bitwidth - 1) - 1) * (1 - 2**-16)
-        scales = np.maximum(scales, (np.abs(bias) / step + np.abs(rows).sum(1) * self.source.reach) / room)
+        silent_scale = tuning.SILENT_MULTIPLIER * self.target.scale / step
+        if not silent.all():
+            silent_scale = min(silent_scale, scales.max())
+        scales = np.where(silent, silent_scale, scales)
+
+        limit = (2 ** (self.format.buffer_bitwidth - 1) - 1) * (1 - ACCUMULATOR_MARGIN)
+        scales = np.maximum(scales, (np.abs(bias) / step + np.abs(rows).sum(1) * self.source.reach) / limit)
+        # Rounding and bias correction can take a sum past the limit again.
         while True:
             scales = self._allowed(scales)
-            codes, shifted = how(rows, scales) if how else (self.nearest(rows, scales), bias)
-            needed = np.rint(np.abs(shifted) / (scales * step)) + np.abs(codes).sum(1) * self.source.reach
-            if not (needed > room).any():
-                return RoundedWeights(codes.astype(np.int8), scales.astype(np.float32), shifted.astype(np.float32))
-            scales = np.where(needed > room, scales * np.maximum(needed / room, 1.02), scales)
+            codes, corrected = how(rows, scales) if how else Codes(self.nearest(rows, scales), bias)
+            needed = np.rint(np.abs(corrected) / (scales * step)) + np.abs(codes).sum(1) * self.source.reach
+            overflows = needed > limit
+            if not overflows.any():
+                return RoundedWeights(codes.astype(np.int8), scales.astype(np.float32), corrected.astype(np.float32))
+            scales = np.where(overflows, scales * np.maximum(needed / limit, tuning.MIN_SCALE_GROWTH), scales)
 
     def _squared_errors(self, rows: Array, scales: Array) -> Array:
         return np.asarray(np.square(self.nearest(rows, scales) * scales[:, None] - rows).sum(1))
@@ -79,9 +94,10 @@ class Rounder:
         full = self._shared(np.maximum(rows.max(1) / high, rows.min(1) / low).astype(np.float64), np.max)
         full = np.maximum(full, SMALLEST_SCALE)
         if self.format.power_of_two:
-            choices = np.exp2(np.ceil(np.log2(full)) - np.arange(3)[:, None])
-        elif self.format.weight_bits <= SEARCH_UP_TO_BITS:
-            choices = full * np.linspace(1.15, 0.1 * self.format.weight_bits, 16)[:, None]
+            choices = np.exp2(np.ceil(np.log2(full)) - np.arange(tuning.SEARCHED_POWERS_OF_TWO)[:, None])
+        elif self.format.weight_bits <= tuning.MAX_SEARCHED_BITS:
+            finest = tuning.FINEST_SEARCHED_SCALE_PER_BIT * self.format.weight_bits
+            choices = full * np.linspace(tuning.COARSEST_SEARCHED_SCALE, finest, tuning.SEARCHED_SCALES)[:, None]
         else:
             return np.asarray(full)
         errors = [self._shared(loss(rows, scales), np.sum) for scales in choices]
@@ -89,7 +105,7 @@ class Rounder:
 
     def _shared(self, values: Array, combine: Callable[..., Array]) -> Array:
         """One figure for all the channels that share a scale."""
-        count = self.channels_a_scale if self.format.per_channel else len(values)
+        count = self.channels_per_scale if self.format.per_channel else len(values)
         return np.tile(combine(values.reshape(count, -1), axis=0), count)
 
     def _allowed(self, scales: Array) -> Array:
@@ -100,9 +116,10 @@ class Rounder:
         if byte_wide:
             wanted = np.maximum(wanted, SMALLEST_SHORT_MULTIPLIER)
         if self.format.power_of_two:
-            return np.asarray(np.exp2(np.ceil(np.log2(wanted / to_multiplier) - 1e-6)))
+            return np.asarray(np.exp2(np.ceil(np.log2(wanted / to_multiplier) - FLOAT32_SLACK)))
         if self.format.scale_bits or byte_wide:
-            shift = Multipliers.fitting(wanted * (1 - 1e-6), self.format.scale_bits or 31).shift
-            shift = min(shift, SHORT_SHIFT) if byte_wide else shift
-            wanted = np.ldexp(np.ceil(np.ldexp(wanted, shift) * (1 - 1e-6)), -shift)
+            shift = Multipliers.fitting(wanted * (1 - FLOAT32_SLACK), self.format.scale_bits or 31).shift
+            if byte_wide:
+                shift = min(shift, SHORT_SHIFT)
+            wanted = np.ldexp(np.ceil(np.ldexp(wanted, shift) * (1 - FLOAT32_SLACK)), -shift)
         return np.asarray((wanted / to_multiplier).astype(np.float32), np.float64)

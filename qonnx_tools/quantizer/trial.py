@@ -8,12 +8,14 @@ from qonnx_tools.calibrate.batches import Runner
 from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.rounding import RoundedWeights
 from qonnx_tools.quantizer.writer import quantized_copy
 
-TOLERATED_RISE = 0.15
+_LEAST_NOISE = 1e-20
+"""A model without any error reads 200 dB."""
 
 
 class Trial:
@@ -34,7 +36,8 @@ class Trial:
         self, network: Network, plan: Plan, encodings: Encodings, fitted: Mapping[str, RoundedWeights] | None = None
     ) -> Array:
         """For each sample, the power of the noise over that of the signal, as the mean of the outputs."""
-        got = self._run(Runner(quantized_copy(network, plan, encodings, fitted or {}).to_proto(), self._names))
+        quantized = quantized_copy(network, plan, encodings, fitted or {})
+        got = self._run(Runner(quantized.to_proto(), self._names))
         ratios = [
             np.square(result - wanted, dtype=np.float64).mean(1) / size**2
             for wanted, result, size in zip(self._wanted, got, self._sizes, strict=True)
@@ -42,15 +45,15 @@ class Trial:
         return np.asarray(np.mean(ratios, axis=0)) if ratios else np.zeros(self._dataset.held_out_count)
 
 
-def shows_loss(before: Array, after: Array, tolerated: float = TOLERATED_RISE) -> bool:
-    """Whether the noise has risen by more than chance and room for rare values account for, or fourfold."""
+def shows_loss(before: Array, after: Array, tolerated: float = tuning.TOLERATED_RISE) -> bool:
+    """Whether the noise has risen by more than chance and headroom for rare values account for."""
     rise = after - before
-    chance = 2 * rise.std() / np.sqrt(len(rise))
-    return bool(rise.mean() > np.clip(chance, tolerated * before.mean(), 3 * before.mean()))
+    chance = tuning.CHANCE_STANDARD_ERRORS * rise.std() / np.sqrt(len(rise))
+    return bool(rise.mean() > np.clip(chance, tolerated * before.mean(), tuning.MAX_CHANCE_RISE * before.mean()))
 
 
 def decibels(noise: Array) -> float:
-    return float(-10 * np.log10(max(noise.mean(), 1e-20)))
+    return float(-10 * np.log10(max(noise.mean(), _LEAST_NOISE)))
 
 
 def comparison(before: Array, after: Array) -> str:

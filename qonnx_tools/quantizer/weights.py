@@ -7,7 +7,8 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Node, constant_of, input_at, shape_of
 from qonnx_tools.ops import Layer, weights_of
-from qonnx_tools.quantizer.encodings import Encodings, weight_format
+from qonnx_tools.quantizer.encodings import Encodings
+from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.rounding import RoundedWeights, Rounder
 

@@ -11,7 +11,8 @@ from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Model, Node, Value, producer, readers
 from qonnx_tools.graph.editor import redirect
 from qonnx_tools.ops import Layer, Role
-from qonnx_tools.quantizer.encodings import Encodings, weight_format
+from qonnx_tools.quantizer.encodings import Encodings
+from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.rounding import RoundedWeights
 from qonnx_tools.quantizer.weights import Weights, round_to_nearest
@@ -52,7 +53,9 @@ def _unrounded_readers(network: Network) -> dict[str, list[Node]]:
     """The nodes that read a tensor from before its quantizer: within a chain of functions, or from float to float."""
     found = defaultdict(list)
     for layer in network.all_layers:
-        for node in layer.nodes if layer.role in (Role.TABLE, Role.UNSUPPORTED) else ():
+        if layer.role not in (Role.TABLE, Role.UNSUPPORTED):
+            continue
+        for node in layer.nodes:
             for value in node.inputs:
                 maker = network.makers.get(value.name)
                 in_float = maker is not None and maker.role is layer.role is Role.UNSUPPORTED
@@ -65,7 +68,8 @@ def _quantize_in_place(scope: Model, value: Value, encoding: Encoding, bypassing
     """Returns what its readers, other than `bypassing`, read from now on."""
     if source := producer(value):
         unrounded = scope.variable(f"{value.name}_float", value.shape, value.dtype)
-        source.outputs[next(index for index, made in enumerate(source.outputs) if made is value)] = unrounded
+        (index,) = (index for index, made in enumerate(source.outputs) if made is value)
+        source.outputs[index] = unrounded
         redirect(bypassing, value, unrounded)
         _add_pair(scope, unrounded, value, encoding, value.name)
         return value
@@ -92,17 +96,23 @@ def _add_pair(scope: Model, source: Value, result: Value, encoding: Encoding, na
         source = add("Clip", [source, *bounds], "clipped", source.dtype)
     codes = add("QuantizeLinear", [source, scale, zero_point], "quantized", encoding.dtype)
     if is_narrow and encoding.bits == 8:
-        codes = add("Clip", [codes, *(scope.constant(end, f"{name}_limit") for end in ends)], "clipped", encoding.dtype)
+        bounds = [scope.constant(end, f"{name}_limit") for end in ends]
+        codes = add("Clip", [codes, *bounds], "clipped", encoding.dtype)
     scope.add_node("DequantizeLinear", [codes, scale, zero_point], [result], f"{name}_DequantizeLinear")
 
 
 def _write_weights(scope: Model, layer: Layer, rounded: RoundedWeights, plan: Plan, source: Encoding) -> None:
-    weights, node, chosen = Weights.of(layer), layer.head, weight_format(layer, plan)
+    node = layer.head
+    weights = Weights.of(layer)
+    chosen = weight_format(layer, plan)
 
     def dequantized(codes: np.ndarray, scales: np.ndarray, axis: int, name: str) -> Value:
         scales = scales if chosen.per_channel else scales[0]
-        inputs = [scope.constant(codes, f"{name}_quantized"), scope.constant(scales, f"{name}_scale")]
-        inputs.append(scope.constant(np.zeros(scales.shape, codes.dtype), f"{name}_zero_point"))
+        inputs = [
+            scope.constant(codes, f"{name}_quantized"),
+            scope.constant(scales, f"{name}_scale"),
+            scope.constant(np.zeros(scales.shape, codes.dtype), f"{name}_zero_point"),
+        ]
         made = scope.variable(name, codes.shape, np.dtype(np.float32))
         attributes = {"axis": axis} if chosen.per_channel else {}
         scope.add_node("DequantizeLinear", inputs, [made], f"{name}_DequantizeLinear", **attributes)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from qonnx_tools.calibrate.bins import Bins
-from qonnx_tools.calibrate.dataset import wild_samples
+from qonnx_tools.calibrate.dataset import outlier_samples
 from qonnx_tools.calibrate.grid import UNLIMITED, Grid, Range
 from qonnx_tools.calibrate.ranges import RangeRule, choose_range
 from qonnx_tools.calibrate.statistics import Extremes, TensorStatistics
@@ -87,8 +87,8 @@ def test_a_method_can_be_set_for_one_tensor():
     assert second * 255 == pytest.approx(np.ptp(HEAVY))
 
 
-def test_only_samples_beyond_a_wide_gap_are_wild():
-    assert wild_samples(np.r_[np.ones(20), 50, np.ones(20), 60]) == [20, 41]
-    assert wild_samples(np.r_[np.ones(20), np.full(10, 50)]) == []
-    assert wild_samples(np.geomspace(1, 1e4, 30)) == []
-    assert wild_samples(np.r_[np.zeros(30), 1]) == []
+def test_only_samples_beyond_a_wide_gap_are_outliers():
+    assert outlier_samples(np.r_[np.ones(20), 50, np.ones(20), 60]) == [20, 41]
+    assert outlier_samples(np.r_[np.ones(20), np.full(10, 50)]) == []
+    assert outlier_samples(np.geomspace(1, 1e4, 30)) == []
+    assert outlier_samples(np.r_[np.zeros(30), 1]) == []

@@ -6,8 +6,10 @@ import pytest
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.passes import channel_rescaling
 from qonnx_tools.quantizer.fitting import Fitter
-from qonnx_tools.quantizer.regression import DAMPING, Compensator, Moments
+from qonnx_tools.quantizer.gptq import Gptq
+from qonnx_tools.quantizer.hessian import Hessian
 from qonnx_tools.quantizer.rounding import RoundedWeights
+from qonnx_tools.quantizer.tuning import GPTQ_DAMPING
 from tests.builder import Builder, random_data
 from tests.quantized import run
 from tests.quantizer.support import activation_encodings, changes, level, small_cnn, warnings_of
@@ -44,7 +46,7 @@ def test_equalizing_crosses_residual_sums_and_concats_exactly_but_not_relu6():
     model = b.model(conv(b.AveragePool(joined, kernel_shape=[2, 2]), 1, 8))
     data = random_data(model, 32)
     result, context = run(model, data, ["align_scales"], compare_rewrites=False)
-    assert "evened out" in changes(context, "align_scales")
+    assert "equalized" in changes(context, "align_scales")
     assert level(model, result, data) > 100
 
 
@@ -91,14 +93,14 @@ def test_fitted_rounding_gains_much_with_narrow_weights():
 def test_compensated_rounding_agrees_with_solving_for_the_free_weights_after_each_step():
     random = np.random.default_rng(0)
     inputs = (random.normal(size=(1, 200, 40)) @ random.normal(size=(40, 40))).astype(np.float32)
-    moments, steps = Moments.of(inputs, inputs[:, :, :1]), random.normal(size=(1, 3, 40)) * 3
-    order = np.argsort(-moments.energy[0])
-    curvature, left = moments.with_ridge(DAMPING)[0][order][:, order], steps[0][:, order].copy()
+    hessian, steps = Hessian.of(inputs, inputs[:, :, :1]), random.normal(size=(1, 3, 40)) * 3
+    order = np.argsort(-hessian.diagonal[0])
+    damped, left = hessian.damped(GPTQ_DAMPING)[0][order][:, order], steps[0][:, order].copy()
     for index in range(40):
         error = left[:, index] - np.rint(left[:, index])
         rest = slice(index + 1, None)
-        left[:, rest] += np.outer(error, np.linalg.solve(curvature[rest, rest], curvature[rest, index]))
-    assert np.array_equal(Compensator(moments).round(steps, -127, 127)[0][:, order], np.rint(left))
+        left[:, rest] += np.outer(error, np.linalg.solve(damped[rest, rest], damped[rest, index]))
+    assert np.array_equal(Gptq(hessian).round(steps, -127, 127)[0][:, order], np.rint(left))
 
 
 def test_weights_that_lose_on_held_out_samples_are_dropped(monkeypatch):
@@ -127,7 +129,7 @@ def test_with_few_samples_the_default_is_no_worse_than_min_max(count):
     assert gain(small_cnn(4), "int8", smooth_data(count, 0), smooth_data(64, 1), "fast") > -0.5
 
 
-def test_one_wild_value_is_named_and_left_out():
+def test_one_outlier_is_named_and_left_out():
     model = small_cnn()
     clean = random_data(model, 32)
     data = {"x": clean["x"].copy()}

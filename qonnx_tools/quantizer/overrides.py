@@ -1,0 +1,41 @@
+"""Applying the options that users gave for some layers only."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from qonnx_tools.calibrate.network import Network
+from qonnx_tools.ops import Layer
+from qonnx_tools.quantizer.formats import Format, Options, Selector
+from qonnx_tools.quantizer.plan import Plan
+
+Settings = TypeVar("Settings", bound=Options)
+
+
+def weight_format(layer: Layer, plan: Plan) -> Format:
+    chosen = plan.format
+    if bits := plan.weight_bits.get(layer.head.name):
+        chosen = chosen.model_copy(update={"weight_bits": bits})
+    for override in plan.format_overrides:
+        if override.matches(layer.nodes, [layer.outputs[0].name]):
+            chosen = chosen.model_copy(update=override.settings)
+    return chosen
+
+
+def overridden(base: Settings, overrides: Sequence[Selector], network: Network, tensors: Sequence[str]) -> Settings:
+    """With every override that selects one of the tensors. Later ones win."""
+    for override in overrides:
+        if any(_selects(override, network, name) for name in tensors):
+            base = base.model_copy(update=override.settings)
+    return base
+
+
+def require_matches(network: Network, overrides: Sequence[Selector]) -> None:
+    """An override that matches nothing is a typing mistake."""
+    for override in overrides:
+        if not any(_selects(override, network, name) for name in network.tensors):
+            raise override.unmatched([node for layer in network.all_layers for node in layer.nodes])
+
+
+def _selects(override: Selector, network: Network, tensor: str) -> bool:
+    maker = network.makers.get(tensor)
+    return override.matches(maker.nodes if maker else (), [tensor])
