@@ -5,31 +5,33 @@ from dataclasses import replace
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Encoding, Integers
-from qonnx_tools.program import Buffer, MemorySpace, Op, Program, Step, Tensor, all_ops, map_ops
-from qonnx_tools.program.ops import Advance, Rearrange, RingRead, RingWrite, Shift
+from qonnx_tools.fixedpoint import Array, Encoding, Integers
+from qonnx_tools.program import Buffer, Gather, MemorySpace, Op, Program, Tensor, all_ops, map_ops
+from qonnx_tools.program.constants import with_fields
+from qonnx_tools.program.ops import Advance, RingRead, RingWrite, Shift
 
-_OVERHEAD = 64
+_READ_OVERHEAD_BYTES = 64
 """The bytes that could be copied in the time that keeping a position takes."""
 
 
 def use_rings(program: Program) -> Program:
-    readers: defaultdict[Buffer, list[Op]] = defaultdict(list)
-    for op, _ in all_ops(program.steps):
-        for buffer in dict.fromkeys(tensor.buffer for tensor in (*op.inputs, op.output)):
-            readers[buffer].append(op)
+    ops = [op for op, _ in all_ops(program.steps)]
+    users: defaultdict[Buffer, list[Op]] = defaultdict(list)
+    for op in ops:
+        for buffer in {tensor.buffer for tensor in op.operands}:
+            users[buffer].append(op)
     rings = {}
-    for shift in (op for op, _ in all_ops(program.steps) if isinstance(op, Shift)):
-        ring = _Ring(shift)
-        if ring.pays([op for op in readers[shift.output.buffer] if op is not shift]):
-            rings[shift.output.buffer] = ring
+    for op in ops:
+        if isinstance(op, Shift):
+            ring = _Ring(op)
+            if ring.pays([user for user in users[op.output.buffer] if user is not op]):
+                rings[op.output.buffer] = ring
 
-    def rewrite(op: Op) -> list[Step]:
-        steps: list[Step] = [op]
-        for buffer in dict.fromkeys(tensor.buffer for tensor in op.inputs if tensor.buffer in rings):
-            last = steps.pop()
-            assert isinstance(last, Op)
-            steps += rings[buffer].instead_of(last)
+    def rewrite(op: Op) -> list[Op]:
+        steps = [op]
+        for buffer in dict.fromkeys(tensor.buffer for tensor in op.inputs):
+            if buffer in rings:
+                steps[-1:] = rings[buffer].instead_of(steps[-1])
         return steps
 
     return replace(program, steps=map_ops(program.steps, rewrite))
@@ -40,44 +42,69 @@ class _Ring:
 
     def __init__(self, shift: Shift) -> None:
         self._rows = shift.output
+        self._depth, self._row_size = shift.output.shape
         self._position = Tensor.holding(
             f"{shift.name} position", np.zeros(1), Encoding.of(1.0, 0, np.int32), MemorySpace.STATE
         )
 
-    def pays(self, others: list[Op]) -> bool:
-        reads = [(op, index) for op in others for index, x in enumerate(op.inputs) if x.buffer is self._rows.buffer]
-        if any(op.output.buffer is self._rows.buffer or op.inputs[index].step for op, index in reads):
-            return False
-        depth, size = self._rows.shape
-        copied = sum(len(np.unique(self._elements(*read) // size)) for read in reads)
-        return (depth - 1 - copied) * (self._rows.nbytes // depth) > _OVERHEAD * len(reads)
+    def pays(self, other_users: list[Op]) -> bool:
+        """Whether copying out the rows that they read is cheaper than shifting all rows."""
+        reads = copied_rows = 0
+        for op in other_users:
+            for number in self._inputs_of(op):
+                if op.output.buffer is self._rows.buffer or op.inputs[number].step:
+                    return False
+                reads += 1
+                copied_rows += len(np.unique(_elements_read(op, number) // self._row_size))
+        saved_rows = self._depth - 1 - copied_rows
+        return saved_rows * (self._rows.nbytes // self._depth) > _READ_OVERHEAD_BYTES * reads
 
-    def _elements(self, op: Op, index: int) -> Integers:
-        """The positions in the history that an op reads through one of its inputs."""
-        x, start = op.inputs[index], sum(other.size for other in op.inputs[:index])
-        own = np.arange(x.size)
-        if isinstance(op, Rearrange):
-            own = op.index[(op.index >= start) & (op.index < start + x.size)] - start
-        return np.asarray(own + x.offset // x.dtype.itemsize, np.int64)
-
-    def instead_of(self, op: Op) -> list[Step]:
+    def instead_of(self, op: Op) -> list[Op]:
         rows, position = self._rows, self._position
         if isinstance(op, Shift) and op.output.buffer is rows.buffer:
             write = RingWrite(op.name, (rows, position, op.inputs[1]), rows)
-            return [write, Advance(op.name, (position,), position, rows.shape[0])]
-        steps: list[Step] = []
-        for index in (index for index, x in enumerate(op.inputs) if x.buffer is rows.buffer):
-            x, size = op.inputs[index], rows.shape[1]
-            row, column = np.divmod(self._elements(op, index), size)
-            taken, rank = np.unique(row, return_inverse=True)
-            copy = Tensor.new(op.name, (len(taken), size), x.encoding)
-            steps.append(RingRead(op.name, (replace(rows, type=x.encoding), position), copy, taken))
-            if isinstance(op, Rearrange):
-                start = sum(other.size for other in op.inputs[:index])
-                moved = np.where(op.index >= start + x.size, op.index + copy.size - x.size, op.index)
-                moved[(op.index >= start) & (op.index < start + x.size)] = start + rank * size + column
-                op = replace(op, index=moved)
-            else:
-                copy = copy.part(int(column[0]), x.shape)
-            op = replace(op, inputs=(*op.inputs[:index], copy, *op.inputs[index + 1 :]))
-        return [*steps, op]
+            return [write, Advance(op.name, (position,), position, self._depth)]
+        reads: list[Op] = []
+        for number in self._inputs_of(op):
+            x = op.inputs[number]
+            row, column = np.divmod(_elements_read(op, number), self._row_size)
+            copied_rows, row_in_copy = np.unique(row, return_inverse=True)
+            copy = Tensor.new(op.name, (len(copied_rows), self._row_size), x.encoding)
+            reads.append(RingRead(op.name, (replace(rows, type=x.encoding), position), copy, copied_rows))
+            op = _reading_copy(op, number, copy, row_in_copy * self._row_size + column)
+        return [*reads, op]
+
+    def _inputs_of(self, op: Op) -> list[int]:
+        return [number for number, x in enumerate(op.inputs) if x.buffer is self._rows.buffer]
+
+
+def _elements_read(op: Op, number: int) -> Integers:
+    """The positions in its buffer of what an op reads through one input, in the order in which it reads them."""
+    x = op.inputs[number]
+    access = op.checked_access
+    if isinstance(access, Gather):
+        start = _first_position(op, number)
+        own = access.index[(access.index >= start) & (access.index < start + x.size)] - start
+    else:
+        own = np.arange(x.size)
+    return np.asarray(own + x.offset // x.dtype.itemsize, np.int64)
+
+
+def _reading_copy(op: Op, number: int, copy: Tensor, positions: Array) -> Op:
+    """The op with a copy in the place of one input. `positions` says where each of its `_elements_read` lies there."""
+    x = op.inputs[number]
+    access = op.checked_access
+    if isinstance(access, Gather):
+        start = _first_position(op, number)
+        stop = start + x.size
+        index = np.where(access.index >= stop, access.index + copy.size - x.size, access.index)
+        index[(access.index >= start) & (access.index < stop)] = start + positions
+        op = with_fields(op, index=index)
+    else:
+        copy = copy.part(int(positions[0]), x.shape)
+    return replace(op, inputs=(*op.inputs[:number], copy, *op.inputs[number + 1 :]))
+
+
+def _first_position(op: Op, number: int) -> int:
+    """Where an input starts, when all are laid end to end."""
+    return sum(x.size for x in op.inputs[:number])

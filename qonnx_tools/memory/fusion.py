@@ -11,8 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from qonnx_tools.memory.bands import Bands
-from qonnx_tools.program import Buffer, Loop, Op, Step, Tensor
+from qonnx_tools.program import Buffer, Loop, Op, RowTiling, Step, Tensor
 from qonnx_tools.program.ops import Rearrange
 
 _USUAL_HALO = 2  # The rows beyond a band that a line buffer holds anyway, for a 3x3 window.
@@ -20,7 +19,7 @@ _USUAL_HALO = 2  # The rows beyond a band that a line buffer holds anyway, for a
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    members: Sequence[Bands[Op]]
+    members: Sequence[RowTiling]
     """In an order in which they can run. One whose output another reads is the only writer of that buffer."""
     spent: frozenset[Buffer]
     """The buffers of the arena that nothing needs once the group is done."""
@@ -36,7 +35,7 @@ class Group:
         """Sliding copies nothing, and costs no room beside a tensor of the same size that is filling or emptying."""
         sizes = [member.op.output.nbytes for member in self.members if self._is_result(member)]
         for member in self.members:
-            for x, (firsts, ends) in zip(member.op.inputs, member.reach, strict=True):
+            for x, (firsts, ends) in zip(member.op.inputs, member.bytes_read, strict=True):
                 is_emptying = (
                     x.buffer in self.spent - self._made and ends[0] - firsts[0] + ends[-1] - firsts[-1] < x.nbytes
                 )
@@ -51,7 +50,9 @@ class Group:
         turns = []
         for done, wanted in pairwise([[0] * len(self.members), *self._progress()]):
             ranges = zip(self.members, done, wanted, strict=True)
-            turns.append([op for member, start, stop in ranges if start < stop for op in member.cut(start, stop)])
+            turns.append(
+                [op for member, start, stop in ranges if start < stop for op in member.slice_rows(start, stop)]
+            )
         return list(rolled(_with_line_buffers([ops for ops in turns if ops], self._line_buffered)))
 
     def _progress(self) -> list[list[int]]:
@@ -68,13 +69,13 @@ class Group:
             progress.insert(0, earlier)
         return progress
 
-    def _pace(self, member: Bands[Op], turns: int = 1) -> int:
+    def _pace(self, member: RowTiling, turns: int = 1) -> int:
         return -(-turns * self.height * member.rows // self._fewest_rows)
 
-    def _is_result(self, member: Bands[Op]) -> bool:
+    def _is_result(self, member: RowTiling) -> bool:
         return member.op.output.buffer not in self.spent
 
-    def _is_crowded(self, member: Bands[Op], rows: int) -> bool:
+    def _is_crowded(self, member: RowTiling, rows: int) -> bool:
         return member.op.output.buffer in self._line_buffered and rows > self._pace(member) + _USUAL_HALO
 
     def _supplied(self, least: list[int]) -> list[int]:
@@ -86,7 +87,7 @@ class Group:
                 rows = max(rows, -(-asked[member.op.output.buffer] // member.row_bytes))
             rows = min(rows + (rows % 2 if self.height % 2 == 0 else 0), member.rows)
             result.append(rows)
-            for x, (_, ends) in zip(member.op.inputs, member.reach, strict=True):
+            for x, (_, ends) in zip(member.op.inputs, member.bytes_read, strict=True):
                 asked[x.buffer] = max(asked.get(x.buffer, 0), ends[rows - 1] if rows else 0)
         return result[::-1]
 

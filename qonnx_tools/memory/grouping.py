@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
-from qonnx_tools.memory.bands import Bands, bands_of
 from qonnx_tools.memory.fusion import Group
 from qonnx_tools.memory.liveness import Extent, Moment, hull
-from qonnx_tools.program import Buffer, MemorySpace, Op, Program, Step, all_ops
+from qonnx_tools.program import Buffer, MemorySpace, Op, Program, RowTiling, Step, all_ops
 from qonnx_tools.program.optimize.uses import Uses
 
 _LONGEST = 12  # Ops in a group.
@@ -57,7 +56,7 @@ class Grouping:
         """Each op's loads go from the best to the one that needs the least memory."""
         self._program, self._loads, self._uses = program, loads, Uses(program)
         self._after = {moment.op: moment.after for moment in moments}
-        self._bands, self._banded_load = cache(bands_of), cache(self._modest_load)
+        self._bands, self._banded_load = cache(lambda op: op.row_tiling()), cache(self._modest_load)
         self._group_steps = cache(self._steps_of)
         self._options = [[*self._alone(last), *self._ending_with(last)] for last in range(len(program.steps))]
 
@@ -110,9 +109,9 @@ class Grouping:
         loads, largest = self._loads[op], max(op.inputs[0].nbytes, op.output.nbytes)
         return next((load for load in loads if load.scratch <= _SCRATCH_SHARE * largest), loads[-1])
 
-    def _members(self, last: int) -> list[Bands[Op]]:
+    def _members(self, last: int) -> list[RowTiling]:
         """The longest group that ends with this step, backwards."""
-        members: list[Bands[Op]] = []
+        members: list[RowTiling] = []
         for step in reversed(self._program.steps[max(last + 1 - _LONGEST, 0) : last + 1]):
             if not isinstance(step, Op) or not (bands := self._bands(step)):
                 break
@@ -130,7 +129,7 @@ class Grouping:
         for height in (1 << bits for bits in range(rows.bit_length()) if 1 << bits < rows):
             yield from self._estimates(last, members, height / rows)
 
-    def _estimates(self, last: int, members: list[Bands[Op]], share: float) -> Iterator[_Option]:
+    def _estimates(self, last: int, members: list[RowTiling], share: float) -> Iterator[_Option]:
         """For ever longer groups, from a band in the middle that is this share of the whole."""
         after = {buffer: stop - start for buffer, (start, stop) in self._after[members[0].op].items()}
         asked: dict[Buffer, Extent] = {}
@@ -141,7 +140,7 @@ class Grouping:
             if window := asked.pop(op.output.buffer, None):
                 stop = min(max(-(-window[1] // member.row_bytes), rows), member.rows)
                 lines += max(window[1] - window[0], rows * member.row_bytes)
-            for x, (firsts, ends) in zip(op.inputs, member.reach, strict=True):
+            for x, (firsts, ends) in zip(op.inputs, member.bytes_read, strict=True):
                 if x.buffer.space is MemorySpace.ARENA:
                     extent = firsts[stop - rows], ends[stop - 1]
                     asked[x.buffer] = hull(asked.get(x.buffer, extent), extent)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from qonnx_tools.memory.arena import Needs, pressure
-from qonnx_tools.memory.bands import bands_of
 from qonnx_tools.memory.fusion import rolled
 from qonnx_tools.memory.liveness import Moment
 from qonnx_tools.program import MemorySpace, Op, Program, Step
@@ -48,12 +47,12 @@ def _is_link(op: Op, moment: Moment) -> bool:
 
 def _backwards(op: Op, room: int) -> Iterator[list[Step]]:
     """Cuts whose input and output fit the room together, those with the fewest bands first."""
-    if not (bands := bands_of(op)) or not bands.row_bytes:
+    if not (bands := op.row_tiling()) or not bands.row_bytes:
         return
-    (_, ends), *_ = bands.reach
+    (_, ends), *_ = bands.bytes_read
     for count in range(2, min(bands.rows, _MOST_BANDS) + 1):
         height = -(-bands.rows // count)
         height += height % 2 * (height > 1)
         cuts = [(start, min(start + height, bands.rows)) for start in range(0, bands.rows, height)]
         if max(ends[stop - 1] - start * bands.row_bytes for start, stop in cuts) + op.output.nbytes <= room:
-            yield list(rolled([bands.cut(*cut) for cut in reversed(cuts)]))
+            yield list(rolled([bands.slice_rows(*cut) for cut in reversed(cuts)]))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.op import Op
 from qonnx_tools.program.program import Program
-from qonnx_tools.program.steps import If, Loop, Op, Step
+from qonnx_tools.program.steps import If, Loop, Step
 from qonnx_tools.program.tensor import Buffer, MemorySpace, Tensor
 
 Observer = Callable[[Op, Array], None]

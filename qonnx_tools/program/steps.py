@@ -1,37 +1,11 @@
 """The steps of a program: ops, and the two control structures round them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.op import Op
 from qonnx_tools.program.tensor import Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Op(ABC):
-    """An operation. Its `evaluate` method is the specification that every kernel is tested against.
-
-    Ops are defined on centred values, which are codes less their zero point. Zero points and clamps (ReLU among
-    them) belong to the tensors' encodings, so moving a tensor between int8 and uint8 changes no op.
-    """
-
-    name: str
-    """The ONNX node that it came from. This is the user's text."""
-    inputs: tuple[Tensor, ...]
-    output: Tensor
-
-    @abstractmethod
-    def evaluate(self, *inputs: Array) -> Array:
-        """Centred inputs to the centred output, before it saturates. Axis 0 of each counts samples.
-
-        Float tensors are float32 arrays. An op on them fixes the order of its operations, which its kernels keep.
-        """
-
-    @property
-    def macs(self) -> int:
-        return 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,12 @@ from enum import Enum
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qonnx_tools.fixedpoint import Array, Encoding
+
+ChannelMask: TypeAlias = NDArray[np.bool_]
+"""A flag for each position along the last axis of a tensor."""
 
 
 class MemorySpace(Enum):
@@ -82,6 +86,10 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def channels(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -89,9 +97,19 @@ class Tensor:
     def is_word_aligned(self) -> bool:
         return self.offset % 4 == 0 and self.step % 4 == 0
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of its buffer."""
+        return self.nbytes == self.buffer.size and not self.step
+
     def part(self, start: int, shape: Sequence[int]) -> Self:
         """The elements from number `start` on, in another shape."""
         return replace(self, shape=tuple(shape), offset=self.offset + start * self.dtype.itemsize)
+
+    def rows(self, start: int, stop: int, axis: int = 0) -> Self:
+        """A slice along an axis. The axes before that one have size one."""
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return self.part(start * (self.size // self.shape[axis]), shape)
 
     def extent(self, iteration: int = 0) -> slice:
         """Its bytes within the buffer, in a given iteration of the enclosing loop."""

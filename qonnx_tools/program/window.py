@@ -39,6 +39,14 @@ class Window:
         """Whether any tap falls outside an image of shape `source` that gives one of shape `result`."""
         return any(any(self.overhang(axis, source[axis], result[axis])) for axis in (0, 1))
 
+    def padded_taps(self, source: tuple[int, ...], result: tuple[int, ...]) -> Array:
+        """For each (row, column) of the window, whether it ever falls outside the image."""
+        outside = []
+        for axis in (0, 1):
+            positions = self.positions(axis, result[axis])
+            outside.append(np.asarray((positions.min(axis=0) < 0) | (positions.max(axis=0) >= source[axis])))
+        return np.asarray(outside[0][:, None] | outside[1])
+
     def taps(self, images: Array, result: tuple[int, ...], fill: ArrayLike) -> Iterator[Array]:
         """For each tap in row-major order, what it sees at every output. Images are (samples, rows, columns, C)."""
         samples, height, width, channels = images.shape

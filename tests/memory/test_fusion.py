@@ -5,7 +5,6 @@ import pytest
 
 from qonnx_tools.codegen import Options, build
 from qonnx_tools.memory import Needs, check_plan, plan_arena
-from qonnx_tools.memory.bands import bands_of
 from qonnx_tools.memory.fusion import Group
 from qonnx_tools.memory.lifting import lifted
 from qonnx_tools.memory.liveness import moments_of
@@ -33,7 +32,7 @@ LAYERS = {
 
 def fused(program, height):
     spent = frozenset(x.buffer for op in program.steps for x in op.inputs)
-    result = replace(program, steps=tuple(Group(list(map(bands_of, program.steps)), spent, height).steps()))
+    result = replace(program, steps=tuple(Group([op.row_tiling() for op in program.steps], spent, height).steps()))
     assert_same_outputs(program, result)
     return result
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.access import Rowwise
+from qonnx_tools.program.op import Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +17,10 @@ class ArgMax(Op):
     last: bool
     """Whether the last of equal values wins."""
 
+    access = Rowwise()
+
     def evaluate(self, *inputs: Integers) -> Integers:
         x = -inputs[0] if self.least else inputs[0]
-        return np.asarray(x.shape[2] - 1 - x[:, :, ::-1].argmax(axis=2) if self.last else x.argmax(axis=2))
+        if self.last:
+            return np.asarray(x.shape[2] - 1 - x[:, :, ::-1].argmax(axis=2))
+        return np.asarray(x.argmax(axis=2))

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers, Multipliers, round_shift
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.access import Elementwise
+from qonnx_tools.program.interval import Interval
+from qonnx_tools.program.op import Op, bounds_at_corners
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,6 +15,8 @@ class Binary(Op):
     """Both inputs have the output's rank, and broadcast to its shape."""
 
     multipliers: Multipliers
+
+    access = Elementwise(shared=("multipliers",))
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +28,9 @@ class _Weighted(Binary):
         """The largest magnitude before the shift."""
         terms = zip(self.inputs, self.multipliers.values, strict=True)
         return sum(x.encoding.reach * abs(int(value)) for x, value in terms) + (1 << self.multipliers.shift)
+
+    def bounds(self, *inputs: Interval) -> Interval:
+        return bounds_at_corners(self, *(given.ends for given in inputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +61,16 @@ class Multiply(Binary):
     def evaluate(self, *inputs: Integers) -> Integers:
         return self.multipliers.apply(inputs[0] * inputs[1])
 
+    def bounds(self, *inputs: Interval) -> Interval:
+        return bounds_at_corners(self, *(given.ends for given in inputs))
+
 
 @dataclass(frozen=True, eq=False)
 class Divide(Binary):
     """The division truncates, before the shift rounds. Dividing by zero saturates with the sign of the dividend."""
 
     def evaluate(self, *inputs: Integers) -> Integers:
-        dividend, divisor = inputs[0] * self.multipliers.values, inputs[1]
+        dividend = inputs[0] * self.multipliers.values
+        divisor = inputs[1]
         quotient = np.sign(dividend) * np.sign(divisor) * (np.abs(dividend) // np.maximum(np.abs(divisor), 1))
         return np.where(divisor == 0, np.sign(dividend) << 32, round_shift(quotient, self.multipliers.shift))

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers, round_shift
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.access import Elementwise
+from qonnx_tools.program.interval import Interval
+from qonnx_tools.program.op import Op, bounds_at_corners
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,8 +17,16 @@ class Lookup(Op):
     table: Integers
     """The result for each input code from `low` to `high`."""
 
+    access = Elementwise(shared=("table",))
+
     def evaluate(self, *inputs: Integers) -> Integers:
         return self.table[inputs[0] - self.inputs[0].encoding.span[0]]
+
+    def bounds(self, *inputs: Interval) -> Interval:
+        low, high = inputs[0]
+        arguments = np.arange(len(self.table))[:, None] + self.inputs[0].encoding.span[0]
+        can_occur = (low <= arguments) & (arguments <= high)
+        return Interval.spanning(np.where(can_occur, self.table[:, None], self.evaluate(low)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +38,8 @@ class Interpolate(Op):
     spacing: int
     fraction: int
     """The fractional bits of a knot."""
+
+    access = Elementwise(shared=("knots",))
 
     def evaluate(self, *inputs: Integers) -> Integers:
         segment, within = np.divmod(inputs[0] - self.inputs[0].encoding.span[0], 1 << self.spacing)
@@ -45,6 +57,8 @@ class Affine(Op):
     offsets: Integers
     shift: int
 
+    access = Elementwise(per_position=("gains", "negative_gains", "offsets"))
+
     @property
     def bound(self) -> int:
         """The largest magnitude before the shift."""
@@ -59,8 +73,13 @@ class Affine(Op):
     @property
     def is_uniform(self) -> bool:
         """Whether it is the same function at every position."""
-        return self.gains.size == self.negative_gains.size == self.offsets.size == 1
+        return self.access.is_uniform(self)
 
     def evaluate(self, *inputs: Integers) -> Integers:
         (x,) = inputs
         return round_shift(x * np.where(x < 0, self.negative_gains, self.gains) + self.offsets, self.shift)
+
+    def bounds(self, *inputs: Interval) -> Interval:
+        low, high = inputs[0]
+        nearest_zero = np.clip(0, low, high)  # The function is straight on each side of zero.
+        return bounds_at_corners(self, np.stack([low, high, nearest_zero]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.op import Op
 
 
 @dataclass(frozen=True, eq=False)

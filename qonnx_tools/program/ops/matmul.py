@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qonnx_tools.fixedpoint import Integers, Multipliers
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.op import Op
 from qonnx_tools.program.tensor import Tensor
 
 

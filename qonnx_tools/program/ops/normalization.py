@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers, Multipliers, round_shift
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.access import Rowwise
+from qonnx_tools.program.op import Op
 
 UNIT_BITS = 22
 """The fractional bits of a normalized value."""
@@ -27,10 +28,14 @@ class Normalize(Op):
     offsets: Integers
     """At the shift of the gains. Each array has one value, or one for each column."""
 
+    access = Rowwise(shared=("gains", "offsets"))
+
     def evaluate(self, *inputs: Integers) -> Integers:
-        (x,), count = inputs, self.output.shape[1]
-        total = x.sum(axis=-1, keepdims=True) * self.subtracts_mean
-        spread = ((count * (x * x).sum(axis=-1, keepdims=True) - total * total) << 2 * self.fraction) + self.epsilon
+        (x,) = inputs
+        count = self.output.shape[1]
+        total = x.sum(axis=-1, keepdims=True) if self.subtracts_mean else 0
+        variance = count * (x * x).sum(axis=-1, keepdims=True) - total * total
+        spread = (variance << 2 * self.fraction) + self.epsilon
         # Doublings of the root until the spread lies in [2**60, 2**62), where its root has 16 good bits.
         doublings = 30 - np.searchsorted(1 << 2 * np.arange(1, 31), spread, side="right")
         root = np.sqrt(spread << 2 * doublings >> 30).astype(np.int64)

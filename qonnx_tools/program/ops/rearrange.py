@@ -5,8 +5,9 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers
-from qonnx_tools.program.steps import Op
+from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.access import Gather
+from qonnx_tools.program.op import Op
 from qonnx_tools.program.tensor import Tensor
 
 
@@ -22,9 +23,13 @@ class Rearrange(Op):
         return cls(name, (source,), destination, np.arange(source.size, dtype=np.int32).reshape(destination.shape))
 
     @property
+    def access(self) -> Gather:
+        return Gather(self.index)
+
+    @property
     def is_copy(self) -> bool:
         """Whether it moves its one input, whole and in order."""
-        return len(self.inputs) == 1 and np.array_equal(self.index.ravel(), np.arange(self.inputs[0].size))
+        return self.access.is_copy(self)
 
-    def evaluate(self, *inputs: Integers) -> Integers:
+    def evaluate(self, *inputs: Array) -> Array:
         return np.concatenate([x.reshape(len(x), -1) for x in inputs], axis=1)[:, self.index]

@@ -1,11 +1,14 @@
 """Linear and cubic resizing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers, Multipliers
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.op import Op
+from qonnx_tools.program.tensor import Tensor
+from qonnx_tools.program.tiling import ElementsRead, RowTiling
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +37,40 @@ class Resize(Op):
 
     def evaluate(self, *inputs: Integers) -> Integers:
         down = np.einsum("nytwc,yt->nywc", inputs[0][:, self.rows.positions], self.rows.weights)
-        return self.multipliers.apply(
-            np.einsum("nyxtc,xt->nyxc", down[:, :, self.columns.positions], self.columns.weights)
+        across = np.einsum("nyxtc,xt->nyxc", down[:, :, self.columns.positions], self.columns.weights)
+        return self.multipliers.apply(across)
+
+    def row_tiling(self) -> RowTiling | None:
+        return _ResizeTiling(self) if self.output.shape[0] > 1 else None
+
+    @property
+    def tied_inputs(self) -> tuple[Tensor, ...]:
+        return self.inputs
+
+
+class _ResizeTiling(RowTiling):
+    """A tile reads the rows that it blends."""
+
+    op: Resize
+
+    @cached_property
+    def _positions(self) -> Integers:
+        """Taps without weight point at a row that is read anyway."""
+        taps = self.op.rows
+        return np.where(taps.weights == 0, taps.positions[:, :1], taps.positions)
+
+    @property
+    def elements_read(self) -> list[ElementsRead]:
+        return [ElementsRead.in_rows(self.op.inputs[0], 0, self._positions)]
+
+    def slice_rows(self, start: int, stop: int) -> list[Op]:
+        op = self.op
+        positions = self._positions[start:stop]
+        first, last = int(positions.min()), int(positions.max())
+        tile = replace(
+            op,
+            inputs=(op.inputs[0].rows(first, last + 1),),
+            output=op.output.rows(start, stop),
+            rows=Taps(positions - first, op.rows.weights[start:stop]),
         )
+        return [tile]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Integers, Multipliers, round_shift
-from qonnx_tools.program.steps import Op
+from qonnx_tools.program.access import Rowwise
+from qonnx_tools.program.op import Op
 
 LOG_BITS = 20
 """The fractional bits of the base-2 logarithm."""
@@ -33,6 +34,8 @@ class Softmax(Op):
     """`2**shift` over the output's scale."""
     shift: int
 
+    access = Rowwise(shared=("exponentials",))
+
     def evaluate(self, *inputs: Integers) -> Integers:
         powers = self.exponentials(inputs[0].max(axis=-1, keepdims=True) - inputs[0])
         return round_shift(powers * (self.numerator // powers.sum(axis=-1, keepdims=True)), self.shift)
@@ -45,6 +48,8 @@ class LogSoftmax(Op):
     exponentials: Exponentials
     multipliers: Multipliers
     """For the distance below the maximum, and for the logarithm of the row's sum."""
+
+    access = Rowwise(shared=("exponentials", "multipliers"))
 
     def evaluate(self, *inputs: Integers) -> Integers:
         distance = inputs[0].max(axis=-1, keepdims=True) - inputs[0]
@@ -61,5 +66,6 @@ def _log2(values: Integers) -> Integers:
     for _ in range(LOG_BITS):
         mantissa = mantissa * mantissa >> 30
         carry = mantissa >> 31
-        result, mantissa = 2 * result + carry, mantissa >> carry
+        result = 2 * result + carry
+        mantissa >>= carry
     return result

@@ -3,15 +3,12 @@
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from qonnx_tools.fixedpoint import Array
-from qonnx_tools.program import Buffer, MemorySpace, Op, Program, Tensor, map_ops
-from qonnx_tools.program.ops import Affine, Binary, Conv, Interpolate, Lookup, MaxPool, Rearrange, Resize, SumPool
-from qonnx_tools.program.optimize.intervals import Intervals, channels_of, padded_taps
-from qonnx_tools.program.optimize.uses import Uses, connected, is_whole
-
-Mask = NDArray[np.bool_]
+from qonnx_tools.partition import Partition
+from qonnx_tools.program import Buffer, Op, Program, Tensor, map_ops
+from qonnx_tools.program.optimize.intervals import Intervals
+from qonnx_tools.program.optimize.uses import Use, Uses
+from qonnx_tools.program.tensor import ChannelMask
 
 
 def prune_channels(program: Program, multiple: int = 1) -> Program:
@@ -21,75 +18,74 @@ def prune_channels(program: Program, multiple: int = 1) -> Program:
 
 
 class _Pruning:
-    """Buffers that channel-wise ops join form a group, which loses a channel only if none of them needs it."""
+    """Buffers whose channels are tied form a group, which loses a channel only if none of them needs it."""
 
     def __init__(self, uses: Uses, multiple: int) -> None:
-        self._intervals = Intervals(uses)
-        self._joined = {op: _joined_inputs(op) for op in uses.results}
-        links = [[x.buffer for x in (*joined, op.output)] for op, joined in self._joined.items()]
-        groups = {id(group): group for group in connected(links).values()}.values()
-        free = [group for group in groups if self._can_shrink(group, uses)]
-        self._live = {buffer: np.zeros(channels_of(uses.of[buffer][0].tensor), bool) for g in free for buffer in g}
-        self._folded: dict[Op, Conv] = {}
+        self._uses = uses
+        self._tied = {op: op.tied_inputs for op in uses.results}
+        groups = [group for group in self._groups() if self._can_shrink(group)]
+
+        self._live = {buffer: np.zeros(self._channels(buffer), bool) for group in groups for buffer in group}
+        """The channels that something reads, of each buffer that can shrink."""
+        self._narrowed: dict[Op, Op] = {}
+        intervals = Intervals(uses)
         for op in reversed(uses.results):
-            self._note_needs(op)
-        self._kept: dict[Buffer, Mask] = {}
-        for group in free:
+            if any(x.buffer in self._live for x in op.operands):
+                self._narrow(op, intervals)
+
+        self._kept: dict[Buffer, ChannelMask] = {}
+        self._smaller: dict[Buffer, Buffer] = {}
+        for group in groups:
             kept = _filled_up(np.any([self._live[buffer] for buffer in group], axis=0), multiple)
-            self._kept |= {} if kept.all() else dict.fromkeys(group, kept)
-        self._smaller = {
-            buffer: replace(buffer, size=buffer.size // len(kept) * int(kept.sum()))
-            for buffer, kept in self._kept.items()
-        }
-
-    def _can_shrink(self, group: list[Buffer], uses: Uses) -> bool:
-        if not all(uses.sole_writer(buffer) for buffer in group):
-            return False
-        channels = channels_of(uses.of[group[0]][0].tensor)
-        for use in (use for buffer in group for use in uses.of[buffer]):
-            if use.op is None or not is_whole(use.tensor) or not use.tensor.shape:
-                return False
-            if _is_dense(use.op):
-                fits = channels_of(use.tensor) == channels or not (use.writes or channels_of(use.tensor) % channels)
-            else:
-                joined = self._joined[use.op]
-                fits = channels_of(use.tensor) == channels and bool(joined) and (use.writes or use.tensor in joined)
-            if not fits:
-                return False
-        return True
-
-    def _note_needs(self, op: Op) -> None:
-        live = _along(op.output, self._live)
-        if isinstance(op, Conv) and (_is_dense(op) or self._joined[op]):
-            self._folded[op] = _folded(op, live, self._intervals)
-            needed = {op.inputs[0]: self._folded[op].weights.any(axis=(0, 1, 2) if _is_dense(op) else (1, 2, 3))}
-        else:
-            needed = dict.fromkeys(self._joined[op], live)
-        for x, mask in needed.items():
-            if x.buffer in self._live:
-                self._live[x.buffer] |= mask.reshape(-1, len(self._live[x.buffer])).any(axis=0)
+            if kept.all():
+                continue
+            for buffer in group:
+                self._kept[buffer] = kept
+                self._smaller[buffer] = replace(buffer, size=buffer.size // len(kept) * int(kept.sum()))
 
     def rewritten(self, op: Op) -> Op:
-        if not any(x.buffer in self._kept or x.buffer in self._live for x in (*op.inputs, op.output)):
+        op = self._narrowed.get(op, op)
+        if not any(x.buffer in self._kept for x in op.operands):
             return op
-        op, kept = self._folded.get(op, op), _along(op.output, self._kept)
-        if isinstance(op, Conv):
-            read = _along(op.inputs[0], self._kept)
-            op = replace(
-                op,
-                groups=1 if _is_dense(op) else int(kept.sum()),
-                weights=op.weights[kept].compress(read, axis=3) if _is_dense(op) else op.weights[kept],
-                bias=op.bias[kept],
-                fill=op.fill[read],
-                multipliers=op.multipliers[kept],
-            )
-        elif isinstance(op, Affine):
-            gains, negative_gains, offsets = (_cut(array, kept) for array in (op.gains, op.negative_gains, op.offsets))
-            op = replace(op, gains=gains, negative_gains=negative_gains, offsets=offsets)
-        elif isinstance(op, Rearrange):
-            staying = np.concatenate([np.resize(_along(x, self._kept), x.size) for x in op.inputs])
-            op = replace(op, index=(np.cumsum(staying, dtype=np.int32) - 1)[op.index.compress(kept, axis=-1)])
+        kept_inputs = [_along(x, self._kept) for x in op.inputs]
+        op = op.keep_channels(_along(op.output, self._kept), *kept_inputs)
         return replace(op, inputs=tuple(map(self._shrunk, op.inputs)), output=self._shrunk(op.output))
+
+    def _groups(self) -> list[list[Buffer]]:
+        partition = Partition[Buffer]()
+        for op, tied in self._tied.items():
+            partition.join(op.output.buffer, *(x.buffer for x in tied))
+        return partition.sets(self._uses.of)
+
+    def _channels(self, buffer: Buffer) -> int:
+        return self._uses.of[buffer][0].tensor.channels
+
+    def _can_shrink(self, group: list[Buffer]) -> bool:
+        if not all(self._uses.sole_writer(buffer) for buffer in group):
+            return False
+        channels = self._channels(group[0])
+        return all(self._can_lose_channels(use, channels) for buffer in group for use in self._uses.of[buffer])
+
+    def _can_lose_channels(self, use: Use, channels: int) -> bool:
+        op, tensor = use.op, use.tensor
+        if op is None or not tensor.is_whole or not tensor.shape:
+            return False
+        if op.mixes_channels and not use.writes:
+            return tensor.channels % channels == 0  # After a Flatten, it reads the channels many times over.
+        if tensor.channels != channels:
+            return False
+        if use.writes:
+            return op.mixes_channels or bool(self._tied[op])
+        return tensor in self._tied[op]
+
+    def _narrow(self, op: Op, intervals: Intervals) -> None:
+        """All readers of its output have been narrowed before it."""
+        narrowed = op.narrowed(_along(op.output, self._live), *map(intervals.of, op.inputs))
+        self._narrowed[op] = narrowed.op
+        for x, needed in narrowed.needed.items():
+            if x.buffer in self._live:
+                live = self._live[x.buffer]
+                live |= needed.reshape(-1, len(live)).any(axis=0)
 
     def _shrunk(self, tensor: Tensor) -> Tensor:
         if tensor.buffer not in self._kept:
@@ -98,62 +94,14 @@ class _Pruning:
         return replace(tensor, buffer=self._smaller[tensor.buffer], shape=shape)
 
 
-def _is_dense(op: Op) -> bool:
-    return isinstance(op, Conv) and op.groups == 1
-
-
-def _joined_inputs(op: Op) -> list[Tensor]:
-    """The inputs whose channel n gives channel n of the output. Empty, unless the others serve all channels alike."""
-    channels = channels_of(op.output)
-    if isinstance(op, Conv):
-        return list(op.inputs) if op.is_depthwise and op.groups == channels else []
-    if isinstance(op, Binary):
-        return [x for x in op.inputs if channels_of(x) == channels]
-    if isinstance(op, Rearrange):
-        return [x for x in op.inputs if x.buffer.space is not MemorySpace.FLASH] if _keeps_channels(op) else []
-    return list(op.inputs) if isinstance(op, Affine | Interpolate | Lookup | MaxPool | Resize | SumPool) else []
-
-
-def _keeps_channels(op: Rearrange) -> bool:
-    channels = channels_of(op.output)
-    if any(channels_of(x) != channels for x in op.inputs if x.buffer.space is not MemorySpace.FLASH):
-        return False
-    numbers = np.arange(channels, dtype=np.int32)
-    origins = [np.resize(np.int32(-1) if x.buffer.space is MemorySpace.FLASH else numbers, x.size) for x in op.inputs]
-    found = np.concatenate(origins)[op.index]
-    return bool(((found == numbers) | (found < 0)).all())
-
-
-def _along(tensor: Tensor, masks: dict[Buffer, Mask]) -> Mask:
-    """A buffer's mask for the last axis of a tensor, which after a Flatten holds the channels many times over."""
+def _along(tensor: Tensor, masks: dict[Buffer, ChannelMask]) -> ChannelMask:
+    """A buffer's mask, repeated to fill the last axis of a tensor. A buffer without one has all its channels."""
     mask = masks.get(tensor.buffer, np.ones(1, bool))
-    return np.tile(mask, channels_of(tensor) // len(mask))
+    return np.tile(mask, tensor.channels // len(mask))
 
 
-def _folded(op: Conv, live: Mask, intervals: Intervals) -> Conv:
-    """With zeros for all weights that do not matter. What constant inputs add goes into the bias."""
-    low, high = intervals.of(op.inputs[0])
-    constant = (low == high) & (~padded_taps(op, op.window)[..., None] | (op.fill == low))
-    if not _is_dense(op):
-        constant, low = np.moveaxis(constant, 2, 0)[..., None], low[:, None, None, None]
-    weights, bias = op.weights, op.bias
-    if constant.any():
-        weights, bias = np.where(constant, 0, weights), bias + (weights * constant * low).sum(axis=(1, 2, 3))
-    accumulators = intervals.accumulators[op]
-    least, greatest = op.multipliers.apply(accumulators).clip(*op.output.encoding.span)
-    idle = ~live | (least == greatest)
-    if not idle.any():
-        return replace(op, weights=weights, bias=bias)
-    # Any accumulator in the interval gives the constant. The one nearest to zero asks the least of a kernel.
-    bias = np.where(idle, np.clip(0, *accumulators) * live, bias)
-    return replace(op, weights=np.where(idle[:, None, None, None], 0, weights), bias=bias)
-
-
-def _filled_up(live: Mask, multiple: int) -> Mask:
+def _filled_up(live: ChannelMask, multiple: int) -> ChannelMask:
+    """With the first dead channels too, up to a multiple that is not zero."""
     count = int(live.sum())
     missing = -count % multiple if count else multiple
     return live | (np.cumsum(~live) <= missing)
-
-
-def _cut(array: Array, kept: Mask) -> Array:
-    return array.compress(kept, axis=-1) if array.ndim and array.shape[-1] > 1 else array

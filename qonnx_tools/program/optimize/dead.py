@@ -8,7 +8,8 @@ from qonnx_tools.program.optimize.uses import Uses
 
 
 def remove_dead_ops(program: Program) -> Program:
-    uses, needed = Uses(program), set[Op]()
+    uses = Uses(program)
+    needed: set[Op] = set()
     waiting = [port.tensor.buffer for port in program.outputs] + program.buffers(MemorySpace.STATE)
     seen = set(waiting)
     while waiting:
@@ -19,15 +20,16 @@ def remove_dead_ops(program: Program) -> Program:
                 fresh = {tensor.buffer for tensor in (*use.op.inputs, *flags)} - seen
                 seen |= fresh
                 waiting += fresh
-    return replace(program, steps=only(program.steps, needed))
+    return replace(program, steps=keep_ops(program.steps, needed))
 
 
-def only(steps: Iterable[Step], kept: set[Op]) -> tuple[Step, ...]:
+def keep_ops(steps: Iterable[Step], kept: set[Op]) -> tuple[Step, ...]:
     """The steps without the other ops, and without the bodies that this empties."""
     result: list[Step] = []
     for step in steps:
         if isinstance(step, Op):
-            result += [step] * (step in kept)
-        elif body := only(step.body, kept):
+            if step in kept:
+                result.append(step)
+        elif body := keep_ops(step.body, kept):
             result.append(replace(step, body=body))
     return tuple(result)

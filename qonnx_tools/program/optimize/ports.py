@@ -15,10 +15,13 @@ def separate_outputs(program: Program) -> Program:
     """An output that is a part of an input gets a buffer of its own."""
     if not may_feed_back(program):
         return program
-    inputs, outputs, copies = {port.tensor.buffer for port in program.inputs}, [], []
+    input_buffers = {port.tensor.buffer for port in program.inputs}
+    outputs = []
+    copies = []
     for port in program.outputs:
-        x = port.tensor
-        if x.buffer in inputs:
-            copies.append(Rearrange.copy(port.name, x, Tensor.new(port.name, x.shape, x.encoding)))
-        outputs.append(replace(port, tensor=copies[-1].output) if x.buffer in inputs else port)
+        if port.tensor.buffer in input_buffers:
+            own = Tensor.new(port.name, port.tensor.shape, port.tensor.encoding)
+            copies.append(Rearrange.copy(port.name, port.tensor, own))
+            port = replace(port, tensor=own)
+        outputs.append(port)
     return replace(program, outputs=tuple(outputs), steps=(*program.steps, *copies))

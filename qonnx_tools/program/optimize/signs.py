@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from qonnx_tools.fixedpoint import Encoding
-from qonnx_tools.program import Buffer, Program, Tensor
-from qonnx_tools.program.ops import Rearrange
-from qonnx_tools.program.optimize.uses import Uses, connected
+from qonnx_tools.partition import Partition
+from qonnx_tools.program import Buffer, Gather, Program, Tensor
+from qonnx_tools.program.optimize.uses import Uses
 
 
 def store_with_sign(program: Program, signed: bool) -> Program:
@@ -14,20 +14,22 @@ def store_with_sign(program: Program, signed: bool) -> Program:
     Inputs and outputs keep their type. So does what is moved to or from them, so that moving converts nothing.
     """
     uses = Uses(program)
-    moves = connected([x.buffer for x in (*op.inputs, op.output)] for op in uses.results if isinstance(op, Rearrange))
-    fixed = {buffer for port in uses.ports for buffer in moves.get(port, [port])}
+    moves = Partition[Buffer]()
+    for op in uses.results:
+        if isinstance(op.access, Gather):
+            moves.join(*(x.buffer for x in op.operands))
+    fixed = {moves.find(port) for port in uses.ports}
     changed = {
         buffer: _flipped(buffer)
         for buffer, found in uses.of.items()
-        if buffer not in fixed and all(_has_other_sign(use.tensor, signed) for use in found)
+        if moves.find(buffer) not in fixed and all(_has_other_sign(use.tensor, signed) for use in found)
     }
 
     def rewrite(tensor: Tensor) -> Tensor:
         if tensor.buffer not in changed:
             return tensor
-        return replace(
-            tensor, buffer=changed[tensor.buffer], type=tensor.encoding.with_sign(not tensor.encoding.signed)
-        )
+        encoding = tensor.encoding.with_sign(not tensor.encoding.signed)
+        return replace(tensor, buffer=changed[tensor.buffer], type=encoding)
 
     return program.with_tensors(rewrite) if changed else program
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from qonnx_tools.program import Buffer, If, Loop, MemorySpace, Op, Program, Step, Tensor
 
@@ -20,14 +21,30 @@ class Use:
     tensor: Tensor
     writes: bool
 
+    @property
+    def loop(self) -> Loop | None:
+        """The one round it, if any."""
+        for step in self.scope:
+            if isinstance(step, Loop):
+                return step
+        return None
+
+
+class Span(NamedTuple):
+    """Positions, both inclusive."""
+
+    first: int
+    last: int
+
 
 class Uses:
     def __init__(self, program: Program) -> None:
         self.of: defaultdict[Buffer, list[Use]] = defaultdict(list)
         """In order of position."""
         self.results: dict[Op, Use] = {}
-        self.spans: dict[Loop | If, tuple[int, int]] = {}
-        """The first and the last position of each body."""
+        """The write of each op, in order of position."""
+        self.spans: dict[Loop | If, Span] = {}
+        """From each control structure itself to the last step of its body."""
         self.ports = {port.tensor.buffer for port in (*program.inputs, *program.outputs)}
         self._position = 0
         for port in program.inputs:
@@ -40,9 +57,9 @@ class Uses:
     def sole_writer(self, buffer: Buffer) -> Use | None:
         """The one write that fills a buffer of the arena, if there is no other."""
         writes = [use for use in self.of[buffer] if use.writes]
-        return (
-            writes[0] if buffer.space is MemorySpace.ARENA and len(writes) == 1 and is_whole(writes[0].tensor) else None
-        )
+        if buffer.space is MemorySpace.ARENA and len(writes) == 1 and writes[0].tensor.is_whole:
+            return writes[0]
+        return None
 
     def _walk(self, steps: Iterable[Step], scope: Scope) -> None:
         for step in steps:
@@ -56,25 +73,9 @@ class Uses:
                 self._note(scope, None, step.flag, writes=False)
             first = self._position
             self._walk(step.body, (*scope, step))
-            self.spans[step] = first, self._position
+            self.spans[step] = Span(first, self._position)
 
     def _note(self, scope: Scope, op: Op | None, tensor: Tensor, writes: bool) -> Use:
         use = Use(self._position, scope, op, tensor, writes)
         self.of[tensor.buffer].append(use)
         return use
-
-
-def is_whole(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.buffer.size and not tensor.step
-
-
-def connected(links: Iterable[Iterable[Buffer]]) -> dict[Buffer, list[Buffer]]:
-    """For each buffer, all that it is linked with, directly or not. The members of a group share one list."""
-    groups: dict[Buffer, list[Buffer]] = {}
-    for link in links:
-        found = {id(group): group for buffer in link for group in [groups.setdefault(buffer, [buffer])]}
-        *others, largest = sorted(found.values(), key=len)
-        for group in others:
-            largest += group
-            groups |= dict.fromkeys(group, largest)
-    return groups

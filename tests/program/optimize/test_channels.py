@@ -53,7 +53,7 @@ def test_a_channel_that_nothing_reads_goes_all_the_way_back(layer):
 def test_a_constant_that_differs_from_the_padding_stays():
     net = Network()
     x = net.conv(net.input(6, 6, 3), 8, dead=[2])
-    assert Intervals(Uses(net.program(x))).of(x)[0, 2] != 0
+    assert Intervals(Uses(net.program(x))).of(x).low[2] != 0
     assert widths(net.program(net.conv(x, 4, size=3))) == [8, 4]
 
 
