@@ -13,6 +13,8 @@ Integers = NDArray[np.int64]
 SHORT_SHIFT = 24
 """With this shift and 23-bit multipliers, every core requantizes with one 32-bit multiplication."""
 
+_LARGEST_SHIFT = 62  # The half that rounding adds must leave room in an int64.
+
 
 @dataclass(frozen=True)
 class Encoding:
@@ -81,14 +83,16 @@ class Encoding:
 
     def with_sign(self, signed: bool) -> Self:
         """The same real values, stored in the signed or the unsigned type of this width."""
-        dtype = np.dtype(f"{'i' if signed else 'u'}{self.dtype.itemsize}")
+        kind = "i" if signed else "u"
+        dtype = np.dtype(f"{kind}{self.dtype.itemsize}")
         move = int(np.iinfo(dtype).min) - int(np.iinfo(self.dtype).min)
         return replace(self, zero_point=self.zero_point + move, dtype=dtype, low=self.low + move, high=self.high + move)
 
 
 def round_shift(values: Integers, shift: int) -> Integers:
     """Divide by 2**shift, rounding halves up: the one rounding of all integer arithmetic."""
-    return (values + (1 << shift >> 1)) >> shift
+    half = (1 << shift) // 2
+    return (values + half) >> shift
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,8 +112,10 @@ class Multipliers:
         limit = 2.0**bits - 1
         capped = np.clip(np.asarray(factors, np.float64), -limit, limit)
         largest = float(np.abs(capped).max())
-        shift = min(math.floor(math.log2(limit / largest)), 62) if largest else SHORT_SHIFT
-        return cls.at_shift(capped, shift)
+        if not largest:
+            return cls.at_shift(capped, SHORT_SHIFT)
+        shift = math.floor(math.log2(limit / largest))
+        return cls.at_shift(capped, min(shift, _LARGEST_SHIFT))
 
     @property
     def factors(self) -> NDArray[np.float64]:
@@ -153,5 +159,9 @@ def signed_bits(magnitude: int) -> int:
     return int(magnitude).bit_length() + 1
 
 
+def divide_up(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return divide_up(value, multiple) * multiple

@@ -19,9 +19,10 @@ from qonnx_tools.program import Buffer, MemorySpace, Port, Program, Tensor
 
 def bind_input(value: Value, lowering: Lowering) -> None:
     cast = lowering.model.only_reader(value)
+    as_indices = cast.outputs[0] if cast and casts_to_indices(cast) else value
     if np.dtype(value.dtype).name in ("int8", "uint8", "int16", "uint16"):
         _bind_codes(value, integer_encoding(value), lowering)
-    elif indices := index_encoding(cast.outputs[0] if cast and casts_to_indices(cast) else value):
+    elif indices := index_encoding(as_indices):
         _bind_codes(value, indices, lowering)
     elif is_float(value):
         lowering.bind(value, View.of(FloatInput(value.name, shape_of(value), np.ones(()), np.zeros(()))))
@@ -38,14 +39,17 @@ def _bind_codes(value: Value, encoding: Encoding, lowering: Lowering) -> None:
 
 def program_of(lowering: Lowering) -> Program:
     """Ends the lowering of a model. State is no port, unless the model has no other output."""
-    model, pairs = lowering.model, state_values(lowering.model)
-    held, fed = ({pair[side].name for pair in pairs} for side in (0, 1))
+    model = lowering.model
+    pairs = state_values(model)
+    held = {pair.input.name for pair in pairs}
+    fed = {pair.output.name for pair in pairs}
     changing = {port.tensor.buffer for name, port in lowering.ports.items() if name in held}
     shown = [value for value in model.outputs if value.name not in fed] or model.outputs
     outputs = _output_ports(shown, changing, lowering)
     write_state(pairs, lowering)
     inputs = tuple(_input_port(value, lowering) for value in model.inputs if value.name not in held)
-    return use_rings(move_to_state(Program(inputs, outputs, tuple(lowering.steps)), pairs, lowering))
+    program = Program(inputs, outputs, tuple(lowering.steps))
+    return use_rings(move_to_state(program, pairs, lowering))
 
 
 def _input_port(value: Value, lowering: Lowering) -> Port:
@@ -66,10 +70,13 @@ def _output_ports(values: list[Value], state: set[Buffer], lowering: Lowering) -
 
 def _output_port(value: Value, state: set[Buffer], lowering: Lowering) -> Port:
     view = lowering.view(value)
-    gain, offset = np.ones((), np.float32), np.zeros((), np.float32)
+    gain = np.ones((), np.float32)
+    offset = np.zeros((), np.float32)
     line = view.source.as_line() if isinstance(view.source, Mapped) else view.source
     if is_float(value) and isinstance(line, Scaled) and line.limits == UNBOUNDED:
-        gain, offset = (_as_shown(array, line, view) for array in (line.gain, line.offset))
+        # The conversion to float takes over a last scale and shift, which then cost no op.
+        gain = _as_shown(line.gain, line, view)
+        offset = _as_shown(line.offset, line, view)
         view = view.with_source(Stored(line.tensor))
     elif not is_float(value) and not isinstance(view.source, Stored):
         is_flag = np.dtype(value.dtype).kind == "b"
@@ -78,7 +85,7 @@ def _output_port(value: Value, state: set[Buffer], lowering: Lowering) -> Port:
     if tensor.buffer.space is not MemorySpace.ARENA or tensor.buffer in state:
         tensor = Tensor.new(value.name, view.shape, tensor.encoding)
         lowering.write(view, tensor)
-    return Port(value.name, tensor, not is_float(value), gain, offset)
+    return Port(value.name, tensor, is_integer=not is_float(value), gain=gain, offset=offset)
 
 
 def _as_shown(array: Array, source: Scaled, view: View) -> Array:

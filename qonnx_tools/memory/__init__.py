@@ -1,4 +1,4 @@
-"""Scheduling, fusion by rows, arena planning, and an independent check of the plan."""
+"""Scheduling, fusion in row tiles, arena planning, and an independent check of the plan."""
 
 from qonnx_tools.memory.arena import Arena, Needs, plan_arena
 from qonnx_tools.memory.check import OverlapError, check_plan

@@ -7,52 +7,66 @@ jump back to the top. The search fixes a capacity, places items in order of time
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from qonnx_tools.fixedpoint import round_up
 
 _WORD = 4
-_TRIES_EACH, _SPARE_TRIES = 3, 200
-_PRECISION = 1 / 128  # Of the capacity, at which the search ends.
+# The budget of one search, in placements: this many for each item, and some to spare.
+_TRIES_AN_ITEM = 3
+_SPARE_TRIES = 200
+_PRECISION = 1 / 128  # Of the capacity, at which the bisection ends.
+
+
+class Distances(NamedTuple):
+    """An open interval of one item's offset less another's."""
+
+    low: int
+    high: int
 
 
 @dataclass(eq=False)
 class Item:
     size: int
     is_scratch: bool = False
-    first: float = math.inf
-    last: float = -math.inf
-    forbidden: "dict[Item, tuple[int, int]]" = field(default_factory=dict)
-    """Its offset, less the other item's, must not lie strictly between these two."""
+    first_use: float = math.inf
+    last_use: float = -math.inf
+    forbidden: "dict[Item, Distances]" = field(default_factory=dict)
 
     def used_at(self, time: int) -> None:
-        self.first, self.last = min(self.first, time), time
+        """Times must come in rising order."""
+        self.first_use = min(self.first_use, time)
+        self.last_use = time
 
-    def avoid(self, other: "Item", low: int, high: int) -> None:
-        if known := self.forbidden.get(other):
-            low, high = min(low, known[0]), max(high, known[1])
-        low, high = low // _WORD * _WORD, _words(high)
-        self.forbidden[other], other.forbidden[self] = (low, high), (-high, -low)
+    def avoid(self, other: "Item", distances: Distances) -> None:
+        known = self.forbidden.get(other, distances)
+        low = min(distances.low, known.low) // _WORD * _WORD
+        high = _whole_words(max(distances.high, known.high))
+        self.forbidden[other] = Distances(low, high)
+        other.forbidden[self] = Distances(-high, -low)
 
 
 Offsets = dict[Item, int]
 
 
 def place(items: Sequence[Item], least: int) -> Offsets:
-    """No plan is expected to need less than `least` bytes."""
+    """No plan is expected to need less than `least` bytes. That capacity is tried first, and then it bisects."""
     best = _largest_first(items)
     searches = [
-        _Search(_ordered(items, lambda item: item.first), downwards=True),
-        _Search(_ordered(items, lambda item: -item.last), downwards=False),
-        _Search(_ordered(items, lambda item: -item.first), downwards=False),
+        _Search(_ordered(items, lambda item: item.first_use), prefers_high=True),
+        _Search(_ordered(items, lambda item: -item.last_use), prefers_high=False),
+        _Search(_ordered(items, lambda item: -item.first_use), prefers_high=False),
     ]
-    failed = max([_words(least), *(_words(item.size) for item in items)]) - _WORD
-    capacity = failed + _WORD
-    while _end(best) - failed > max(_WORD, failed * _PRECISION):
-        if found := next(filter(None, (search.within(capacity) for search in searches)), None):
-            best = _settled(found)
+    capacity = _whole_words(max([least, *(item.size for item in items)]))
+    too_small = capacity - _WORD
+    while _end(best) - too_small > max(_WORD, too_small * _PRECISION):
+        for search in searches:
+            if found := search.within(capacity):
+                best = _compacted(found)
+                break
         else:
-            failed = capacity
-        capacity = _words(failed + (_end(best) - failed) // 2)
+            too_small = capacity
+        capacity = _whole_words(too_small + (_end(best) - too_small) // 2)
     return best
 
 
@@ -60,33 +74,48 @@ def _ordered(items: Sequence[Item], time: Callable[[Item], float]) -> list[Item]
     """Scratch comes right after the last buffer that it must avoid, where any free place will do for it."""
     buffers = sorted((item for item in items if not item.is_scratch), key=time)
     ranks = {item: rank for rank, item in enumerate(buffers)}
-    ranks |= {item: max(map(ranks.__getitem__, item.forbidden), default=0) for item in items if item.is_scratch}
-    return sorted(ranks, key=ranks.__getitem__)
+    for item in items:
+        if item.is_scratch:
+            ranks[item] = max((ranks[other] for other in item.forbidden), default=0)
+    return sorted(ranks, key=lambda item: ranks[item])
 
 
-def _words(size: int) -> int:
+def _whole_words(size: int) -> int:
     return round_up(size, _WORD)
 
 
 def _end(offsets: Offsets) -> int:
-    return max((offset + _words(item.size) for item, offset in offsets.items()), default=0)
+    return max((offset + _whole_words(item.size) for item, offset in offsets.items()), default=0)
 
 
-def _free_ends(blocked: list[tuple[int, int]], highest: float) -> list[int]:
+def _free_ends(blocked: list[tuple[int, int]], highest: int) -> list[int]:
     """Both ends of each run of offsets up to `highest` that no open interval blocks, in rising order."""
-    ends, start = list[int](), 0
+    ends: list[int] = []
+    start = 0
     for low, high in sorted(blocked):
         if start > highest:
-            return ends
+            break
         if low >= start:
-            ends += [start, int(min(low, highest))]
+            ends += [start, min(low, highest)]
         start = max(start, high)
-    return [*ends, start, int(highest) if highest < math.inf else start] if start <= highest else ends
+    if start <= highest:
+        ends += [start, highest]
+    return list(dict.fromkeys(ends))
 
 
 def _lowest(item: Item, offsets: Offsets) -> int:
-    placed = ((offsets[other], ends) for other, ends in item.forbidden.items() if other in offsets)
-    return _free_ends([(at + low, at + high) for at, (low, high) in placed], math.inf)[0]
+    """The lowest offset that the items placed so far leave free."""
+    blocked = [
+        (offsets[other] + low, offsets[other] + high)
+        for other, (low, high) in item.forbidden.items()
+        if other in offsets
+    ]
+    offset = 0
+    for low, high in sorted(blocked):
+        if low >= offset:
+            break
+        offset = max(offset, high)
+    return offset
 
 
 def _largest_first(items: Sequence[Item]) -> Offsets:
@@ -96,22 +125,29 @@ def _largest_first(items: Sequence[Item]) -> Offsets:
     return offsets
 
 
-def _settled(offsets: Offsets) -> Offsets:
+def _compacted(offsets: Offsets) -> Offsets:
     """With the slack of the capacity squeezed out."""
-    for item in sorted(offsets, key=offsets.__getitem__):
+    for item in sorted(offsets, key=lambda item: offsets[item]):
         offsets[item] = _lowest(item, offsets)
     return offsets
 
 
 class _Search:
-    """Depth first, with a budget. Going forwards in time it likes high places, and going backwards low ones."""
+    """Depth first, with a budget. An item's depth is its place in the order."""
 
-    def __init__(self, order: list[Item], downwards: bool) -> None:
-        self._order, self._downwards = order, downwards
+    def __init__(self, order: list[Item], prefers_high: bool) -> None:
+        """High places suit an order that goes forwards in time, and low ones an order that goes backwards."""
+        self._order = order
+        self._prefers_high = prefers_high
         depths = {item: depth for depth, item in enumerate(order)}
-        near = [[(depths[other], *ends) for other, ends in item.forbidden.items()] for item in order]
-        self._earlier = [[entry for entry in entries if entry[0] < depth] for depth, entries in enumerate(near)]
-        self._needed_until = [max(entries, default=(0,))[0] for entries in near]
+        self._constraints: list[list[tuple[int, Distances]]] = []
+        """For each depth, the shallower items that it must avoid."""
+        self._needed_until: list[int] = []
+        """For each depth, the deepest item that must avoid it."""
+        for depth, item in enumerate(order):
+            neighbours = [(depths[other], distances) for other, distances in item.forbidden.items()]
+            self._constraints.append([(other, distances) for other, distances in neighbours if other < depth])
+            self._needed_until.append(max((other for other, _ in neighbours), default=0))
         self._frontiers: list[list[int]] = [[]]
         """For each depth, the placed items that items yet to come depend on."""
         for depth in range(len(order)):
@@ -119,17 +155,20 @@ class _Search:
 
     def within(self, capacity: int) -> Offsets | None:
         count = len(self._order)
-        offsets, seen = [0] * count, set[tuple[int, ...]]()
+        offsets = [0] * count
+        seen: set[tuple[int, ...]] = set()
         choices = [self._choices(0, offsets, capacity)]
-        spare = _TRIES_EACH * count + _SPARE_TRIES
-        while choices and spare:
+        tries_left = _TRIES_AN_ITEM * count + _SPARE_TRIES
+        while choices and tries_left:
             if not choices[-1]:
                 choices.pop()
                 continue
-            depth, spare = len(choices), spare - 1
+            tries_left -= 1
+            depth = len(choices)
             offsets[depth - 1] = choices[-1].pop()
             if depth == count:
                 return dict(zip(self._order, offsets, strict=True))
+            # The rest of the search depends on the frontier alone, so one that failed before would fail again.
             state = (depth, *[offsets[n] for n in self._frontiers[depth]])
             if state not in seen:
                 seen.add(state)
@@ -138,7 +177,9 @@ class _Search:
 
     def _choices(self, depth: int, offsets: list[int], capacity: int) -> list[int]:
         """The favourite comes last."""
-        blocked = [(offsets[n] + low, offsets[n] + high) for n, low, high in self._earlier[depth]]
-        ends = list(dict.fromkeys(_free_ends(blocked, capacity - _words(self._order[depth].size))))
-        ends = ends if self._downwards else ends[::-1]
-        return ends if self._needed_until[depth] > depth else ends[-1:]
+        blocked = [(offsets[other] + low, offsets[other] + high) for other, (low, high) in self._constraints[depth]]
+        ends = _free_ends(blocked, highest=capacity - _whole_words(self._order[depth].size))
+        if not self._prefers_high:
+            ends.reverse()
+        constrains_others = self._needed_until[depth] > depth
+        return ends if constrains_others else ends[-1:]

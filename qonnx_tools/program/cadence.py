@@ -28,5 +28,6 @@ class Cadence:
 
     def frames(self, feeds: Iterable[Mapping[str, Array]]) -> Iterator[dict[str, Array]]:
         for feed in feeds:
-            for frame in range(next(iter(feed.values())).shape[self.axis]):
+            lengths = [array.shape[self.axis] for array in feed.values()]
+            for frame in range(lengths[0]):
                 yield {name: array.take([frame], self.axis) for name, array in feed.items()}

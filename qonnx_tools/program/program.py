@@ -55,9 +55,10 @@ class Program:
     def buffers(self, space: MemorySpace | None = None) -> list[Buffer]:
         """In order of first use."""
         tensors = [port.tensor for port in self.inputs]
-        tensors += [tensor for op, _ in all_ops(self.steps) for tensor in (*op.inputs, op.output)]
+        tensors += [tensor for op, _ in all_ops(self.steps) for tensor in op.operands]
         tensors += [port.tensor for port in self.outputs]
-        return list(dict.fromkeys(tensor.buffer for tensor in tensors if space in (None, tensor.buffer.space)))
+        buffers = dict.fromkeys(tensor.buffer for tensor in tensors)
+        return [buffer for buffer in buffers if space is None or buffer.space is space]
 
     def with_tensors(self, rewrite: Callable[[Tensor], Tensor]) -> Self:
         return replace(

@@ -16,8 +16,8 @@ Observer = Callable[[Op, Array], None]
 _BATCH_ELEMENTS = 1 << 17  # Keeps the widest intermediate of a batch in the processor's cache.
 
 
-def _branches(steps: Iterable[Step]) -> bool:
-    return any(isinstance(step, If) or (isinstance(step, Loop) and _branches(step.body)) for step in steps)
+def _has_branches(steps: Iterable[Step]) -> bool:
+    return any(isinstance(step, If) or (isinstance(step, Loop) and _has_branches(step.body)) for step in steps)
 
 
 class Simulator:
@@ -28,7 +28,7 @@ class Simulator:
         self._memory: dict[Buffer, Array] = {}
         self._arena = program.buffers(MemorySpace.ARENA)
         largest = max(buffer.size for buffer in self._arena)
-        is_sequential = program.buffers(MemorySpace.STATE) or _branches(program.steps)
+        is_sequential = bool(program.buffers(MemorySpace.STATE)) or _has_branches(program.steps)
         self._batch = 1 if is_sequential else max(_BATCH_ELEMENTS // largest, 1)
         self.reset()
 
@@ -56,25 +56,25 @@ class Simulator:
         self._execute(self.program.steps, 0, observe)
         return [self._read(port.tensor, 0).copy() for port in self.program.outputs]
 
-    def _execute(self, steps: Iterable[Step], turn: int, observe: Observer | None) -> None:
+    def _execute(self, steps: Iterable[Step], iteration: int, observe: Observer | None) -> None:
         for step in steps:
             if isinstance(step, Loop):
                 for inner in range(step.count):
                     self._execute(step.body, inner, observe)
             elif isinstance(step, If):
-                if step.flag.encoding.centre(self._read(step.flag, turn)).any():
-                    self._execute(step.body, turn, observe)
+                if step.flag.encoding.centre(self._read(step.flag, iteration)).any():
+                    self._execute(step.body, iteration, observe)
             else:
-                result = step.evaluate(*(x.as_operand(self._read(x, turn)) for x in step.inputs))
+                result = step.evaluate(*(x.as_operand(self._read(x, iteration)) for x in step.inputs))
                 codes = step.output.as_elements(result).reshape(self._samples, *step.output.shape)
-                self._write(step.output, turn, codes)
+                self._write(step.output, iteration, codes)
                 if observe:
                     observe(step, codes)
 
-    def _read(self, tensor: Tensor, turn: int) -> Array:
-        codes = self._memory[tensor.buffer][:, tensor.extent(turn)].view(tensor.dtype)
+    def _read(self, tensor: Tensor, iteration: int) -> Array:
+        codes = self._memory[tensor.buffer][:, tensor.extent(iteration)].view(tensor.dtype)
         return np.broadcast_to(codes, (self._samples, tensor.size)).reshape(self._samples, *tensor.shape)
 
-    def _write(self, tensor: Tensor, turn: int, codes: Array) -> None:
+    def _write(self, tensor: Tensor, iteration: int, codes: Array) -> None:
         flat = np.ascontiguousarray(codes, tensor.dtype).reshape(self._samples, tensor.size)
-        self._memory[tensor.buffer][:, tensor.extent(turn)] = flat.view(np.uint8)
+        self._memory[tensor.buffer][:, tensor.extent(iteration)] = flat.view(np.uint8)

@@ -34,15 +34,20 @@ def all_ops(steps: Iterable[Step], runs: int = 1) -> Iterator[tuple[Op, int]]:
     for step in steps:
         if isinstance(step, Op):
             yield step, runs
+        elif isinstance(step, Loop):
+            yield from all_ops(step.body, runs * step.count)
         else:
-            yield from all_ops(step.body, runs * step.count if isinstance(step, Loop) else runs)
+            yield from all_ops(step.body, runs)
 
 
 def map_ops(steps: Iterable[Step], rewrite: Callable[[Op], Iterable[Step]]) -> tuple[Step, ...]:
     """Puts any number of steps in the place of each op."""
     result: list[Step] = []
     for step in steps:
-        result += rewrite(step) if isinstance(step, Op) else [replace(step, body=map_ops(step.body, rewrite))]
+        if isinstance(step, Op):
+            result += rewrite(step)
+        else:
+            result.append(replace(step, body=map_ops(step.body, rewrite)))
     return tuple(result)
 
 

@@ -17,35 +17,35 @@ def verify(program: Program) -> None:
     """Every tensor lies inside its buffer, and no byte is read before it is written."""
     written = {buffer: np.full(buffer.size, buffer.data is not None) for buffer in program.buffers()}
 
-    def bytes_of(tensor: Tensor, turn: int, place: str) -> slice:
-        extent = tensor.extent(turn)
+    def bytes_of(tensor: Tensor, iteration: int, place: str) -> slice:
+        extent = tensor.extent(iteration)
         if extent.start < 0 or extent.stop > tensor.buffer.size or extent.start % tensor.dtype.itemsize:
             raise InvalidProgramError(f'{place}: a tensor does not fit the buffer "{tensor.buffer.name}"')
         return extent
 
-    def read(tensor: Tensor, turn: int, place: str) -> None:
-        if not written[tensor.buffer][bytes_of(tensor, turn, place)].all():
+    def read(tensor: Tensor, iteration: int, place: str) -> None:
+        if not written[tensor.buffer][bytes_of(tensor, iteration, place)].all():
             raise InvalidProgramError(f'{place}: reads "{tensor.buffer.name}" before it is written')
 
-    def write(tensor: Tensor, turn: int, place: str) -> None:
+    def write(tensor: Tensor, iteration: int, place: str) -> None:
         if tensor.buffer.space is MemorySpace.FLASH:
             raise InvalidProgramError(f"{place}: writes a constant")
-        written[tensor.buffer][bytes_of(tensor, turn, place)] = True
+        written[tensor.buffer][bytes_of(tensor, iteration, place)] = True
 
-    def walk(steps: Iterable[Step], turn: int | None) -> None:
+    def walk(steps: Iterable[Step], iteration: int | None) -> None:
         for step in steps:
             if isinstance(step, Loop):
-                if turn is not None:
+                if iteration is not None:
                     raise InvalidProgramError(f"{step.name}: loops do not nest")
                 for inner in range(step.count):
                     walk(step.body, inner)
             elif isinstance(step, If):
-                read(step.flag, turn or 0, step.name)
-                walk(step.body, turn)
+                read(step.flag, iteration or 0, step.name)
+                walk(step.body, iteration)
             else:
                 for tensor in step.inputs:
-                    read(tensor, turn or 0, step.name)
-                write(step.output, turn or 0, step.name)
+                    read(tensor, iteration or 0, step.name)
+                write(step.output, iteration or 0, step.name)
 
     for port in program.inputs:
         write(port.tensor, 0, port.name)

@@ -50,7 +50,8 @@ class Window:
     def taps(self, images: Array, result: tuple[int, ...], fill: ArrayLike) -> Iterator[Array]:
         """For each tap in row-major order, what it sees at every output. Images are (samples, rows, columns, C)."""
         samples, height, width, channels = images.shape
-        (top, bottom), (left, right) = (self.overhang(axis, images.shape[1 + axis], result[axis]) for axis in (0, 1))
+        top, bottom = self.overhang(0, height, result[0])
+        left, right = self.overhang(1, width, result[1])
         if top or bottom or left or right:
             padded = np.full((samples, top + height + bottom, left + width + right, channels), fill, images.dtype)
             padded[:, top : top + height, left : left + width] = images

@@ -8,8 +8,8 @@ import numpy as np
 
 from qonnx_tools.codegen import Build
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.memory.liveness import Moment, hull, moments_of
-from qonnx_tools.program import Buffer, MemorySpace
+from qonnx_tools.memory.liveness import ProgramPoint, program_points
+from qonnx_tools.program import Buffer
 
 WIDTH, HEIGHT = 300, 200
 _BINS = 60
@@ -56,14 +56,14 @@ class Block:
 
 def arena_blocks(build: Build) -> list[Block]:
     """A step is one call of a kernel. Of a long run, only some evenly spaced steps are drawn."""
-    moments = moments_of(build.program)
-    stride = len(moments) // _MOST_STEPS + 1
+    points = program_points(build.program)
+    stride = len(points) // _MOST_STEPS + 1
     ports = {port.tensor.buffer for port in (*build.program.inputs, *build.program.outputs)}
     blocks: list[Block] = []
     latest: dict[tuple[str, str, int, int], int] = {}
-    for step in range(0, len(moments), stride):
-        last = min(step + stride, len(moments)) - 1
-        for key in _in_use(build, moments[step], ports):
+    for step in range(0, len(points), stride):
+        last = min(step + stride, len(points)) - 1
+        for key in _in_use(build, points[step], ports):
             if key in latest and blocks[latest[key]].last == step - 1:
                 blocks[latest[key]] = replace(blocks[latest[key]], last=last)
             else:
@@ -72,12 +72,9 @@ def arena_blocks(build: Build) -> list[Block]:
     return blocks
 
 
-def _in_use(build: Build, moment: Moment, ports: set[Buffer]) -> Iterator[tuple[str, str, int, int]]:
-    op, present = moment.op, dict(moment.after)
-    for x, extent in zip((*op.inputs, op.output), (*moment.reads, moment.write), strict=True):
-        if x.buffer.space is MemorySpace.ARENA:
-            present[x.buffer] = hull(present.get(x.buffer, extent), extent)
-    for buffer, (start, stop) in present.items():
+def _in_use(build: Build, point: ProgramPoint, ports: set[Buffer]) -> Iterator[tuple[str, str, int, int]]:
+    op = point.op
+    for buffer, (start, stop) in point.in_use.items():
         yield buffer.name, "port" if buffer in ports else "tensor", build.arena.offsets[buffer] + start, stop - start
     if size := build.kernels[op].cost.scratch:
         yield op.name, "scratch", build.arena.scratch[op], size

@@ -9,8 +9,8 @@ from qonnx_tools.program import Loop, all_ops
 from tests.networks import Network, assert_same_outputs, random_program
 
 
-def needs_of(program, lead=None, scratch=0):
-    return {op: Needs(scratch, (lead,) * len(op.inputs)) for op, _ in all_ops(program.steps)}
+def needs_of(program, overlap_offset=None, scratch=0):
+    return {op: Needs(scratch, (overlap_offset,) * len(op.inputs)) for op, _ in all_ops(program.steps)}
 
 
 def planned(program, **needs):
@@ -32,11 +32,11 @@ def chain(length):
     ("length", "needs", "size"),
     [
         (6, {}, 2048),
-        (6, {"lead": 0}, 1024),
-        (6, {"lead": 0, "scratch": 96}, 1120),
-        (4, {"lead": 64}, 1024 + 4 * 64),
-        (4, {"lead": 64, "scratch": 128}, 1024 + 4 * 64),
-        (60, {"lead": 64}, 2048),
+        (6, {"overlap_offset": 0}, 1024),
+        (6, {"overlap_offset": 0, "scratch": 96}, 1120),
+        (4, {"overlap_offset": 64}, 1024 + 4 * 64),
+        (4, {"overlap_offset": 64, "scratch": 128}, 1024 + 4 * 64),
+        (60, {"overlap_offset": 64}, 2048),
     ],
 )
 def test_a_chain_takes_the_least_room_that_its_kernels_allow(length, needs, size):
@@ -46,7 +46,7 @@ def test_a_chain_takes_the_least_room_that_its_kernels_allow(length, needs, size
 def test_an_input_that_is_read_again_is_not_overlapped():
     net = Network()
     x = net.input(8, 8, 16)
-    assert planned(net.program(net.add(x, net.table(net.table(x)))), lead=0).size == 2048
+    assert planned(net.program(net.add(x, net.table(net.table(x)))), overlap_offset=0).size == 2048
 
 
 def test_a_buffer_that_is_written_in_parts_leaves_its_rest_to_others():
@@ -63,13 +63,13 @@ def test_a_buffer_that_is_written_in_parts_leaves_its_rest_to_others():
 def test_a_loop_too_long_to_follow_is_still_planned_safely():
     net = Network()
     program = net.program(net.recur(net.input(1000, 1, 4)))
-    assert 8000 < planned(program, lead=0, scratch=8).size < 8100
+    assert 8000 < planned(program, overlap_offset=0, scratch=8).size < 8100
 
 
 def test_several_inputs_are_clear_of_each_other_and_of_the_outputs():
     net = Network()
     net.input(4, 4, 4), net.input(4, 4, 4)
-    assert planned(net.program(net.table(net.input(4, 4, 4))), lead=0).size == 256
+    assert planned(net.program(net.table(net.input(4, 4, 4))), overlap_offset=0).size == 256
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -105,20 +105,20 @@ def moved(arena, tensor, offset):
 
 
 class TestTheCheckCatches:
-    def test_an_overlap_beyond_the_lead(self):
+    def test_an_overlap_beyond_the_overlap_offset(self):
         program = chain(1)
-        arena = planned(program, lead=64)
+        arena = planned(program, overlap_offset=64)
         with pytest.raises(OverlapError, match="further than its kernel allows"):
-            check_plan(program, needs_of(program, lead=68), arena)
+            check_plan(program, needs_of(program, overlap_offset=68), arena)
 
     def test_a_live_tensor_that_is_overwritten(self):
         net = Network()
         x = net.input(8, 8, 16)
         second = net.table(net.table(x))
         program = net.program(net.add(x, second))
-        arena = planned(program, lead=0)
+        arena = planned(program, overlap_offset=0)
         with pytest.raises(OverlapError, match="overwritten before it is read"):
-            check_plan(program, needs_of(program, lead=0), moved(arena, second, arena.offsets[x.buffer]))
+            check_plan(program, needs_of(program, overlap_offset=0), moved(arena, second, arena.offsets[x.buffer]))
 
     @pytest.mark.parametrize("side", ["inputs", "outputs"])
     def test_scratch_on_an_operand(self, side):
@@ -128,7 +128,7 @@ class TestTheCheckCatches:
         with pytest.raises(OverlapError):
             check_plan(program, needs_of(program, scratch=4), replace(arena, scratch=scratch))
 
-    def test_a_clash_that_only_a_late_turn_has(self):
+    def test_a_clash_that_only_a_late_iteration_has(self):
         net = Network()
         x = net.input(9, 1, 4)
         result = net.recur(x)

@@ -6,8 +6,8 @@ import pytest
 from qonnx_tools.codegen import Options, build
 from qonnx_tools.memory import Needs, check_plan, plan_arena
 from qonnx_tools.memory.fusion import Group
-from qonnx_tools.memory.lifting import lifted
-from qonnx_tools.memory.liveness import moments_of
+from qonnx_tools.memory.liveness import program_points
+from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.program import Loop, all_ops
 from qonnx_tools.targets import CORES
 from tests.networks import Network, assert_same_outputs
@@ -31,15 +31,15 @@ LAYERS = {
 
 
 def fused(program, height):
-    spent = frozenset(x.buffer for op in program.steps for x in op.inputs)
-    result = replace(program, steps=tuple(Group([op.row_tiling() for op in program.steps], spent, height).steps()))
+    dead_after = frozenset(x.buffer for op in program.steps for x in op.inputs)
+    result = replace(program, steps=tuple(Group([op.row_tiling() for op in program.steps], dead_after, height).steps()))
     assert_same_outputs(program, result)
     return result
 
 
 @pytest.mark.parametrize("height", [1, 2, 5])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_bands_give_the_same_bytes_and_compute_nothing_twice(layer, height):
+def test_tiles_give_the_same_bytes_and_compute_nothing_twice(layer, height):
     net = Network()
     program = net.program(net.conv(LAYERS[layer](net, net.conv(net.input(23, 5, 3), 5, size=3)), 2, size=3))
     assert fused(program, height).macs <= program.macs
@@ -47,7 +47,7 @@ def test_bands_give_the_same_bytes_and_compute_nothing_twice(layer, height):
 
 @pytest.mark.parametrize("mean", [False, True])
 @pytest.mark.parametrize("flat", [False, True])
-def test_a_global_pool_accumulates_over_bands(mean, flat):
+def test_a_global_pool_accumulates_over_tiles(mean, flat):
     net = Network()
     wide = net.conv(net.input(21, 6, 1), 8, size=3)
     result = fused(net.program(net.pool(wide.part(0, (1, 126, 8)) if flat else wide, mean=mean)), 2)
@@ -90,7 +90,7 @@ def test_a_long_chain_needs_no_more_than_a_short_one():
             x = net.conv(x, size=3)
         program = net.program(x)
         needs = {op: Needs(0, (1024,)) for op in program.steps}
-        result = lifted(program, moments_of(program), needs, x.nbytes + 2304)
+        result = with_reversed_tiles(program, program_points(program), needs, x.nbytes + 2304)
         assert_same_outputs(program, result)
         needs = {op: Needs(0, (1024,)) for op, _ in all_ops(result.steps)}
         check_plan(result, needs, plan := plan_arena(result, needs))

@@ -39,7 +39,7 @@ def test_the_c_carries_state_as_the_simulator_does():
 
 
 @pytest.mark.parametrize(("count", "cause"), [(2, "before it is written"), (4, "does not fit")])
-def test_the_verifier_checks_every_turn_of_a_loop(count, cause):
+def test_the_verifier_checks_every_iteration_of_a_loop(count, cause):
     program = running_total()
     verify(program)
     with pytest.raises(InvalidProgramError, match=cause):

@@ -10,7 +10,7 @@ from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
 from qonnx_tools.codegen.selection.options import Options
 from qonnx_tools.memory.arena import pressure
-from qonnx_tools.memory.liveness import moments_of
+from qonnx_tools.memory.liveness import program_points
 
 
 def refusal(nearest: Build, options: Options, best_for: Callable[[Options], Build]) -> str:
@@ -30,7 +30,9 @@ def refusal(nearest: Build, options: Options, best_for: Callable[[Options], Buil
             f"are {listed}. Raise the limit, make those layers smaller, or let `passes: mixed` narrow their weights."
         )
     if excess := options.excess(leanest.usage)[1]:
-        peaks = [(pressure(each, leanest.kernels[each.op].needs), each.op.name) for each in moments_of(leanest.program)]
+        peaks = [
+            (pressure(each, leanest.kernels[each.op].needs), each.op.name) for each in program_points(leanest.program)
+        ]
         peak = "".join(f' The peak is at "{name}", where {size} bytes are in use.' for size, name in sorted(peaks)[-1:])
         misses.append(
             f"about {leanest.ram} bytes of RAM, {excess} more than `ram: {options.ram}`.{peak} "

@@ -12,8 +12,8 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import Needs, check_plan, plan_arena
 from qonnx_tools.memory.arena import pressure
 from qonnx_tools.memory.grouping import Fusion, Grouping, Load
-from qonnx_tools.memory.lifting import lifted
-from qonnx_tools.memory.liveness import Moment, moments_of
+from qonnx_tools.memory.liveness import ProgramPoint, program_points
+from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.memory.schedule import schedule
 from qonnx_tools.program import Program
 from qonnx_tools.program.optimize import optimize
@@ -42,8 +42,8 @@ class _Search:
     def __init__(self, program: Program, core: Core, options: Options) -> None:
         self._program, self._core, self._options = program, core, options
         self._selector = Selector(core, state_bytes(program) + _USUAL_STACK_BYTES, options.skip_zeros)
-        self._moments = moments_of(program)
-        apart = (pressure(moment, Needs(0, (None,) * len(moment.op.inputs))) for moment in self._moments)
+        self._moments = program_points(program)
+        apart = (pressure(point, Needs(0, (None,) * len(point.op.inputs))) for point in self._moments)
         self._plain_ram = max(apart, default=0) + state_bytes(program)
         self._priorities = options.priorities(self._plain_ram)
 
@@ -89,26 +89,26 @@ class _Search:
         for fusion in list(distinct.values())[:_FUSIONS_PLANNED]:
             if promise(fusion) < priorities.penalty(best.usage):
                 program = grouping.fused(fusion)
-                yield (fused := self._settled(program, moments_of(program), priorities))
+                yield (fused := self._settled(program, program_points(program), priorities))
                 best = min(best, fused, key=lambda each: priorities.penalty(each.usage))
 
-    def _settled(self, program: Program, moments: Sequence[Moment], priorities: Priorities) -> Build:
+    def _settled(self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities) -> Build:
         """Where leads add up to more than any one op needs, smaller leads and lifts are both tried."""
-        first = self._planned(program, moments, priorities)
+        first = self._planned(program, points, priorities)
         needs = {op: kernel.needs for op, kernel in first.kernels.items()}
-        peak = max((pressure(moment, needs[moment.op]) for moment in moments), default=0)
+        peak = max((pressure(point, needs[point.op]) for point in points), default=0)
         if first.arena.size <= peak * _TIGHT + 16:
             return first
-        builds = [first, self._planned(program, moments, priorities, priorities.ram_price(first.usage))]
-        if (other := lifted(program, moments, needs, peak)).steps != program.steps:
-            builds.append(self._planned(other, moments_of(other), priorities))
+        builds = [first, self._planned(program, points, priorities, priorities.ram_price(first.usage))]
+        if (other := with_reversed_tiles(program, points, needs, peak)).steps != program.steps:
+            builds.append(self._planned(other, program_points(other), priorities))
         return min(builds, key=lambda each: priorities.penalty(each.usage))
 
     def _planned(
-        self, program: Program, moments: Sequence[Moment], priorities: Priorities, lead_price: float = 0
+        self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, lead_price: float = 0
     ) -> Build:
-        chosen = self._selector.select(self._selector.ladders(program, moments, priorities, lead_price), priorities)
-        arena = plan_arena(program, {op: candidate.needs for op, candidate in chosen.items()}, moments)
+        chosen = self._selector.select(self._selector.ladders(program, points, priorities, lead_price), priorities)
+        arena = plan_arena(program, {op: candidate.needs for op, candidate in chosen.items()}, points)
         return Build(self._core, program, {op: candidate.kernel for op, candidate in chosen.items()}, arena)
 
 

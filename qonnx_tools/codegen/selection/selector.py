@@ -9,7 +9,7 @@ from qonnx_tools.codegen.kernel import Cost, Kernel, kernels_for
 from qonnx_tools.codegen.selection.options import Priorities, Usage
 from qonnx_tools.memory import Needs
 from qonnx_tools.memory.arena import allows_own_overlap, pressure
-from qonnx_tools.memory.liveness import Moment
+from qonnx_tools.memory.liveness import ProgramPoint
 from qonnx_tools.program import MemorySpace, Op, Program, all_ops
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
@@ -45,13 +45,13 @@ class Selector:
         self._candidates: dict[Op, list[Candidate]] = {}
 
     def ladders(
-        self, program: Program, moments: Sequence[Moment], priorities: Priorities, lead_price: float = 0
+        self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, lead_price: float = 0
     ) -> dict[Op, list[Choice]]:
         """For each op: its best choice, then each that is the best of those with less pressure than the one before.
 
         The leads of ops that have no room to stand clear of their input add up. Each byte costs `lead_price` cycles.
         """
-        choices = self._choices(program, moments)
+        choices = self._choices(program, points)
         fastest = sum(min(choice.cycles for choice in each) for each in choices.values())
         smallest = sum(min(choice.flash for choice in each) for each in choices.values())
         price = priorities.flash_price(Usage(fastest, smallest, 0))
@@ -65,11 +65,11 @@ class Selector:
             op: next(rung.candidate for rung in ladder if rung.pressure <= ceiling) for op, ladder in ladders.items()
         }
 
-    def _choices(self, program: Program, moments: Sequence[Moment]) -> dict[Op, list[Choice]]:
+    def _choices(self, program: Program, points: Sequence[ProgramPoint]) -> dict[Op, list[Choice]]:
         ops = list(all_ops(program.steps))
-        times: defaultdict[Op, list[Moment]] = defaultdict(list)
-        for moment in moments:
-            times[moment.op].append(moment)
+        times: defaultdict[Op, list[ProgramPoint]] = defaultdict(list)
+        for point in points:
+            times[point.op].append(point)
         totals = Counter[int]()
         for op, runs in ops:
             totals[_layer(op)] += op.output.size * runs
