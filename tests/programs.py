@@ -119,7 +119,11 @@ def check_kernels(ops, target, machine=None, seed=0):
     Each output overlaps its first input as far as the kernel allows. No byte outside output and scratch may change.
     """
     random = np.random.default_rng(seed)
-    kernels = [_isolated(op, target, number) for op in ops for number in range(len(own_kernels(op, target)))]
+    kernels = [
+        own_kernels(with_own_buffers(op), target)[number]
+        for op in ops
+        for number in range(len(own_kernels(op, target)))
+    ]
     offsets, scratch, end = {}, {}, 0
     for kernel in kernels:
         op, lead = kernel.op, kernel.overlap_offset(0)
@@ -165,8 +169,7 @@ def _words(size):
     return -(-size // 4) * 4
 
 
-def _isolated(op, target, number):
-    """One of an op's kernels, for a copy of the op that has buffers of its own."""
+def with_own_buffers(op):
     fresh = {x.buffer: replace(x.buffer) for x in (*op.inputs, op.output)}
     *inputs, output = (replace(x, buffer=fresh[x.buffer]) for x in (*op.inputs, op.output))
-    return own_kernels(replace(op, inputs=tuple(inputs), output=output), target)[number]
+    return replace(op, inputs=tuple(inputs), output=output)

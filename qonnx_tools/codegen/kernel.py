@@ -133,6 +133,12 @@ def kernels_for(op: Op, core: Core) -> list[Kernel[Any]]:
     return [*isa_kernels_for(op, core), *_candidates(op, core, None)]
 
 
+def kernel_classes(core: Core) -> set[type[Kernel[Any]]]:
+    """All that the core is offered, for any op."""
+    load_kernels(core.isas)
+    return {kind for (isa, _), kinds in _kernels.items() if isa is None or isa in core.isas for kind in kinds}
+
+
 def isa_kernels_for(op: Op, core: Core) -> Iterator[Kernel[Any]]:
     load_kernels(core.isas)
     for isa in core.isas:

@@ -43,6 +43,27 @@ class Counts:
     """Additions, shifts, comparisons and branches on 32 bits."""
     jumps: float = 0
     """Branches that are taken. This is what they cost beyond their operation."""
+    iterations: float = 0
+    """Trips of an innermost loop with a fixed count, which some cores repeat for free."""
+    loads: float = 0
+    """With the step of the pointer."""
+    stores: float = 0
+    word_copies: float = 0
+    """Aligned words that an unrolled loop or `memcpy` moves, with their share of the loop."""
+    spills: float = 0
+    """Uses of a value or a constant that stays in a register only on a core with more than eight."""
+    multiplies: float = 0
+    multiply_adds: float = 0
+    divisions: float = 0
+    selects: float = 0
+    """The lesser or the greater of two values. A clamp takes two."""
+    long_operations: float = 0
+    """On 64 bits, as are the next two."""
+    long_multiplies: float = 0
+    long_divisions: float = 0
+    float_operations: float = 0
+    """Additions, multiplications, comparisons and conversions."""
+    float_divisions: float = 0
     unaligned: float = 0
     """The further bus accesses that unaligned loads and stores make."""
 

@@ -1,16 +1,20 @@
 """What the portable kernels share: a function specialized to the op's shapes, which takes its tables as arguments."""
 
 import textwrap
-from abc import abstractmethod
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, render
 from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType, c_hint
 from qonnx_tools.codegen.portable import expressions
+from qonnx_tools.codegen.portable.counts import CALL
+from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.targets import Traffic, Work, WorkingSet
 
 _CODE_BYTES = 160
+"""Of a typical kernel."""
+_CODE_BYTES_A_CYCLE = 2
 
 
 class Portable(Kernel[OpType]):
@@ -21,9 +25,19 @@ class Portable(Kernel[OpType]):
     """The body of the function. It sees `op`, `kernel`, `tables`, the helpers of `expressions`, and `values()`."""
 
     @property
-    @abstractmethod
-    def cycles(self) -> int:
-        """Roughly, on a Cortex-M4."""
+    def work(self) -> Work:
+        """The operations of one call, which each core prices."""
+        return Work(operations=self.cycles)
+
+    @property
+    def cycles(self) -> float:
+        """A rough figure for all cores alike, which a kernel may give in place of `work`."""
+        raise QonnxError(f"the kernel {type(self).__name__} needs a `work` or a `cycles` property.")
+
+    @property
+    def table_passes(self) -> float:
+        """How many times a call reads all of its tables."""
+        return 1
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -36,9 +50,13 @@ class Portable(Kernel[OpType]):
     def method(self) -> Method:
         return Method(self.title)
 
-    @property
+    @cached_property
     def cost(self) -> Cost:
-        return Cost(self.cycles + 20, _CODE_BYTES + sum(table.nbytes for table in self.tables.values()))
+        work = self.work + CALL
+        table_bytes = sum(table.nbytes for table in self.tables.values())
+        code = WorkingSet(_CODE_BYTES, _CODE_BYTES_A_CYCLE * self.core.timing.cycles(work))
+        traffic = Traffic(code=(code,), constants=(WorkingSet(table_bytes, table_bytes * self.table_passes),))
+        return Cost(round(self.core.cycles(work, traffic)), _CODE_BYTES + table_bytes, traffic=traffic)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         op = self.op

@@ -8,10 +8,17 @@ import numpy as np
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import (
+    ITERATION,
+    load_centred,
+    multiply_add,
+    store_requantized,
+)
 from qonnx_tools.codegen.portable.expressions import narrowest
-from qonnx_tools.codegen.portable.window import window_loops
+from qonnx_tools.codegen.portable.window import window_loops, window_work
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Work
 
 
 @implements(Conv)
@@ -46,8 +53,22 @@ class DirectConv(Portable[Conv]):
     """
 
     @property
-    def cycles(self) -> int:
-        return 7 * self.op.macs + (25 + 12 * self.op.weights[0, :, :, 0].size) * self.op.output.size
+    def work(self) -> Work:
+        op = self.op
+        depth = op.weights.shape[3]
+        weight = Work(loads=1, operations=7) if op.weight_bits <= 4 else Work(loads=1)
+        mac = load_centred(op.inputs[0]) + weight + multiply_add(op.bound // 2)
+        tap = (
+            depth * (mac + ITERATION) + Work(operations=4, spills=2)
+            if depth > 1
+            else mac + Work(operations=2, spills=2)
+        )
+        output = Work(loads=2, spills=2) + store_requantized(op.output, op.bound * int(op.multipliers.values.max()))
+        return window_work(op, op.window, tap) + output * op.output.size
+
+    @property
+    def table_passes(self) -> float:
+        return self.op.output.size // len(self.op.weights)
 
     @cached_property
     def tables(self) -> dict[str, Array]:

@@ -7,9 +7,11 @@ from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.nests import Nest, find_nests, stride_of
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
 from qonnx_tools.codegen.portable.expressions import narrowest, plus
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Rearrange
+from qonnx_tools.targets import Work
 
 
 def _table_name(nest: Nest, level: int, side: int) -> str:
@@ -26,8 +28,16 @@ class StridedCopy(Portable[Rearrange]):
     """
 
     @property
-    def cycles(self) -> int:
-        return 7 * self.op.output.size
+    def work(self) -> Work:
+        work = Work()
+        for nest in self._nests:
+            trips = 1
+            for level in nest.levels[:-1]:
+                trips *= level.shape[1]
+                work += OUTER_ITERATION * trips
+            innermost = nest.levels[-1].shape[1] if nest.levels else 1
+            work += (Work(loads=1, stores=1) + ITERATION) * (trips * innermost)
+        return work
 
     @cached_property
     def _nests(self) -> list[Nest]:

@@ -1,5 +1,6 @@
 """Tables, scaling, and arithmetic between tensors."""
 
+from abc import abstractmethod
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -8,19 +9,23 @@ import numpy as np
 from qonnx_tools.codegen.kernel import OpType, implements
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import ITERATION, load_centred, multiply_add, store_requantized, store_shifted
 from qonnx_tools.codegen.portable.expressions import Loops, centred, narrowest
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Add, Affine, Binary, Divide, Interpolate, Lookup, Maximum, Multiply
+from qonnx_tools.targets import Work
 
 BinaryType = TypeVar("BinaryType", bound=Binary)
 
 
 class _Elementwise(Portable[OpType]):
-    cycles_each = 14
+    @property
+    @abstractmethod
+    def element_work(self) -> Work: ...
 
     @property
-    def cycles(self) -> int:
-        return self.cycles_each * self.op.output.size
+    def work(self) -> Work:
+        return (self.element_work + ITERATION) * self.op.output.size
 
     def overlap_offset(self, index: int) -> int | None:
         return elementwise_overlap_offset(self.op, index)
@@ -29,8 +34,11 @@ class _Elementwise(Portable[OpType]):
 @implements(Lookup)
 class Table(_Elementwise[Lookup]):
     title = "table"
-    cycles_each = 9
     template = "for (int32_t i = 0; i < {{y.size}}; i++) y[i] = table[x[i]{{plus(-x.encoding.low)}}];"
+
+    @property
+    def element_work(self) -> Work:
+        return Work(loads=2, stores=1)
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -40,7 +48,6 @@ class Table(_Elementwise[Lookup]):
 @implements(Interpolate)
 class InterpolatedTable(_Elementwise[Interpolate]):
     title = "interpolated table"
-    cycles_each = 20
     template = """
         for (int32_t i = 0; i < {{y.size}}; i++) {
             const int32_t place = (int32_t)x[i]{{plus(-x.encoding.low)}};
@@ -49,6 +56,10 @@ class InterpolatedTable(_Elementwise[Interpolate]):
             y[i] = {{saturated(shifted("level", op.spacing + op.fraction) ~ plus(y.encoding.span[0]), "int32_t")}};
         }
     """
+
+    @property
+    def element_work(self) -> Work:
+        return Work(loads=3, operations=6, multiply_adds=1, spills=8) + store_shifted(self.op.output, 0)
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -65,6 +76,16 @@ class ScaleAndShift(_Elementwise[Affine]):
             *y++ = {{saturated(shifted("value * " ~ gain ~ " + " ~ offset, op.shift), kind)}};
         }
     """
+
+    @property
+    def element_work(self) -> Work:
+        op = self.op
+        gain = Work(
+            loads=len(self.tables),
+        )
+        if op.is_prelu:
+            gain += Work(operations=2, jumps=1)
+        return load_centred(op.inputs[0]) + gain + multiply_add(op.bound) + store_shifted(op.output, op.bound)
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -87,6 +108,10 @@ class ScaleAndShift(_Elementwise[Affine]):
 
 
 class _Binary(_Elementwise[BinaryType]):
+    @property
+    def _loads(self) -> Work:
+        return Work.total(map(load_centred, self.op.inputs))
+
     def values(self) -> dict[str, Any]:
         loops = Loops(self.op.output.shape, *(x.shape for x in self.op.inputs))
         a, b = (centred(x, f"x{n}[{loops.index(x.shape)}]") for n, x in enumerate(self.op.inputs))
@@ -105,6 +130,15 @@ class WeightedSum(_Binary[Add]):
         }
     """
 
+    @property
+    def element_work(self) -> Work:
+        return (
+            self._loads
+            + 2 * multiply_add(self.op.bound)
+            + Work(spills=2)
+            + store_shifted(self.op.output, self.op.bound)
+        )
+
 
 @implements(Maximum)
 class Extreme(_Binary[Maximum]):
@@ -117,11 +151,15 @@ class Extreme(_Binary[Maximum]):
         }
     """
 
+    @property
+    def element_work(self) -> Work:
+        products = 2 * multiply_add(self.op.bound)
+        return self._loads + products + Work(selects=1, spills=2) + store_shifted(self.op.output, self.op.bound)
+
 
 @implements(Multiply)
 class Product(_Binary[Multiply]):
     title = "multiply"
-    cycles_each = 22
     template = """
         % set kind = accumulator_type(op.bound)
         {{loops.header}} {
@@ -130,11 +168,15 @@ class Product(_Binary[Multiply]):
         }
     """
 
+    @property
+    def element_work(self) -> Work:
+        product = self.op.bound * self.op.multipliers.values.item()
+        return self._loads + multiply_add(self.op.bound) + store_requantized(self.op.output, product)
+
 
 @implements(Divide)
 class Quotient(_Binary[Divide]):
     title = "divide"
-    cycles_each = 120
     template = """
         {{loops.header}} {
             const int64_t dividend = (int64_t){{a}} * {{m[0]}}, divisor = {{b}};
@@ -142,3 +184,8 @@ class Quotient(_Binary[Divide]):
             *y++ = {{saturated("divisor ? " ~ shifted("dividend / divisor", shift) ~ " : extreme", "int64_t")}};
         }
     """
+
+    @property
+    def element_work(self) -> Work:
+        quotient = Work(long_multiplies=1, long_divisions=1, operations=2)
+        return self._loads + quotient + store_shifted(self.op.output, 1 << 32)

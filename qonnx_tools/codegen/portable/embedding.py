@@ -4,8 +4,10 @@ from functools import cached_property
 
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import CALL
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Embed
+from qonnx_tools.targets import Work
 
 
 @implements(Embed)
@@ -26,5 +28,6 @@ class DirectEmbed(Portable[Embed]):
         return {"table": self.op.output.encoding.saturate(self.op.table).ravel()}
 
     @property
-    def cycles(self) -> int:
-        return 12 * self.op.inputs[0].size + 6 * self.op.output.size
+    def work(self) -> Work:
+        index = Work(loads=1, selects=3, multiplies=1) + CALL  # Compilers call memcpy for a row.
+        return index * self.op.inputs[0].size + Work(word_copies=self.op.output.nbytes / 4)

@@ -13,8 +13,12 @@ def plus(value: int) -> str:
     return f" {'-' if value < 0 else '+'} {abs(value)}" if value else ""
 
 
+def needs_64_bits(bound: int) -> bool:
+    return signed_bits(bound + (1 << 16)) > 32  # With room for a zero point.
+
+
 def accumulator_type(bound: int) -> str:
-    return "int32_t" if signed_bits(bound + (1 << 16)) <= 32 else "int64_t"  # With room for a zero point.
+    return "int64_t" if needs_64_bits(bound) else "int32_t"
 
 
 def narrowest(values: Integers) -> Array:

@@ -5,12 +5,14 @@ from typing import Any
 
 from qonnx_tools.codegen.kernel import OpType, implements
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
 from qonnx_tools.codegen.portable.expressions import narrowest, plus
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Tensor
 from qonnx_tools.program.ops import Advance, RingRead, RingWrite, Shift
+from qonnx_tools.targets import Work
 
-_WORDS_A_TURN = 4
+_UNROLLED_WORDS = 4
 
 
 def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -> str:
@@ -21,7 +23,7 @@ def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -
     if not _moves_words(given, wanted):
         return by_element
     words = count * kind.itemsize // 4
-    blocks, rest = divmod(words, _WORDS_A_TURN)
+    blocks, rest = divmod(words, _UNROLLED_WORDS)
     lines = [
         "#if defined(__GNUC__)",
         "{",
@@ -46,8 +48,10 @@ def _moves_words(given: Tensor, wanted: Tensor) -> bool:
     return same_codes and given.is_word_aligned and wanted.is_word_aligned and row % 4 == 0
 
 
-def _cycles(count: int, given: Tensor, wanted: Tensor) -> int:
-    return count * wanted.dtype.itemsize if _moves_words(given, wanted) else 6 * count
+def _copy_work(count: int, given: Tensor, wanted: Tensor) -> Work:
+    if _moves_words(given, wanted):
+        return Work(word_copies=count * wanted.dtype.itemsize // 4)
+    return (Work(loads=1, stores=1) + ITERATION) * count
 
 
 class _Copying(Portable[OpType]):
@@ -71,9 +75,10 @@ class ShiftRows(_InPlace[Shift]):
     """
 
     @property
-    def cycles(self) -> int:
-        (rows, frame), y = self.op.inputs, self.op.output
-        return _cycles(y.size - frame.size, rows, y) + _cycles(frame.size, frame, y)
+    def work(self) -> Work:
+        rows, frame = self.op.inputs
+        y = self.op.output
+        return _copy_work(y.size - frame.size, rows, y) + _copy_work(frame.size, frame, y)
 
 
 @implements(RingWrite)
@@ -86,8 +91,9 @@ class WriteRow(_InPlace[RingWrite]):
     """
 
     @property
-    def cycles(self) -> int:
-        return _cycles(self.op.inputs[2].size, self.op.inputs[2], self.op.output)
+    def work(self) -> Work:
+        frame = self.op.inputs[2]
+        return Work(loads=1, multiply_adds=1) + _copy_work(frame.size, frame, self.op.output)
 
 
 @implements(RingRead)
@@ -102,8 +108,9 @@ class ReadRows(_Copying[RingRead]):
     """
 
     @property
-    def cycles(self) -> int:
-        return _cycles(self.op.output.size, self.op.inputs[0], self.op.output) + 12 * len(self.op.rows)
+    def work(self) -> Work:
+        row = Work(loads=2, selects=1, multiply_adds=1) + OUTER_ITERATION
+        return row * len(self.op.rows) + _copy_work(self.op.output.size, self.op.inputs[0], self.op.output)
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -116,5 +123,5 @@ class NextPosition(_InPlace[Advance]):
     template = "*y = *x < {{op.depth - 1}} ? *x + 1 : 0;"
 
     @property
-    def cycles(self) -> int:
-        return 6
+    def work(self) -> Work:
+        return Work(loads=1, selects=1, stores=1)

@@ -4,7 +4,15 @@ from typing import Any
 
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import (
+    ITERATION,
+    OUTER_ITERATION,
+    load_centred,
+    multiply_add,
+    store_requantized,
+)
 from qonnx_tools.program.ops import MatMul
+from qonnx_tools.targets import Work
 
 
 @implements(MatMul)
@@ -38,8 +46,12 @@ class MatrixProduct(Portable[MatMul]):
     """
 
     @property
-    def cycles(self) -> int:
-        return 6 * self.op.macs + 16 * self.op.output.size
+    def work(self) -> Work:
+        op = self.op
+        left, right = op.inputs
+        mac = load_centred(right) + multiply_add(op.bound) + (load_centred(left) + ITERATION + Work(spills=2)) * 0.5
+        output = store_requantized(op.output, op.bound * op.multipliers.values.item()) + OUTER_ITERATION * 0.5
+        return mac * op.macs + output * op.output.size
 
     def values(self) -> dict[str, Any]:
         return {"multiplier": self.op.multipliers.values.item()}

@@ -6,10 +6,16 @@ from typing import Any
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import ITERATION, load_centred, multiply_add, store_shifted
 from qonnx_tools.codegen.portable.expressions import narrowest
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Normalize
 from qonnx_tools.program.ops.normalization import UNIT_BITS
+from qonnx_tools.targets import Work
+
+_ROOT_BITS = 16
+_USUAL_DOUBLINGS = 10
+"""Of the root, until the spread fills its 62 bits."""
 
 
 @implements(Normalize)
@@ -47,8 +53,15 @@ class RowNormalization(Portable[Normalize]):
     """
 
     @property
-    def cycles(self) -> int:
-        return 48 * self.op.output.size + 260 * self.op.output.shape[0]
+    def work(self) -> Work:
+        x = self.op.inputs[0]
+        rows, count = x.shape
+        summing = load_centred(x) + Work(operations=1) + multiply_add(count * x.encoding.reach**2) + ITERATION
+        unit = load_centred(x) + Work(multiply_adds=1, long_multiplies=1, long_operations=4, spills=3)
+        scaling = Work(loads=len(self.tables)) + multiply_add(1 << 32) + store_shifted(self.op.output, 1 << 32)
+        root = _ROOT_BITS * (Work(operations=3, multiplies=1, selects=1) + ITERATION)
+        spread = Work(long_multiplies=2, long_operations=4) + _USUAL_DOUBLINGS * Work(long_operations=2, jumps=1)
+        return (summing + unit + scaling + ITERATION) * x.size + (spread + root + Work(divisions=1)) * rows
 
     @property
     def _parameters(self) -> dict[str, Array]:

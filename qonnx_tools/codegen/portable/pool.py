@@ -1,6 +1,5 @@
 """Pools and reductions."""
 
-import math
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +8,15 @@ import numpy as np
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
-from qonnx_tools.codegen.portable.window import window_loops
+from qonnx_tools.codegen.portable.counts import (
+    ITERATION,
+    load_centred,
+    store_requantized,
+)
+from qonnx_tools.codegen.portable.window import window_loops, window_work
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import ArgMax, MaxPool, SumPool
+from qonnx_tools.targets import Work
 
 
 @implements(MaxPool)
@@ -35,8 +40,10 @@ class DirectMaxPool(Portable[MaxPool]):
     """
 
     @property
-    def cycles(self) -> int:
-        return (10 + 9 * math.prod(self.op.window.size)) * self.op.output.size
+    def work(self) -> Work:
+        op = self.op
+        tap = Work(loads=1, selects=1)
+        return window_work(op, op.window, tap) + Work(stores=1) * op.output.size
 
     def values(self) -> dict[str, Any]:
         return window_loops(self.op, self.op.window)
@@ -65,8 +72,11 @@ class DirectSumPool(Portable[SumPool]):
     """
 
     @property
-    def cycles(self) -> int:
-        return (20 + 9 * math.prod(self.op.window.size)) * self.op.output.size
+    def work(self) -> Work:
+        op = self.op
+        tap = load_centred(op.inputs[0]) + Work(operations=1)
+        output = store_requantized(op.output, op.bound * int(op.multipliers.values.max()))
+        return window_work(op, op.window, tap) + output * op.output.size
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -102,5 +112,5 @@ class DirectArgMax(Portable[ArgMax]):
     """
 
     @property
-    def cycles(self) -> int:
-        return 10 * self.op.inputs[0].size
+    def work(self) -> Work:
+        return (Work(loads=2, selects=1, operations=2, jumps=1) + ITERATION) * self.op.inputs[0].size

@@ -4,9 +4,17 @@ from functools import cached_property
 
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import Portable
-from qonnx_tools.codegen.portable.expressions import narrowest
+from qonnx_tools.codegen.portable.counts import (
+    ITERATION,
+    OUTER_ITERATION,
+    load_centred,
+    multiply_add,
+    store_requantized,
+)
+from qonnx_tools.codegen.portable.expressions import narrowest, needs_64_bits
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Resize
+from qonnx_tools.targets import Work
 
 
 @implements(Resize)
@@ -53,9 +61,18 @@ class Blend(Portable[Resize]):
         return max(len(self.op.rows.weights[0]), len(self.op.columns.weights[0])) <= 4
 
     @property
-    def cycles(self) -> int:
-        taps = len(self.op.rows.weights[0]) * len(self.op.columns.weights[0])
-        return (15 + (5 if self.is_unrolled else 20) * taps) * self.op.output.size
+    def work(self) -> Work:
+        op = self.op
+        taps = len(op.rows.weights[0]) * len(op.columns.weights[0])
+        locating = Work(loads=4, multiplies=1, multiply_adds=1, operations=2)
+        tap = load_centred(op.inputs[0]) + multiply_add(op.bound) + Work(spills=2)
+        if needs_64_bits(op.bound):  # Both factors are long, and few of the weights fit registers.
+            tap += Work(loads=2)
+        output = store_requantized(op.output, op.bound * op.multipliers.values.item()) + ITERATION
+        if self.is_unrolled:
+            pixels = op.output.size // op.output.shape[2]
+            return (taps * tap + output) * op.output.size + (taps * locating + OUTER_ITERATION) * pixels
+        return (taps * (tap + locating + multiply_add(op.bound) + ITERATION) + output) * op.output.size
 
     @cached_property
     def tables(self) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Softmax and LogSoftmax."""
 
+from abc import abstractmethod
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -8,10 +9,12 @@ import numpy as np
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
+from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION, store_requantized
 from qonnx_tools.codegen.portable.expressions import narrowest, shifted
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import LogSoftmax, Softmax
 from qonnx_tools.program.ops.softmax import LOG_BITS
+from qonnx_tools.targets import Work
 
 RowOp = TypeVar("RowOp", Softmax, LogSoftmax)
 
@@ -28,8 +31,27 @@ _SUM_OF_ROW = """
 
 class _Rows(Portable[RowOp]):
     @property
-    def cycles(self) -> int:
-        return 32 * self.op.output.size + 40 * self.op.output.shape[0]
+    def work(self) -> Work:
+        rows, count = self.op.output.shape
+        greatest = Work(loads=1, selects=1) + ITERATION
+        summing = self._power_work + Work(operations=1) + ITERATION
+        return (count * (greatest + summing + self.element_work + ITERATION) + self.row_work + OUTER_ITERATION) * rows
+
+    @property
+    @abstractmethod
+    def row_work(self) -> Work:
+        """Between the sum of a row and its outputs."""
+
+    @property
+    @abstractmethod
+    def element_work(self) -> Work:
+        """Of one output."""
+
+    @property
+    def _power_work(self) -> Work:
+        if "coarse" in self.tables:
+            return Work(loads=3, operations=3, long_multiplies=1, long_operations=2, spills=2)
+        return Work(loads=2, operations=1, selects=1)
 
     @cached_property
     def tables(self) -> dict[str, Array]:
@@ -56,7 +78,7 @@ class RowSoftmax(_Rows[Softmax]):
     template = (
         _SUM_OF_ROW
         + """
-        % set kind = "uint32_t" if op.numerator < 2 ** 31 and op.shift < 32 else "uint64_t"
+        % set kind = "uint32_t" if kernel.is_narrow else "uint64_t"
             const {{kind}} share = ({{kind}}){{op.numerator}} / ({{kind}})total;
             for (int32_t i = 0; i < {{count}}; i++) {
                 const int32_t distance = top - x[i];
@@ -66,6 +88,18 @@ class RowSoftmax(_Rows[Softmax]):
         }
     """
     )
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.op.numerator < 1 << 31 and self.op.shift < 32
+
+    @property
+    def row_work(self) -> Work:
+        return Work(divisions=1) if self.is_narrow else Work(long_divisions=1)
+
+    @property
+    def element_work(self) -> Work:
+        return self._power_work + store_requantized(self.op.output, 0 if self.is_narrow else 1 << 32)
 
 
 @implements(LogSoftmax)
@@ -91,3 +125,11 @@ class RowLogSoftmax(_Rows[LogSoftmax]):
         }
     """
     )
+
+    @property
+    def row_work(self) -> Work:
+        return LOG_BITS * (Work(long_multiplies=1, long_operations=1, operations=6, spills=2) + ITERATION)
+
+    @property
+    def element_work(self) -> Work:
+        return Work(loads=1, operations=3, long_operations=2, spills=2) + store_requantized(self.op.output, 1 << 32)

@@ -1,7 +1,15 @@
 """The loops that convolutions and pools share, as pieces of their templates."""
 
+from qonnx_tools.codegen.portable.counts import (
+    ITERATION,
+    OUTER_ITERATION,
+)
 from qonnx_tools.codegen.portable.expressions import plus
 from qonnx_tools.program import Op, Window
+from qonnx_tools.targets import Work
+
+_UNROLLED_TAPS = 4
+"""A compiler mostly leaves no loops of a window this small."""
 
 
 def window_loops(op: Op, window: Window) -> dict[str, str]:
@@ -28,3 +36,24 @@ def _times(name: str, factor: int) -> str:
 
 def _loop(name: str, count: int) -> str:
     return f"for (int32_t {name} = 0; {name} < {count}; {name}++)"
+
+
+def window_work(op: Op, window: Window, tap: Work) -> Work:
+    """Of the loops for all outputs, where `tap` is what is done at each tap inside the image."""
+    source = op.inputs[0].shape
+    result = op.output.shape
+    rows, columns = window.size
+    inside = 1.0
+    tests = 0
+    for axis in (0, 1):
+        positions = window.positions(axis, result[axis])
+        inside *= ((positions >= 0) & (positions < source[axis])).sum(axis=1).mean()
+        tests += any(window.overhang(axis, source[axis], result[axis]))
+    each = inside * tap + OUTER_ITERATION
+    if tests:
+        each += rows * columns * Work(operations=3 + 2 * tests, jumps=1, spills=4)
+    elif rows * columns > _UNROLLED_TAPS:
+        each += rows * columns * ITERATION
+    if rows > 1 and columns > 1 and (tests or rows * columns > _UNROLLED_TAPS):
+        each += rows * OUTER_ITERATION
+    return each * op.output.size

@@ -30,6 +30,8 @@ class Priorities:
     over_budget: float = 0
     """Is added to the priority of the RAM beyond `budget` bytes."""
     budget: float = math.inf
+    slowdown: float = math.inf
+    """A kernel that takes more than this many times the cycles of its op's fastest is passed over."""
 
     def penalty(self, usage: Usage) -> float:
         flash, ram = math.log(usage.flash + _SPARE_FLASH), math.log(usage.ram + _SPARE_RAM)
@@ -44,15 +46,18 @@ class Priorities:
         return (self.ram + self.over_budget * (usage.ram > self.budget)) * usage.cycles / (usage.ram + _SPARE_RAM)
 
     def dearer(self, flash: bool, ram: bool) -> Self:
-        return replace(self, flash=self.flash * _DEARER**flash, over_budget=self.over_budget * _DEARER**ram)
+        """For a build that missed a limit, to keep which any kernel will do."""
+        return replace(
+            self, flash=self.flash * _DEARER**flash, over_budget=self.over_budget * _DEARER**ram, slowdown=math.inf
+        )
 
     def towards(self, other: Self) -> Self:
         flash, over_budget = math.sqrt(self.flash * other.flash), math.sqrt(self.over_budget * other.over_budget)
-        return replace(self, flash=flash, over_budget=over_budget)
+        return replace(self, flash=flash, over_budget=over_budget, slowdown=other.slowdown)
 
 
 _PRIORITIES = {
-    "speed": Priorities(flash=0.2, ram=0.03, over_budget=0.4),
+    "speed": Priorities(flash=0.2, ram=0.03, over_budget=0.4, slowdown=3),
     "size": Priorities(flash=30, ram=0.03, over_budget=0.4),
     "ram": Priorities(flash=0.2, ram=5),
 }

@@ -14,17 +14,11 @@ from qonnx_tools.program import MemorySpace, Op, Program, all_ops
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
 
-# Portable kernels count the cycles of a Cortex-M4, and tuned ones those of their own core. Armv6-M has no
-# instruction for the 64-bit products that portable C often needs.
-_PORTABLE_HANDICAP, _HANDICAPS = 3, {"armv6m": 8}
-
 
 class Candidate(NamedTuple):
     kernel: Kernel[Any]
     cost: Cost
     needs: Needs
-    cycles: int
-    """Comparable with those of the op's other candidates."""
 
 
 class Choice(NamedTuple):
@@ -51,7 +45,7 @@ class Selector:
 
         The leads of ops that have no room to stand clear of their input add up. Each byte costs `lead_price` cycles.
         """
-        choices = self._choices(program, points)
+        choices = {op: _fast_enough(each, priorities.slowdown) for op, each in self._choices(program, points).items()}
         fastest = sum(min(choice.cycles for choice in each) for each in choices.values())
         smallest = sum(min(choice.flash for choice in each) for each in choices.values())
         price = priorities.flash_price(Usage(fastest, smallest, 0))
@@ -77,7 +71,9 @@ class Selector:
         for op, runs in ops:
             share, ends = op.output.size * runs / totals[_layer(op)], (times[op][0], times[op][-1])
             result[op] = [
-                Choice(each, each.cycles * runs, each.cost.flash * share, max(pressure(m, each.needs) for m in ends))
+                Choice(
+                    each, each.cost.cycles * runs, each.cost.flash * share, max(pressure(m, each.needs) for m in ends)
+                )
                 for each in self._candidates_for(op)
             ]
         return result
@@ -85,18 +81,16 @@ class Selector:
     def _candidates_for(self, op: Op) -> list[Candidate]:
         if op not in self._candidates:
             usable = [kernel for kernel in kernels_for(op, self._core) if self._is_usable(kernel)]
-            has_tuned = any(kernel.method.isa for kernel in usable)
-            handicap = (_HANDICAPS.get(self._core.isas[0], _PORTABLE_HANDICAP)) if has_tuned else 1
-            self._candidates[op] = [
-                Candidate(
-                    kernel, kernel.cost, kernel.needs, kernel.cost.cycles * (1 if kernel.method.isa else handicap)
-                )
-                for kernel in usable
-            ]
+            self._candidates[op] = [Candidate(kernel, kernel.cost, kernel.needs) for kernel in usable]
         return self._candidates[op]
 
     def _is_usable(self, kernel: Kernel[Any]) -> bool:
         return allows_own_overlap(kernel.op, kernel.needs) and (self._skip_zeros or kernel.cost.worst is None)
+
+
+def _fast_enough(choices: list[Choice], slowdown: float) -> list[Choice]:
+    fastest = min(choice.cycles for choice in choices)
+    return [choice for choice in choices if choice.cycles <= slowdown * fastest]
 
 
 def _layer(op: Op) -> int:

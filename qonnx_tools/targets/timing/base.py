@@ -19,7 +19,10 @@ class BlockCycles(NamedTuple):
 class Timing(ABC):
     name: str
     prices: Counts
-    """The cycles of each kind of operation, as a C compiler writes it for this core."""
+    """The cycles of each kind of operation, as a C compiler writes it for this core.
+
+    Ours are fitted to profiles of the portable kernels under gcc 12.2 at -O2, on the layers of `benchmarks.operators`.
+    """
 
     @abstractmethod
     def instruction_cycles(self, code: Sequence[Instruction]) -> list[int]:

@@ -23,4 +23,23 @@ def _cycles(line: Instruction) -> int:
     return 2 if line.name.startswith(("ldr", "str")) or line.name == "bl" else 1
 
 
-CORTEX_M0PLUS = CortexM0Plus("cortex-m0plus", Counts(operations=1, jumps=1))
+_PRICES = Counts(
+    operations=1,
+    jumps=1,
+    iterations=4,
+    loads=2.5,
+    stores=2.5,
+    word_copies=5,
+    spills=1.6,
+    multiplies=1,
+    multiply_adds=2,
+    selects=2,
+    long_operations=2,
+    # The rest are calls of the compiler's library.
+    divisions=100,
+    long_multiplies=55,
+    long_divisions=750,
+    float_operations=75,
+    float_divisions=400,
+)
+CORTEX_M0PLUS = CortexM0Plus("cortex-m0plus", _PRICES)

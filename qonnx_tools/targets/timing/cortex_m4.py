@@ -7,6 +7,7 @@ from qonnx_tools.targets.timing.base import Timing, listed_words
 from qonnx_tools.targets.work import Counts
 
 _DIVISION = 7  # It takes 2 to 12, by its operands.
+_FLOAT_DIVISION = 14
 _REFILL = 2  # It takes 1 to 3, by the alignment of the branch's target.
 
 
@@ -29,6 +30,8 @@ def _cycles(line: Instruction, just_loaded: Operand | None) -> int:
         return 3
     if line.name.startswith(("sdiv", "udiv")):
         return _DIVISION
+    if line.name.startswith("vdiv"):
+        return _FLOAT_DIVISION
     address = line.operands[-1] if line.operands else None
     if not isinstance(address, Mem):
         return 1
@@ -37,4 +40,22 @@ def _cycles(line: Instruction, just_loaded: Operand | None) -> int:
     return 2 if isinstance(address.offset, Reg) and not just_loaded else 1
 
 
-CORTEX_M4 = CortexM4("cortex-m4", Counts(operations=1, jumps=_REFILL, unaligned=1))
+_PRICES = Counts(
+    operations=1,
+    jumps=_REFILL,
+    iterations=2 + _REFILL,
+    loads=1.7,  # About a third of them follow another.
+    stores=1,
+    word_copies=3.3,
+    multiplies=1,
+    multiply_adds=1,
+    divisions=_DIVISION,
+    selects=2,
+    long_operations=2.4,
+    long_multiplies=1,
+    long_divisions=120,
+    float_operations=1.5,  # With an FPU.
+    float_divisions=_FLOAT_DIVISION,
+    unaligned=1,
+)
+CORTEX_M4 = CortexM4("cortex-m4", _PRICES)

@@ -14,7 +14,7 @@ from qonnx_tools.targets.timing.base import BlockCycles, Timing, listed_words
 from qonnx_tools.targets.work import Counts
 
 _PREDICATE = Reg("p0")
-_DIVISION = 7  # It takes 2 to 12, by its operands.
+_DIVISIONS = {"sdiv": 7, "udiv": 7, "vdiv": 14}  # That of integers takes 2 to 12, by its operands.
 
 
 class Demand(NamedTuple):
@@ -80,7 +80,7 @@ class CortexM55(Timing):
         written = set() if is_store else _results(line)
         if address and address.update:
             written.add(address.base)
-        issue = _DIVISION if line.name.startswith(("sdiv", "udiv")) else 1
+        issue = _DIVISIONS.get(line.name[:4], 1)
         if address and isinstance(address.offset, Reg) and line.name.startswith("v"):
             # A gather or a scatter takes two lanes a cycle, and only its end overlaps the next instruction.
             held = 64 // int(re.findall(r"\d+", line.name)[-1])
@@ -120,4 +120,22 @@ def _unit_of(name: str) -> tuple[str, int, int]:
     return "scalar", 1, 1
 
 
-CORTEX_M55 = CortexM55("cortex-m55", Counts(operations=1, jumps=2, unaligned=1))
+_PRICES = Counts(
+    operations=1,
+    jumps=2,
+    iterations=0.3,  # Most are those of a low-overhead loop.
+    loads=1.5,
+    stores=1,
+    word_copies=1.1,
+    multiplies=1,
+    multiply_adds=1,
+    divisions=_DIVISIONS["sdiv"],
+    selects=2,
+    long_operations=2.7,
+    long_multiplies=1,
+    long_divisions=105,
+    float_operations=1.5,
+    float_divisions=_DIVISIONS["vdiv"],
+    unaligned=1,
+)
+CORTEX_M55 = CortexM55("cortex-m55", _PRICES)

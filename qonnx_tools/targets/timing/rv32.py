@@ -21,4 +21,22 @@ def _cycles(line: Instruction) -> int:
     return _LOAD if line.name.startswith(("lb", "lh", "lw")) else 1
 
 
-RV32 = InOrderRiscV("rv32", Counts(operations=1, jumps=2))
+_PRICES = Counts(
+    operations=1,
+    jumps=2,
+    iterations=3,
+    loads=_LOAD + 1,
+    stores=2,
+    word_copies=3.9,
+    multiplies=1,
+    multiply_adds=2,
+    divisions=_DIVISION,
+    selects=2,
+    long_operations=2,
+    long_multiplies=4.4,
+    # The rest are calls of the compiler's library.
+    long_divisions=230,
+    float_operations=55,
+    float_divisions=220,
+)
+RV32 = InOrderRiscV("rv32", _PRICES)

@@ -1,0 +1,96 @@
+"""The cycles that each kind of kernel expects on each core, against those that `profile` counts."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+
+from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Size
+from benchmarks.operators import Case, lowered, side_by_side
+from qonnx_tools.codegen import Build, generate
+from qonnx_tools.codegen.kernel import kernel_classes, kernels_for
+from qonnx_tools.fixedpoint import Encoding
+from qonnx_tools.memory import plan_arena
+from qonnx_tools.program import Tensor, all_ops
+from qonnx_tools.program.ops import Advance, Embed, RingRead, RingWrite, Shift
+from qonnx_tools.targets import CORES
+from qonnx_tools.verify import random_inputs
+from qonnx_tools.verify.profile import profile
+from tests.codegen.ops import after_relu
+from tests.programs import machine_for, program_of, random_conv, with_own_buffers
+
+pytestmark = pytest.mark.cross
+
+ASSEMBLY_TOLERANCE = 0.15
+C_TOLERANCE = 0.35
+"""A compiler is free in how it unrolls loops and spills registers."""
+SLACK = 25
+"""Cycles. They matter only to kernels that do next to nothing."""
+SIZE = Size(rows=8, columns=10, channels=16, outputs=16)
+WIDE_LAYERS = ["pointwise", "add", "multiply", "table", "softmax", "layer normalization"]
+
+
+@cache
+def layers():
+    graphs = WITH_WEIGHTS | WITHOUT_WEIGHTS
+    narrow = [Case(kind, "int8", lowered(layer, SIZE)) for kind, layer in graphs.items()]
+    return narrow + [Case(kind, "int16", lowered(graphs[kind], SIZE, activation_bits=16)) for kind in WIDE_LAYERS]
+
+
+def other_ops(dtype):
+    """Those that no layer of the benchmark becomes."""
+    random = np.random.default_rng(0)
+    codes = Encoding.of(0.1, 0, dtype)
+
+    def tensor(*shape):
+        return Tensor.new("x", shape, codes)
+
+    def position():
+        return Tensor.new("position", (1,), Encoding(1.0, 0, np.dtype(np.int32), 0, 7))
+
+    return [
+        after_relu(random_conv(random, (6, 6, 32), 32, dtypes=(dtype, dtype))),
+        random_conv(random, (2, 1, 600), 8, dtypes=(np.int16, np.int16), extreme=True),
+        random_conv(random, (15, 1, 32), 32, size=(15, 1), groups=32, dtypes=(dtype, dtype)),
+        random_conv(random, (2, 24, 16), 16, size=(5, 5), pads=(2, 2, 2, 2), groups=16, dtypes=(dtype, dtype)),
+        Embed("embed", (position(),), tensor(1, 64), random.integers(0, 100, (8, 64))),
+        Shift("shift", (tensor(8, 64), tensor(64)), tensor(8, 64)),
+        RingWrite("write", (tensor(8, 64), position(), tensor(64)), tensor(8, 64)),
+        RingRead("read", (tensor(8, 64), position()), tensor(3, 64), np.array([0, 2, 5])),
+        Advance("advance", (position(),), position(), 8),
+    ]
+
+
+def one_of_each_kind(core):
+    """The first kernel of each class, method and width of input."""
+    program = side_by_side(layers(), signed=core.activation_dtype is np.int8)
+    found = {}
+    for op in [*(op for op, _ in all_ops(program.steps)), *other_ops(core.activation_dtype)]:
+        for number, kernel in enumerate(kernels_for(op, core)):
+            key = type(kernel), kernel.method, op.inputs[0].dtype.itemsize
+            if key not in found:
+                found[key] = kernels_for(with_own_buffers(op), core)[number]
+    return list(found.values())
+
+
+@pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32"])
+def test_every_kernel_takes_about_the_cycles_that_it_estimates(target):
+    core = CORES[target]
+    kernels = one_of_each_kind(core)
+    ours = {kind for kind in kernel_classes(core) if kind.__module__.startswith("qonnx_tools.")}
+    assert ours - {type(kernel) for kernel in kernels} == set()
+
+    program = program_of(*(kernel.op for kernel in kernels))
+    arena = plan_arena(program, {kernel.op: kernel.needs for kernel in kernels})
+    built = Build(core, program, {kernel.op: kernel for kernel in kernels}, arena)
+    counted = profile(generate("net", built), machine_for(target), random_inputs(program, 1))
+    misses = []
+    for kernel, layer in zip(kernels, counted.layers, strict=True):
+        if target == "rv32" and isinstance(kernel.op, Embed):
+            continue  # gcc calls memcpy for each row, and picolibc's goes byte by byte.
+        estimate = kernel.cost.worst or kernel.cost.cycles  # Random codes are hardly ever zero.
+        tolerance = ASSEMBLY_TOLERANCE if kernel.method.isa else C_TOLERANCE
+        if abs(estimate - layer.cycles) > tolerance * layer.cycles + SLACK:
+            x = kernel.op.inputs[0]
+            misses.append(f"{kernel.method} on {x.shape} {x.dtype}: {estimate} for {layer.cycles}")
+    assert not misses, "\n".join(misses)
