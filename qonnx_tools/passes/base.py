@@ -15,6 +15,7 @@ from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.state import recorded_state
+from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.quantizer.check import Finding
@@ -111,14 +112,23 @@ def run_passes(model: Model, passes: Iterable[Pass], context: Context) -> None:
         if step.quantizes and model.is_quantized:
             context.log.kept("the model", "it is already quantized")
             continue
-        if step.exact and context.compare_rewrites:
-            reference = reference or Reference(model, context.samples)
-        step.apply(model, context)
-        if context.log.changes:
-            model.refresh()
-            if reference and step.exact:
-                reference.confirm(model, step.name())
-        reference = reference if step.exact else None
+        if not step.exact:
+            reference = None
+        elif reference is None and context.compare_rewrites:
+            reference = Reference(model, context.samples)
+        if _apply(step, model, context) and reference:
+            reference.confirm(model, step.name())
         context.log.seconds = time.perf_counter() - started
     if not model.is_quantized:
         context.plan.store(model.metadata)
+
+
+def _apply(step: Pass, model: Model, context: Context) -> bool:
+    """Whether the pass changed the model, which is then refreshed."""
+    unshare_constants(model)
+    before = strict_fingerprint(model)
+    step.apply(model, context)
+    if not context.log.changes and strict_fingerprint(model) == before:
+        return False
+    model.refresh()
+    return True

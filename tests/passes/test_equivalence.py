@@ -1,14 +1,18 @@
+from collections.abc import Callable
+from typing import ClassVar
+
 import numpy as np
 import pytest
 
 from qonnx_tools.data import ArraySamples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, constant_of
-from qonnx_tools.passes.base import Context, run_passes
+from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.fold_rescaling import FoldRescaling
 from qonnx_tools.passes.fuse_batchnorm import FuseBatchnorm
 from qonnx_tools.passes.rules.layers import LinearLayer
+from qonnx_tools.passes.unify_recurrence import UnifyRecurrence
 from tests.builder import Builder
 from tests.rewriting import ops, rewritten
 
@@ -62,3 +66,89 @@ def test_a_fold_that_forgets_the_shift_stops_the_run(monkeypatch):
     b = Builder()
     with pytest.raises(QonnxError, match='"fuse_batchnorm" changed'):
         rewritten(b.model(b.Add(b.Conv(b.input(1, 2, 5), b.weights(3, 2, 2)), 0.01)), FuseBatchnorm())
+
+
+class Silent(Pass):
+    edit: Callable
+
+    def apply(self, model, context):
+        self.edit(model, {node.op: node for node in model.nodes})
+
+
+class SilentInexact(Silent):
+    exact: ClassVar[bool] = False
+
+
+def small_model():
+    b = Builder()
+    y = b.LeakyRelu(b.Gemm(b.input(1, 8), b.weights(8, 12), b.weights(12)), alpha=0.1)
+    return Model.from_proto(b.model(b.Reshape(y, [1, 3, 4])))
+
+
+def double_weights(model, nodes):
+    nodes["Gemm"].inputs[1] = model.constant(2 * constant_of(nodes["Gemm"].inputs[1]), "doubled")
+
+
+def double_weights_in_place(model, nodes):
+    nodes["Gemm"].inputs[1].values *= 2
+
+
+def change_attribute(model, nodes):
+    nodes["LeakyRelu"].attrs["alpha"] = 0.2
+
+
+def change_operator(model, nodes):
+    nodes["LeakyRelu"].op = "Elu"
+
+
+def change_reshape_target(model, nodes):
+    nodes["Reshape"].inputs[1].values[1:] = [4, 3]
+
+
+def add_output(model, nodes):
+    model.graph.outputs.append(nodes["Gemm"].outputs[0])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [double_weights, double_weights_in_place, change_attribute, change_operator, change_reshape_target, add_output],
+)
+@pytest.mark.parametrize("earlier", [[], [Silent(edit=lambda model, nodes: None)]])
+def test_an_exact_pass_is_checked_though_it_logs_nothing(edit, earlier):
+    with pytest.raises(QonnxError, match='the pass "silent" changed'):
+        run_passes(small_model(), [*earlier, Silent(edit=edit)], Context())
+
+
+def test_an_edit_inside_a_loop_is_noticed():
+    def edit(model, nodes):
+        (body,) = model.bodies(nodes["Scan"])
+        for node in body.nodes:
+            if node.op == "Tanh":
+                node.op = "Sigmoid"
+
+    b = Builder()
+    proto = b.model(b.RNN(b.input(5, 1, 3), b.weights(1, 4, 3), b.weights(1, 4, 4), hidden_size=4))
+    with pytest.raises(QonnxError, match='the pass "silent" changed the output'):
+        run_passes(Model.from_proto(proto), [UnifyRecurrence(), Silent(edit=edit)], Context())
+
+
+def test_shapes_follow_a_pass_that_logs_nothing():
+    model = small_model()
+    run_passes(model, [SilentInexact(edit=change_reshape_target)], Context())
+    assert model.outputs[0].shape == [1, 4, 3]
+
+
+def test_an_edit_in_place_reaches_no_earlier_copy():
+    model = small_model()
+    run_passes(model, [SilentInexact(edit=double_weights)], Context())
+    earlier = model.copy()
+    before = earlier.to_proto()
+    run_passes(model, [SilentInexact(edit=double_weights_in_place)], Context())
+    assert earlier.to_proto() == before != model.to_proto()
+
+
+def test_a_pass_that_changes_nothing_is_not_run_in_onnxruntime(monkeypatch):
+    confirmed = []
+    monkeypatch.setattr(Reference, "confirm", lambda self, model, culprit: confirmed.append(culprit))
+    run_passes(small_model(), [Silent(edit=lambda model, nodes: None)], Context())
+    assert confirmed == []
