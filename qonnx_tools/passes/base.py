@@ -13,11 +13,13 @@ from pydantic import BaseModel, ConfigDict
 
 from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.data import Data, Samples, open_samples
+from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
-from qonnx_tools.graph.state import recorded_state
+from qonnx_tools.graph.state import recorded_state, state_pairs
 from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.log import PassLog
+from qonnx_tools.passes.surgery import Surgery
 from qonnx_tools.quantizer.check import Finding
 from qonnx_tools.quantizer.plan import PLAN_KEY, Plan
 
@@ -77,10 +79,15 @@ class Pass(BaseModel):
     """Whether the pass waits for all others, wherever it is listed."""
 
     @classmethod
+    def is_builtin(cls) -> bool:
+        return cls.__module__.rpartition(".")[0] == __package__
+
+    @classmethod
     def name(cls) -> str:
         """The name in `passes.yaml`: that of its file for our own passes, else the class name in snake case."""
-        package, _, module = cls.__module__.rpartition(".")
-        return module if package == __package__ else re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
+        if cls.is_builtin():
+            return cls.__module__.rpartition(".")[2]
+        return re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
 
     def announce(self, context: Context) -> None:
         """Called before any pass runs, for options that earlier passes must know, such as the formats."""
@@ -127,8 +134,29 @@ def _apply(step: Pass, model: Model, context: Context) -> bool:
     """Whether the pass changed the model, which is then refreshed."""
     unshare_constants(model)
     before = strict_fingerprint(model)
-    step.apply(model, context)
+    if step.is_builtin():
+        step.apply(model, context)
+    else:
+        _apply_users_pass(step, model, context)
     if not context.log.changes and strict_fingerprint(model) == before:
         return False
     model.refresh()
     return True
+
+
+def _apply_users_pass(step: Pass, model: Model, context: Context) -> None:
+    old_inputs = {value.name for value in model.inputs}
+    surgery = Surgery(model)
+    step.apply(model, context)
+    try:
+        surgery.finish()
+        model.refresh()
+    except QonnxError as error:
+        raise QonnxError(f'the pass "{step.name()}" broke the model: {error}') from error
+    fed = old_inputs | state_pairs(model.metadata).keys()
+    for value in model.inputs:
+        if context.samples is not None and value.name not in fed:
+            raise QonnxError(
+                f'the pass "{step.name()}" made the input "{value.name}", which the calibration data does not feed.'
+                " Run that pass on its own first, and quantize its result."
+            )
