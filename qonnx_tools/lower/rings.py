@@ -69,8 +69,8 @@ class _Ring:
             x = op.inputs[number]
             row, column = np.divmod(_elements_read(op, number), self._row_size)
             copied_rows, row_in_copy = np.unique(row, return_inverse=True)
-            copy = Tensor.new(op.name, (len(copied_rows), self._row_size), x.encoding)
-            reads.append(RingRead(op.name, (replace(rows, type=x.encoding), position), copy, copied_rows))
+            copy = Tensor.new(op.name, (len(copied_rows), self._row_size), x.type)
+            reads.append(RingRead(op.name, (replace(rows, type=x.type), position), copy, copied_rows))
             op = _reading_copy(op, number, copy, row_in_copy * self._row_size + column)
         return [*reads, op]
 

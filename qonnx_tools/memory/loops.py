@@ -48,12 +48,15 @@ def _alike(first: object, second: object) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return (first.buffer, first.shape, first.encoding) == (second.buffer, second.shape, second.encoding)
+        return (first.buffer, first.shape, first.type) == (second.buffer, second.shape, second.type)
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(_alike, first, second))
     if is_dataclass(first):
         return all(_alike(getattr(first, field.name), getattr(second, field.name)) for field in fields(first))
-    return np.array_equal(np.asarray(first), np.asarray(second))
+    x, y = np.asarray(first), np.asarray(second)
+    if x.dtype.kind == "f":  # Zeros of unlike sign are equal, but may give other results.
+        return x.shape == y.shape and x.tobytes() == y.tobytes()
+    return np.array_equal(x, y)
 
 
 def _moving(op: Op, strides: list[int]) -> Op:

@@ -50,6 +50,10 @@ class Op(ABC):
         return (*self.inputs, self.output)
 
     @property
+    def has_floats(self) -> bool:
+        return any(x.is_float for x in self.operands)
+
+    @property
     def macs(self) -> int:
         return 0
 

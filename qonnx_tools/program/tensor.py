@@ -102,6 +102,12 @@ class Tensor:
         """Whether it is all of its buffer."""
         return self.nbytes == self.buffer.size and not self.step
 
+    def holds_elements_of(self, other: Self) -> bool:
+        """Whether every element of the other is stored here as the same bytes, with no clamp."""
+        if self.is_float or other.is_float:
+            return self.type == other.type
+        return self.encoding.holds_codes_of(other.encoding)
+
     def part(self, start: int, shape: Sequence[int]) -> Self:
         """The elements from number `start` on, in another shape."""
         return replace(self, shape=tuple(shape), offset=self.offset + start * self.dtype.itemsize)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from qonnx_tools.program.access import Gather
 from qonnx_tools.program.program import Program
 from qonnx_tools.program.steps import If, Loop, Step
 from qonnx_tools.program.tensor import MemorySpace, Tensor
@@ -14,7 +15,7 @@ class InvalidProgramError(AssertionError):
 
 
 def verify(program: Program) -> None:
-    """Every tensor lies inside its buffer, and no byte is read before it is written."""
+    """Every tensor lies inside its buffer, no byte is read before it is written, and ports and flags are quantized."""
     written = {buffer: np.full(buffer.size, buffer.data is not None) for buffer in program.buffers()}
 
     def bytes_of(tensor: Tensor, iteration: int, place: str) -> slice:
@@ -32,6 +33,10 @@ def verify(program: Program) -> None:
             raise InvalidProgramError(f"{place}: writes a constant")
         written[tensor.buffer][bytes_of(tensor, iteration, place)] = True
 
+    def require_quantized(tensor: Tensor, place: str) -> None:
+        if tensor.is_float:
+            raise InvalidProgramError(f"{place}: must be quantized, but holds floats")
+
     def walk(steps: Iterable[Step], iteration: int | None) -> None:
         for step in steps:
             if isinstance(step, Loop):
@@ -40,13 +45,18 @@ def verify(program: Program) -> None:
                 for inner in range(step.count):
                     walk(step.body, inner)
             elif isinstance(step, If):
+                require_quantized(step.flag, step.name)
                 read(step.flag, iteration or 0, step.name)
                 walk(step.body, iteration)
             else:
+                if isinstance(step.access, Gather) and len({x.is_float for x in step.operands}) > 1:
+                    raise InvalidProgramError(f"{step.name}: moves elements between floats and codes")
                 for tensor in step.inputs:
                     read(tensor, iteration or 0, step.name)
                 write(step.output, iteration or 0, step.name)
 
+    for port in (*program.inputs, *program.outputs):
+        require_quantized(port.tensor, port.name)
     for port in program.inputs:
         write(port.tensor, 0, port.name)
     walk(program.steps, None)

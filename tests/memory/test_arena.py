@@ -6,17 +6,7 @@ import pytest
 from qonnx_tools.memory import Needs, OverlapError, check_plan, plan_arena
 from qonnx_tools.memory.schedule import schedule
 from qonnx_tools.program import Loop, all_ops
-from tests.networks import Network, assert_same_outputs, random_program
-
-
-def needs_of(program, overlap_offset=None, scratch=0):
-    return {op: Needs(scratch, (overlap_offset,) * len(op.inputs)) for op, _ in all_ops(program.steps)}
-
-
-def planned(program, **needs):
-    arena = plan_arena(program, needs_of(program, **needs))
-    check_plan(program, needs_of(program, **needs), arena)
-    return arena
+from tests.networks import Network, assert_same_outputs, needs_of, planned, random_program
 
 
 def chain(length):
@@ -40,7 +30,8 @@ def chain(length):
     ],
 )
 def test_a_chain_takes_the_least_room_that_its_kernels_allow(length, needs, size):
-    assert size <= planned(chain(length), **needs).size <= size + 16 * (length > 6)
+    slack = 16 if length > 6 else 0
+    assert size <= planned(chain(length), **needs).size <= size + slack
 
 
 def test_an_input_that_is_read_again_is_not_overlapped():
@@ -68,13 +59,15 @@ def test_a_loop_too_long_to_follow_is_still_planned_safely():
 
 def test_several_inputs_are_clear_of_each_other_and_of_the_outputs():
     net = Network()
-    net.input(4, 4, 4), net.input(4, 4, 4)
+    net.input(4, 4, 4)
+    net.input(4, 4, 4)
     assert planned(net.program(net.table(net.input(4, 4, 4))), overlap_offset=0).size == 256
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_plans_of_random_programs_pass_the_check(seed):
-    program, random = schedule(random_program(seed)), np.random.default_rng(seed)
+    program = schedule(random_program(seed))
+    random = np.random.default_rng(seed)
     needs = {
         op: Needs(int(random.choice([0, 0, 6, 200])), tuple(random.choice([None, 0, 5, 64]) for _ in op.inputs))
         for op, _ in all_ops(program.steps)
@@ -135,7 +128,7 @@ class TestTheCheckCatches:
         program = net.program(result)
         arena = moved(moved(planned(program), x, 1000), result, 1000)
         check_plan(program, needs_of(program), arena)
-        loop = next(step for step in program.steps if isinstance(step, Loop))
+        (loop,) = [step for step in program.steps if isinstance(step, Loop)]
         with pytest.raises(OverlapError, match="overwritten"):
             check_plan(program, needs_of(program), moved(moved(arena, result, 2000), loop.body[0].output, 1032))
 

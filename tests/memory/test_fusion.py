@@ -1,16 +1,13 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from qonnx_tools.codegen import Options, build
 from qonnx_tools.memory import Needs, check_plan, plan_arena
-from qonnx_tools.memory.fusion import Group
 from qonnx_tools.memory.liveness import program_points
 from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.program import Loop, all_ops
 from qonnx_tools.targets import CORES
-from tests.networks import Network, assert_same_outputs
+from tests.networks import Network, assert_same_outputs, fused
 
 LAYERS = {
     "same": lambda net, x: net.conv(x, 4, size=3, fill=True),
@@ -28,13 +25,6 @@ LAYERS = {
     "pad": lambda net, x: net.move(x, lambda a: np.pad(a, ((5, 4), (1, 0), (0, 0)), constant_values=-1)),
     "flip": lambda net, x: net.move(x, lambda a: a[::-1]),
 }
-
-
-def fused(program, height):
-    dead_after = frozenset(x.buffer for op in program.steps for x in op.inputs)
-    result = replace(program, steps=tuple(Group([op.row_tiling() for op in program.steps], dead_after, height).steps()))
-    assert_same_outputs(program, result)
-    return result
 
 
 @pytest.mark.parametrize("height", [1, 2, 5])

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.access import Elementwise
 from qonnx_tools.program.op import Op
 
 
 @dataclass(frozen=True, eq=False)
 class ToFloat(Op):
     """What DequantizeLinear computes."""
+
+    access = Elementwise()
 
     def evaluate(self, *inputs: Array) -> Array:
         return inputs[0].astype(np.float32) * np.float32(self.inputs[0].encoding.scale)
@@ -19,6 +22,8 @@ class ToFloat(Op):
 @dataclass(frozen=True, eq=False)
 class FromFloat(Op):
     """What QuantizeLinear computes. NaN becomes zero."""
+
+    access = Elementwise()
 
     def evaluate(self, *inputs: Array) -> Array:
         encoding = self.output.encoding

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.program.op import Op
 
 
@@ -12,7 +12,7 @@ from qonnx_tools.program.op import Op
 class Shift(Op):
     """Drops the first of (depth, size) rows and adds one at the end. The output is the first input's own memory."""
 
-    def evaluate(self, *inputs: Integers) -> Integers:
+    def evaluate(self, *inputs: Array) -> Array:
         rows, frame = inputs
         return np.concatenate([rows[:, 1:], frame.reshape(len(frame), 1, -1)], axis=1)
 
@@ -21,7 +21,7 @@ class Shift(Op):
 class RingWrite(Op):
     """Overwrites the row at a position of a (depth, size) ring. The output is the first input's own memory."""
 
-    def evaluate(self, *inputs: Integers) -> Integers:
+    def evaluate(self, *inputs: Array) -> Array:
         rows, position, frame = inputs
         is_written = np.arange(rows.shape[1])[:, None] == position[..., None]
         return np.where(is_written, frame.reshape(len(frame), 1, -1), rows)
@@ -33,7 +33,7 @@ class RingRead(Op):
 
     rows: Integers
 
-    def evaluate(self, *inputs: Integers) -> Integers:
+    def evaluate(self, *inputs: Array) -> Array:
         ring, position = inputs
         return np.take_along_axis(ring, ((position + self.rows) % ring.shape[1])[..., None], axis=1)
 

@@ -80,7 +80,8 @@ class _Pruning:
 
     def _narrow(self, op: Op, intervals: Intervals) -> None:
         """All readers of its output have been narrowed before it."""
-        narrowed = op.narrowed(_along(op.output, self._live), *map(intervals.of, op.inputs))
+        given = [None if x.is_float else intervals.of(x) for x in op.inputs]
+        narrowed = op.narrowed(_along(op.output, self._live), *given)
         self._narrowed[op] = narrowed.op
         for x, needed in narrowed.needed.items():
             if x.buffer in self._live:

@@ -25,9 +25,7 @@ def remove_copies(program: Program) -> Program:
 
 def _is_plain_copy(op: Op) -> bool:
     access = op.access
-    return (
-        isinstance(access, Gather) and access.is_copy(op) and op.output.encoding.holds_codes_of(op.inputs[0].encoding)
-    )
+    return isinstance(access, Gather) and access.is_copy(op) and op.output.holds_elements_of(op.inputs[0])
 
 
 class _Coalescer:

@@ -1,4 +1,4 @@
-"""Interval analysis: the values that each channel can take, whatever the model's input."""
+"""Interval analysis: the values that each channel can take, whatever the model's input. Floats are not followed."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ class Intervals:
         self._codes: dict[Buffer, Interval] = {}
         """In codes, since a reader may give the same bytes another zero point."""
         for op in uses.results:
-            if not uses.sole_writer(op.output.buffer):
+            if op.has_floats or not uses.sole_writer(op.output.buffer):
                 continue
             bounds = op.bounds(*map(self.of, op.inputs))
             if bounds is not None:
@@ -19,7 +19,7 @@ class Intervals:
                 self._codes[op.output.buffer] = bounds.clipped(*encoding.span).shifted(encoding.zero_point)
 
     def of(self, tensor: Tensor) -> Interval:
-        """Centred values."""
+        """Centred values, so the tensor must be quantized."""
         codes = self._of_buffer(tensor)
         period = len(codes.low)
         period_bytes = period * tensor.dtype.itemsize

@@ -35,7 +35,10 @@ def store_with_sign(program: Program, signed: bool) -> Program:
 
 
 def _has_other_sign(tensor: Tensor, signed: bool) -> bool:
-    return tensor.encoding.signed != (signed or tensor.encoding.bits > 8)
+    if tensor.is_float:
+        return False
+    wants_sign = signed or tensor.encoding.bits > 8
+    return tensor.encoding.signed != wants_sign
 
 
 def _flipped(buffer: Buffer) -> Buffer:

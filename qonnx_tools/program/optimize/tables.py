@@ -21,10 +21,10 @@ def merge_tables(program: Program) -> Program:
 
 
 def _is_function(op: Op) -> bool:
-    """Whether it applies one function of one value to every element."""
+    """Whether it applies one function of one quantized value to every element."""
     access = op.checked_access
     is_unary = len(op.inputs) == 1 and op.inputs[0].shape == op.output.shape
-    return is_unary and isinstance(access, Elementwise) and access.is_uniform(op)
+    return is_unary and not op.has_floats and isinstance(access, Elementwise) and access.is_uniform(op)
 
 
 def _private_writer(op: Op, uses: Uses) -> Op | None:

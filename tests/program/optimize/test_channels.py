@@ -1,26 +1,10 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from qonnx_tools.program import Simulator
-from qonnx_tools.program.optimize.channels import prune_channels
 from qonnx_tools.program.optimize.intervals import Intervals
 from qonnx_tools.program.optimize.uses import Uses
-from tests.networks import Network, assert_same_outputs, hard_inputs, random_program
-
-
-def widths(program, multiple=1):
-    pruned = prune_channels(program, multiple)
-    assert_same_outputs(program, pruned)
-    return [op.output.shape[-1] for op in pruned.steps]
-
-
-def ignore_inputs(net, channels):
-    weights = net.steps[-1].weights.copy()
-    weights[..., channels] = 0
-    net.steps[-1] = replace(net.steps[-1], weights=weights)
-
+from tests.networks import Network, hard_inputs, ignore_inputs, pruned_widths, random_program
 
 BETWEEN = {
     "depthwise": lambda net, x: net.conv(x, size=3, padded=False),
@@ -37,48 +21,52 @@ BETWEEN = {
 def test_a_constant_channel_goes_into_the_bias_of_a_later_layer(layer):
     net = Network()
     between = BETWEEN[layer](net, net.conv(net.input(6, 6, 3), 8, dead=[1, 4, 5]))
-    assert widths(net.program(net.conv(between, 4))) == [5, 5, 4]
+    assert pruned_widths(net.program(net.conv(between, 4))) == [5, 5, 4]
 
 
 @pytest.mark.parametrize("layer", ["pad", "blend", "depthwise"])
 def test_a_channel_that_nothing_reads_goes_all_the_way_back(layer):
     net = Network()
     x = net.conv(net.input(6, 6, 3), 8)
-    padded = lambda: net.move(x, lambda a: np.pad(a, ((1, 1), (1, 1), (0, 0)), constant_values=-1))  # noqa: E731
-    y = net.conv({"pad": padded, "blend": lambda: net.blend(x), "depthwise": lambda: net.conv(x, size=3)}[layer](), 4)
+    layers = {
+        "pad": lambda: net.move(x, lambda a: np.pad(a, ((1, 1), (1, 1), (0, 0)), constant_values=-1)),
+        "blend": lambda: net.blend(x),
+        "depthwise": lambda: net.conv(x, size=3),
+    }
+    y = net.conv(layers[layer](), 4)
     ignore_inputs(net, [0, 7])
-    assert widths(net.program(y)) == [6, 6, 4]
+    assert pruned_widths(net.program(y)) == [6, 6, 4]
 
 
 def test_a_constant_that_differs_from_the_padding_stays():
     net = Network()
     x = net.conv(net.input(6, 6, 3), 8, dead=[2])
     assert Intervals(Uses(net.program(x))).of(x).low[2] != 0
-    assert widths(net.program(net.conv(x, 4, size=3))) == [8, 4]
+    assert pruned_widths(net.program(net.conv(x, 4, size=3))) == [8, 4]
 
 
 def test_a_sum_loses_only_the_channels_that_both_branches_lose():
     net = Network()
     x = net.input(4, 4, 3)
     total = net.add(net.conv(x, 8, dead=[0, 1, 2]), net.conv(x, 8, dead=[1, 2, 3]))
-    assert widths(net.program(net.conv(total, 4))) == [6, 6, 6, 4]
+    assert pruned_widths(net.program(net.conv(total, 4))) == [6, 6, 6, 4]
 
 
 def test_channels_are_followed_through_a_flatten():
     net = Network()
-    assert widths(net.program(net.dense(net.conv(net.input(3, 2, 3), 8, dead=[3]), 4))) == [7, 4]
+    assert pruned_widths(net.program(net.dense(net.conv(net.input(3, 2, 3), 8, dead=[3]), 4))) == [7, 4]
 
 
 def test_outputs_keep_their_channels():
     net = Network()
-    assert widths(net.program(net.table(net.conv(net.input(3, 2, 3), 8, dead=[3])))) == [8, 8]
+    assert pruned_widths(net.program(net.table(net.conv(net.input(3, 2, 3), 8, dead=[3])))) == [8, 8]
 
 
 @pytest.mark.parametrize(("dead", "left"), [(1, 10), (2, 8), (5, 8), (6, 4), (10, 4)])
 def test_what_is_left_is_filled_up_to_a_multiple(dead, left):
     net = Network()
     x = net.conv(net.input(3, 2, 3), 10, dead=range(dead))
-    assert widths(net.program(net.conv(x, 2)), multiple=4) == [left, 2]
+    assert pruned_widths(net.program(net.conv(x, 2)), multiple=4) == [left, 2]
 
 
 @pytest.mark.parametrize("seed", range(15))
