@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qonnx_tools.codegen.build import Build, state_bytes
+from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.codegen.selection.limits import refusal
 from qonnx_tools.codegen.selection.options import Options, Priorities, Usage
 from qonnx_tools.codegen.selection.selector import Choice, Selector
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import Needs, check_plan, plan_arena
-from qonnx_tools.memory.arena import pressure
+from qonnx_tools.memory.arena import allows_own_overlap, pressure
 from qonnx_tools.memory.grouping import Fusion, Grouping, Load
 from qonnx_tools.memory.liveness import ProgramPoint, program_points
 from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.memory.schedule import schedule
-from qonnx_tools.program import Program
+from qonnx_tools.program import Op, Program
 from qonnx_tools.program.optimize import optimize
 from qonnx_tools.targets import Core
 
@@ -30,12 +31,23 @@ _DEAREST, _HALVINGS = 4000, 3  # Of the search for the priorities at which a bui
 def build(program: Program, core: Core, options: Options | None = None) -> Build:
     """The best build that keeps the limits. Its outputs are those of the given program, byte for byte."""
     options = options or Options()
-    program = schedule(optimize(program, core.activation_dtype is np.int8, _CHANNEL_MULTIPLE))
+    program = optimize(
+        program,
+        signed=core.activation_dtype is np.int8,
+        channel_multiple=_CHANNEL_MULTIPLE,
+        runs_in_place=lambda op: _runs_in_place(op, core),
+    )
+    program = schedule(program)
     best = _Search(program, core, options).best()
     if any(options.excess(best.usage)):
         raise QonnxError(refusal(best, options, lambda other: _Search(program, core, other).best()))
     check_plan(best.program, {op: kernel.needs for op, kernel in best.kernels.items()}, best.arena)
     return best
+
+
+def _runs_in_place(op: Op, core: Core) -> bool:
+    """Only C is counted on: it takes tensors of either sign, and the signs are not yet chosen."""
+    return any(allows_own_overlap(op, kernel.needs) for kernel in kernels_for(op, core) if not kernel.method.isa)
 
 
 class _Search:

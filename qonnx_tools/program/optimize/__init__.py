@@ -2,7 +2,7 @@
 
 from qonnx_tools.program import Program
 from qonnx_tools.program.optimize.channels import prune_channels
-from qonnx_tools.program.optimize.copies import remove_copies
+from qonnx_tools.program.optimize.copies import InPlaceTest, remove_copies
 from qonnx_tools.program.optimize.dead import remove_dead_ops
 from qonnx_tools.program.optimize.ports import separate_outputs
 from qonnx_tools.program.optimize.signs import store_with_sign
@@ -11,8 +11,14 @@ from qonnx_tools.program.optimize.tables import merge_tables
 __all__ = ["optimize"]
 
 
-def optimize(program: Program, signed: bool = True, channel_multiple: int = 1) -> Program:
-    """`signed` is the type of 8-bit tensors inside the model. Pruning leaves multiples of `channel_multiple`."""
+def optimize(
+    program: Program, signed: bool = True, channel_multiple: int = 1, runs_in_place: InPlaceTest = lambda op: True
+) -> Program:
+    """The arguments say what the kernels like and allow.
+
+    `signed` is the type of 8-bit tensors inside the model. Pruning leaves multiples of `channel_multiple`.
+    """
     program = remove_dead_ops(merge_tables(program))
     program = prune_channels(program, channel_multiple)
-    return store_with_sign(separate_outputs(remove_copies(program)), signed)
+    program = separate_outputs(remove_copies(program, runs_in_place))
+    return store_with_sign(program, signed)

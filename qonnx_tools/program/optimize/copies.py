@@ -1,6 +1,7 @@
 """Removing plain copies, by letting one side of each lie in the other's memory."""
 
 from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
 
@@ -10,10 +11,13 @@ from qonnx_tools.program.optimize.uses import Span, Use, Uses
 
 _POSITION = attrgetter("position")
 
+InPlaceTest = Callable[[Op], bool]
+"""Whether some kernel can run an element-wise op whose output is the very bytes of an input."""
 
-def remove_copies(program: Program) -> Program:
+
+def remove_copies(program: Program, runs_in_place: InPlaceTest) -> Program:
     uses = Uses(program)
-    coalescer = _Coalescer(uses)
+    coalescer = _Coalescer(uses, runs_in_place)
     kept = set(uses.results)
     for op in uses.results:
         if _is_plain_copy(op) and coalescer.absorb(op):
@@ -34,8 +38,9 @@ class _Coalescer:
     It keeps the `Uses` up to date: those of a guest become the host's.
     """
 
-    def __init__(self, uses: Uses) -> None:
+    def __init__(self, uses: Uses, runs_in_place: InPlaceTest) -> None:
         self._uses = uses
+        self._runs_in_place = runs_in_place
         self._places: dict[Buffer, Tensor] = {}
 
     def located(self, tensor: Tensor) -> Tensor:
@@ -122,7 +127,10 @@ class _Coalescer:
             return False
         x, y = self.located(read.tensor), self.located(write.tensor)
         is_aligned = x.offset == place.offset and x.step == place.step
-        return is_aligned and x.size == y.size and x.nbytes == y.nbytes == guest.nbytes
+        if not (is_aligned and x.size == y.size and x.nbytes == y.nbytes == guest.nbytes):
+            return False
+        output = replace(y, buffer=place.buffer, offset=place.offset, step=place.step)
+        return self._runs_in_place(replace(op, inputs=tuple(map(self.located, op.inputs)), output=output))
 
 
 def _within(uses: list[Use], span: Span) -> slice:
