@@ -78,6 +78,18 @@ class Elementwise(Access):
         """Whether the op is the same function at every position."""
         return all(is_scalar(getattr(op, name)) for name in self.per_position)
 
+    def bounds(self, op: "Op", *inputs: Interval) -> Interval | None:
+        """Nothing is known of the function, but it can be evaluated where every input channel is constant."""
+        is_constant = np.ones(op.output.channels, bool)
+        for given in inputs:
+            is_constant &= given.low == given.high
+        if not is_constant.any():
+            return None
+        sample = [np.full((1, *x.shape), given.low) for x, given in zip(op.inputs, inputs, strict=True)]
+        seen = Interval.spanning(op.evaluate(*sample).reshape(-1, op.output.channels))
+        low, high = op.output.encoding.span
+        return Interval(np.where(is_constant, seen.low, low), np.where(is_constant, seen.high, high))
+
     def row_tiling(self, op: "Op") -> RowTiling | None:
         return AlignedTiling(op, outermost_axis(op.output), self.per_position)
 

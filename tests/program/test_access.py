@@ -199,6 +199,12 @@ def test_a_dead_channel_is_pruned_through_a_channelwise_op(layer):
     assert pruned_widths(program_of(net)) == [6, 6, 2]
 
 
+@pytest.mark.parametrize(("layer", "left"), [("plain", 6), ("constants by channel", 6), ("constants by row", 8)])
+def test_a_constant_channel_is_pruned_if_an_elementwise_op_keeps_it_constant(layer, left):
+    net = between_convolutions(CHANNELWISE[layer], dead=[2, 5])
+    assert pruned_widths(program_of(net)) == [left, left, 2]
+
+
 def test_a_rowwise_op_keeps_its_channels():
     net = between_convolutions(running_sum)
     ignore_inputs(net, [2, 5])

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from qonnx_tools.fixedpoint import Multipliers
 from qonnx_tools.program import Simulator
+from qonnx_tools.program.ops import Divide, Interpolate
 from qonnx_tools.program.optimize.intervals import Intervals
 from qonnx_tools.program.optimize.uses import Uses
 from tests.networks import Network, hard_inputs, ignore_inputs, pruned_widths, random_program
@@ -13,6 +15,8 @@ BETWEEN = {
     "table": lambda net, x: net.table(x),
     "affine": lambda net, x: net.affine(x),
     "square": lambda net, x: net.multiply(x, x),
+    "quotient": lambda net, x: net.op(Divide, (x, x), x.shape, Multipliers.at_shift(20, 8)),
+    "interpolated table": lambda net, x: net.op(Interpolate, (x,), x.shape, net.random.integers(0, 4000, 17), 4, 4),
     "flip": lambda net, x: net.move(x, lambda a: a[::-1]),
 }
 
