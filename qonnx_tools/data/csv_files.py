@@ -34,18 +34,15 @@ class _Columns:
 def read_csv(path: Path, inputs: Sequence[Input], source: DataSource, scratch: Scratch) -> Table:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            return _read_rows(_rows(file, str(path)), inputs, source, str(path), scratch)
+            return _read_rows(_rows(file, source.delimiter, str(path)), inputs, source, str(path), scratch)
     except UnicodeDecodeError as error:
         raise QonnxError(f'{path}: not UTF-8 text. Save it as "CSV UTF-8".') from error
 
 
-def _rows(lines: Iterator[str], place: str) -> Iterator[_Row]:
+def _rows(lines: Iterator[str], delimiter: str | None, place: str) -> Iterator[_Row]:
     """The rows that hold anything."""
     head = list(islice(lines, _HEAD_LINES))
-    used = [re.sub(r'"[^"]*"', "0", line) for line in head if line.strip() and not line.startswith("#")]
-    # The comma comes late, as it may be a decimal mark between the others.
-    delimiter = next((mark for mark in ";\t|," if 2 * sum(mark in line.strip() for line in used) > len(used)), None)
-    delimiter = delimiter or (" " if used and len(used[-1].split()) > 1 else ",")
+    delimiter = delimiter or _usual_delimiter(head)
     text: Iterable[str] = chain(head, lines)
     reader = csv.reader(map(str.strip, text) if delimiter == " " else text, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -54,6 +51,16 @@ def _rows(lines: Iterator[str], place: str) -> Iterator[_Row]:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise QonnxError(f"{place}:{reader.line_num}: not CSV: {error}.") from error
+
+
+def _usual_delimiter(lines: list[str]) -> str:
+    """The first of the usual ones that most lines hold outside quotes."""
+    unquoted = [re.sub(r'"[^"]*"', "0", line).strip() for line in lines if line.strip() and not line.startswith("#")]
+    # The comma comes late, as it may be a decimal mark between the others.
+    for mark in ";\t|,":
+        if 2 * sum(mark in line for line in unquoted) > len(unquoted):
+            return mark
+    return " " if unquoted and len(unquoted[-1].split()) > 1 else ","
 
 
 def _read_rows(
@@ -100,7 +107,7 @@ def _usual_width(rows: list[_Row]) -> int:
 def _split_header(rows: list[_Row], source: DataSource, place: str) -> tuple[list[str], list[_Row]]:
     """The column names, if any, and the rows of data. Titles above them are dropped."""
     if not any(looks_numeric(cell) for _, cells in rows for cell in cells):
-        raise QonnxError(f"{place}: holds no rows of numbers.")
+        raise QonnxError(f'{place}: holds no rows of numbers. If it should, say what parts them with "delimiter".')
     width = _usual_width(rows)
     start = next((index for index, (_, cells) in enumerate(rows) if not _is_title(cells, width)), len(rows) - 1)
     line, first = rows[start]

@@ -3,7 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from qonnx_tools.data.paths import FilePath, native_path
 
@@ -20,6 +29,12 @@ def _fraction(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
+
+
+def _one_character(delimiter: str) -> str:
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise ValueError('give one character that is no quote or line break. Write a tab as "\\t", in double quotes')
+    return delimiter
 
 
 _LowerCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -74,6 +89,8 @@ class DataSource(BaseModel):
 
     columns: tuple[str | int, ...] = ()
     """The CSV columns to read, by name or position. By default, all but the labels and recordings."""
+    delimiter: Annotated[str, AfterValidator(_one_character)] | None = None
+    """The character between the cells of a CSV file. By default, the usual one that most rows hold."""
     header: bool | None = None
     """Whether a CSV file has a row of column names, if that cannot be seen."""
     decimal: Literal[".", ","] | None = None

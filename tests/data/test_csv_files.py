@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from pydantic import ValidationError
 
+from qonnx_tools.data import DataSource
 from qonnx_tools.data.paths import native_path
 from qonnx_tools.errors import QonnxError
 
@@ -85,3 +87,27 @@ def test_files_of_a_folder_must_agree_on_the_order_of_columns(csv, read, tmp_pat
     with pytest.raises(QonnxError, match="not in the order"):
         read(tmp_path, (1, 3))
     assert read(tmp_path, (1, 3), columns=["a", "b", "c"])[1].tolist() == [[1, 2, 3]] * 2
+
+
+@pytest.mark.parametrize("delimiter", [":", "\t", " ", "\N{BROKEN BAR}"])
+def test_a_stated_delimiter_parts_the_cells(csv, read, delimiter):
+    path = csv(("x,y,z\n" + ROWS).replace(",", delimiter))
+    np.testing.assert_array_equal(read(path, (1, 3), delimiter=delimiter)[1], VALUES)
+
+
+def test_a_stated_delimiter_overrules_what_most_rows_hold(csv, read):
+    assert read(csv("0,5\n1,25\n"), (1, 1), delimiter=";")[1].tolist() == [[0.5], [1.25]]
+    samples, values = read(csv("1,2,up;left\n3,4,down;left\n"), (1, 2), delimiter=",", labels=-1)
+    assert values.tolist() == [[1, 2], [3, 4]]
+    assert samples.class_names == ("down;left", "up;left")
+
+
+def test_an_unusual_delimiter_is_not_guessed(csv, read):
+    with pytest.raises(QonnxError, match='with "delimiter"'):
+        read(csv(ROWS.replace(",", ":")), (1, 3))
+
+
+@pytest.mark.parametrize("delimiter", ["", "::", "\\t", '"', "\n"])
+def test_a_delimiter_is_one_character(delimiter):
+    with pytest.raises(ValidationError, match="give one character"):
+        DataSource(path="data.csv", delimiter=delimiter)
