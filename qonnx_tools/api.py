@@ -13,6 +13,7 @@ from qonnx_tools.config import load_job, make_settings
 from qonnx_tools.data import Data
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import ModelSource, load_model
+from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.registry import PassEntry
 from qonnx_tools.pipeline.assess import compare_models
 from qonnx_tools.pipeline.compiled import PASSED, Compiled, compile_qdq
@@ -47,7 +48,7 @@ def quantize(
     conversion = prepare(load_model(model, example_inputs), settings, calibration)
     conversion.run(steps)
     _warn(conversion.warnings)
-    return conversion.model.export()
+    return conversion.model.export(mixes_axis)
 
 
 def compile(

@@ -7,6 +7,7 @@ import numpy as np
 from qonnx_tools.data import open_samples
 from qonnx_tools.graph import Model
 from qonnx_tools.lower import lower
+from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.base import Context, run_passes
 from qonnx_tools.passes.registry import load_passes
 from qonnx_tools.program import Simulator
@@ -20,7 +21,7 @@ def run(model, data, passes, **settings):
     samples = None if data is None else open_samples(data, model)
     working, context = Model.from_proto(model, samples and samples.shapes), Context(samples, **settings)
     run_passes(working, load_passes(passes), context)
-    return working.export(), context
+    return working.export(mixes_axis), context
 
 
 def quantized(model, data, passes=("calibrate", "insert_qdq")):

@@ -7,6 +7,7 @@ import onnxruntime as ort
 from qonnx_tools.data import ArraySamples
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.saturation import with_unsigned_weights
+from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.base import Context, run_passes
 from tests.builder import random_data
 
@@ -37,7 +38,7 @@ def rewritten(original, *passes, data=None):
     """The exported result, once it is known to equal the original, and the log of the last pass."""
     model, context = Model.from_proto(original), Context(data and ArraySamples(data))
     run_passes(model, passes, context)
-    result = model.export()
+    result = model.export(mixes_axis)
     assert_same(original, result, data and {name: array[:1] for name, array in data.items()})
     return result, context.logs[-1] if passes else None
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from qonnx_tools.calibrate import tuning
-from qonnx_tools.calibrate.batches import Batch, Runner
 from qonnx_tools.calibrate.bins import SIGN_KEY, Bins, edge_of, keys_of
 from qonnx_tools.calibrate.gradients import Gradients
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail, Extremes, Sensitivity, Statistics, TensorStatistics, require_finite
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.graph.runner import Batch, Runner
 
 KEYS_PER_THRESHOLD = 4
 """Clipping is measured at every so many bins: 32 thresholds to each doubling."""

@@ -7,12 +7,13 @@ from itertools import islice
 import numpy as np
 
 from qonnx_tools.calibrate import tuning
-from qonnx_tools.calibrate.batches import Batch, in_batches
+from qonnx_tools.calibrate.batches import in_batches
 from qonnx_tools.calibrate.network import Network, total_size
 from qonnx_tools.data import Feed, Samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.runner import Batch
 from qonnx_tools.graph.state import run_with_state, state_pairs
 from qonnx_tools.progress import with_progress
 

@@ -14,8 +14,10 @@ from qonnx_tools.calibrate.fingerprint import fingerprint
 from qonnx_tools.calibrate.parts import Parts
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Value, has_shape, shape_of
-from qonnx_tools.ops import Layer, Role, find_layers, is_constant
+from qonnx_tools.ops import Layer, Role, find_layers, is_constant, traits
+from qonnx_tools.ops.description import OutputKind
 from qonnx_tools.ops.elementwise import clamp_of
+from qonnx_tools.ops.runtime_kernels import can_give_floats
 
 BATCH_VALUES = 6 << 20
 """Bounds the memory of one batch: the values of all its tensors together."""
@@ -88,7 +90,7 @@ class Network:
         """Whether a matrix product gives this tensor straight to layers in float, with no quantizer between."""
         maker = self.makers.get(name)
         readers = self.readers[name]
-        is_product = maker is not None and maker.head.op in ("Gemm", "MatMul") and len(maker.nodes) == 1
+        is_product = maker is not None and can_give_floats(maker)
         return is_product and not self.is_output(name) and all(each.role is Role.UNSUPPORTED for each in readers)
 
     def in_loop(self, name: str) -> bool:
@@ -119,7 +121,11 @@ class Network:
             value = chosen = output
             while (layer := self.makers.get(value.name)) and len(layer.inputs) == 1:
                 value = layer.inputs[0]
-                if layer.role is Role.INDEX or layer.head.op in ("Softmax", "LogSoftmax"):
+                is_distribution = traits.output_kind(layer.head) in (
+                    OutputKind.DISTRIBUTION,
+                    OutputKind.LOG_DISTRIBUTION,
+                )
+                if layer.role is Role.INDEX or is_distribution:
                     chosen = value
                 elif layer.role is not Role.MOVE:
                     break
@@ -131,7 +137,7 @@ class Network:
         """What noise in a scored tensor is measured against. Probabilities that happen to be small still count as 1."""
         while (maker := self.makers.get(name)) and only_moves(maker):
             name = maker.inputs[0].name
-        if maker and maker.nodes[-1].op == "Sigmoid":
+        if maker and traits.output_kind(maker.nodes[-1]) is OutputKind.PROBABILITY:
             return tuning.SIGMOID_SIZE
         return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if values.any() else 1.0
 

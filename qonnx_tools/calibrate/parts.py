@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qonnx_tools.calibrate.batches import Runner
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Value, shape_of
 from qonnx_tools.graph.reader import names_read
+from qonnx_tools.graph.runner import Runner
 
 
 class Parts:

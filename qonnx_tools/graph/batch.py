@@ -1,16 +1,18 @@
 """Giving a model that was rewritten at a batch of one its dynamic batch back.
 
 Shapes are inferred once more for a larger batch. The axis of a value that grew holds the batch, and each constant that
-spelled the batch as 1 is rewritten on the way. A run on two samples has the last word.
+has the batch as 1 is rewritten on the way. A run on two samples has the last word.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.editor import Editor
 from qonnx_tools.graph.interface import Interface
 from qonnx_tools.graph.nodes import (
@@ -20,6 +22,7 @@ from qonnx_tools.graph.nodes import (
     has_shape,
     input_at,
     is_op,
+    is_recurrent,
     present,
     readers,
     subgraphs,
@@ -29,19 +32,13 @@ from qonnx_tools.graph.runtime import Session, noise_for
 from qonnx_tools.graph.schemas import set_type, type_of
 from qonnx_tools.graph.shapes import Inference
 
+MixesAxis = Callable[[Node, int], bool]
+"""Whether a node is known to mix the positions along an axis of its first input. Shapes do not always show that."""
+
 _TRIAL_BATCH = 3
-_RECURRENT = ("GRU", "LSTM", "RNN")
-_BATCH_FIRST = (
-    "AveragePool",
-    "Conv",
-    "ConvTranspose",
-    "GroupNormalization",
-    "InstanceNormalization",
-    "LpPool",
-    "LRN",
-    "MaxPool",
-)
-_ALONG_ONE_AXIS = ("Hardmax", "LogSoftmax", "LpNormalization", "Softmax")
+_FLOAT_TOLERANCE = 1e-3
+_QUANTIZED_TOLERANCE = 0.05
+"""Another order of summation may move a quantized value by a step; mixing samples up moves all of them."""
 
 
 class _Place(NamedTuple):
@@ -54,35 +51,42 @@ class _Pinned(Exception):
     """The graph does not keep samples apart."""
 
 
-def restore_batch(model: Editor, interface: Interface) -> bool:
+def restore_batch(model: Editor, interface: Interface, mixes_axis: MixesAxis | None) -> bool:
     """Rewrites the model for any batch. After False it is spoilt."""
-    axes = {value.name: axis for value in model.inputs if (axis := interface.batch_axes.get(value.name)) is not None}
+    axes = {
+        value.name: interface.batch_axes[value.name] for value in model.inputs if value.name in interface.batch_axes
+    }
     values = [*model.inputs, *(value for node in walk(model.graph) for value in _defined_by(node))]
     if not axes or not all(map(has_shape, values)):
         return False
-    feeds = [noise_for(model.inputs, seed) for seed in range(2)]
-    tracker = _Tracker(model, interface, values, axes)
+    first, other = (noise_for(model.inputs, seed) for seed in range(2))
+    second = first | {name: other[name] for name in axes}
+    both = first | {name: np.concatenate([first[name], second[name]], axis) for name, axis in axes.items()}
+    tracker = _Tracker(model, interface, values, axes, mixes_axis)
     try:
         tracker.visit_graph(model.graph)
         tracker.name_batch()
         session = Session(interface.write(model))
-        apart = [session.run(feed) for feed in (feeds[0], feeds[0] | {name: feeds[1][name] for name in axes})]
-        together = session.run(
-            feeds[0] | {name: np.concatenate([feed[name] for feed in feeds], axis) for name, axis in axes.items()}
-        )
+        apart = [session.run(first), session.run(second)]
+        together = session.run(both)
     except (_Pinned, QonnxError):
         return False
-    # Another order of summation may move a quantized value by a step; mixing samples up moves all of them.
-    tolerance = 0.05 if model.is_quantized else 1e-3
+    tolerance = _QUANTIZED_TOLERANCE if model.is_quantized else _FLOAT_TOLERANCE
     for value in model.outputs:
-        place, parts = tracker.places.get(id(value)), [result[value.name] for result in apart]
-        wanted = np.nan_to_num(np.concatenate(parts, place.axis) if place else parts[0]).astype(np.float64)
-        got = np.nan_to_num(together[value.name])
-        if got.shape != wanted.shape or np.linalg.norm((got - wanted).ravel()) > tolerance * np.linalg.norm(
-            wanted.ravel()
-        ):
+        place = tracker.places.get(id(value))
+        parts = [result[value.name] for result in apart]
+        wanted = np.concatenate(parts, place.axis) if place else parts[0]
+        if not _is_close(together[value.name], wanted, tolerance):
             return False
     return True
+
+
+def _is_close(got: Array, wanted: Array, tolerance: float) -> bool:
+    if got.shape != wanted.shape:
+        return False
+    finite = np.nan_to_num(wanted).astype(np.float64).ravel()
+    error = np.linalg.norm(np.nan_to_num(got).ravel() - finite)
+    return not error > tolerance * np.linalg.norm(finite)
 
 
 def _defined_by(node: Node) -> list[Value]:
@@ -90,18 +94,27 @@ def _defined_by(node: Node) -> list[Value]:
 
 
 class _Tracker(Inference):
-    def __init__(self, model: Editor, interface: Interface, values: list[Value], axes: dict[str, int]) -> None:
+    def __init__(
+        self,
+        model: Editor,
+        interface: Interface,
+        values: list[Value],
+        axes: dict[str, int],
+        mixes_axis: MixesAxis | None,
+    ) -> None:
         super().__init__()
-        self.model, self.interface, self.values = model, interface, values
+        self.interface = interface
+        self.values = values
+        self.mixes_axis = mixes_axis
         self.single = {id(value): tuple(value.shape) for value in values}
         """Each value's shape at a batch of one."""
         self.places: dict[int, _Place] = {}
         self.scopes = {id(node): scope for scope, node in model.walk()}
-        for value in model.inputs:
-            if value.name in axes:
-                value.shape[axes[value.name]] = _TRIAL_BATCH
-                self.places[id(value)] = _Place(axes[value.name], 1)
-        self.first = next(value for value in model.inputs if value.name in axes)
+        batched = [value for value in model.inputs if value.name in axes]
+        for value in batched:
+            value.shape[axes[value.name]] = _TRIAL_BATCH
+            self.places[id(value)] = _Place(axes[value.name], 1)
+        self.first = batched[0]
         axis = axes[self.first.name]
         self.batch = model.variable("batch", [1], np.dtype(np.int64))
         model.add_node("Shape", [self.first], [self.batch], "batch", start=axis, end=axis + 1)
@@ -112,12 +125,15 @@ class _Tracker(Inference):
         for node in list(graph.nodes):
             if id(node) not in self.scopes:
                 continue
-            source = next((value for value in node.inputs if id(value) in self.places), None)
-            if source is not None or subgraphs(node):
-                self._adapt(self.scopes[id(node)], node)
-                self.visit(node)
-                for value in present(node.outputs):
-                    self._locate(value, source, required=not subgraphs(node))
+            batched = [value for value in node.inputs if id(value) in self.places]
+            if not batched and not subgraphs(node):
+                continue
+            self._adapt(self.scopes[id(node)], node, batched)
+            self.visit(node)
+            for value in present(node.outputs):
+                self._locate(value, batched[0] if batched else None, required=not subgraphs(node))
+            if batched and batched[0] is node.inputs[0] and self._mixes_samples(node):
+                raise _Pinned
 
     def name_batch(self) -> None:
         declared = self.interface.shape(self.first.name)[self.places[id(self.first)].axis]
@@ -140,37 +156,48 @@ class _Tracker(Inference):
             inner = self.places[id(source)].inner
         self.places.setdefault(id(value), _Place(grown[0], inner))
 
-    def _adapt(self, model: Editor, node: Node) -> None:
+    def _mixes_samples(self, node: Node) -> bool:
+        # A Split may undo a Concat along the batch, and the sizes of a Resize are no longer constant.
+        if self.mixes_axis is None or is_op(node, "Concat", "Resize"):
+            return False
+        return self.mixes_axis(node, self.places[id(node.inputs[0])].axis)
+
+    def _adapt(self, model: Editor, node: Node, batched: list[Value]) -> None:
+        """Rewrites the constants in which a node has the batch as 1."""
         place = self.places.get(id(node.inputs[0])) if node.inputs else None
-        if place and _mixes_samples(node, place.axis):
-            raise _Pinned
         if place and self._reshapes_batch(node, place):
             self._reshape(model, node, place)
         elif place and is_op(node, "Slice"):
             self._slice_to_the_end(model, node, place)
-        elif place and is_op(node, "Resize") and (sizes := constant_of(input_at(node, 3))) is not None:
-            axes = [axis % len(node.inputs[0].shape) for axis in node.attrs.get("axes", range(len(sizes)))]
-            if place.axis in axes:
-                node.inputs[3] = self._sizes(model, sizes.tolist(), axes.index(place.axis))
+        elif place and is_op(node, "Resize"):
+            self._resize(model, node, place)
         elif is_op(node, "Concat"):
-            axis = next(self.places[id(value)].axis for value in node.inputs if id(value) in self.places)
-            self._repeat(model, node, dict.fromkeys(range(len(node.inputs)), axis))
-        elif is_op(node, *_RECURRENT):
-            self._repeat(model, node, {4: 0, 5: 1, 6: 1})
+            self._repeat(model, node, dict.fromkeys(range(len(node.inputs)), self.places[id(batched[0])].axis))
+        elif is_recurrent(node):
+            self._repeat(model, node, {4: 0, 5: 1, 6: 1})  # The lengths and the two initial states.
         elif is_op(node, "ReverseSequence"):
             self._repeat(model, node, {1: 0})
-        elif is_op(node, "Scan", "Loop"):
-            states = (
-                range(2, len(node.inputs))
-                if node.op == "Loop"
-                else range(len(node.inputs) - node.attrs["num_scan_inputs"])
-            )
-            shapes = {
-                index: list(node.inputs[index].shape)
-                for index in states
-                if node.inputs[index].dtype not in (np.int32, np.int64, bool)
-            }
-            self._repeat(model, node, {index: shape.index(1) for index, shape in shapes.items() if 1 in shape})
+        elif is_op(node, "Loop"):
+            self._repeat_states(model, node, range(2, len(node.inputs)))
+        elif is_op(node, "Scan"):
+            self._repeat_states(model, node, range(len(node.inputs) - node.attrs["num_scan_inputs"]))
+
+    def _resize(self, model: Editor, node: Node, place: _Place) -> None:
+        sizes = constant_of(input_at(node, 3))
+        if sizes is None:
+            return
+        axes = [axis % len(node.inputs[0].shape) for axis in node.attrs.get("axes", range(len(sizes)))]
+        if place.axis in axes:
+            node.inputs[3] = self._sizes(model, sizes.tolist(), axes.index(place.axis))
+
+    def _repeat_states(self, model: Editor, node: Node, states: range) -> None:
+        axes = {}
+        for index in states:
+            state = node.inputs[index]
+            is_counter = state.dtype in (np.int32, np.int64, bool)
+            if not is_counter and 1 in state.shape:
+                axes[index] = list(state.shape).index(1)
+        self._repeat(model, node, axes)
 
     def _reshapes_batch(self, node: Node, place: _Place) -> bool:
         if is_op(node, "Squeeze"):
@@ -199,14 +226,18 @@ class _Tracker(Inference):
         sizes = model.integers(
             [-1 if index == axis else size for index, size in enumerate(shape)], f"{node.name}_sizes"
         )
-        node.op, node.attrs, node.inputs = "Reshape", {}, [node.inputs[0], sizes]
+        node.op = "Reshape"
+        node.attrs = {}
+        node.inputs = [node.inputs[0], sizes]
 
     def _wanted_axis(self, value: Value) -> int | None:
         """Where the batch most likely belongs in the result of a Reshape."""
         end = value
-        while len(found := readers(end)) == 1 and is_op(found[0], "QuantizeLinear", "DequantizeLinear"):
+        found = readers(end)
+        while len(found) == 1 and is_op(found[0], "QuantizeLinear", "DequantizeLinear"):
             end = found[0].outputs[0]
-        if any(is_op(reader, *_RECURRENT) for reader in found):
+            found = readers(end)
+        if any(map(is_recurrent, found)):
             return 1
         if any(is_op(reader, "Gemm") for reader in found):
             return 0
@@ -215,11 +246,17 @@ class _Tracker(Inference):
             return dynamic[0]
         sizes = constant_of(value.inputs[0].inputs[-1]) if is_op(value.inputs[0], "Reshape") else None
         open_axes = [] if sizes is None else np.flatnonzero(sizes == -1).tolist()
-        return next((axis for axis in open_axes if self.single[id(value)][axis] == 1), None)
+        for axis in open_axes:
+            if self.single[id(value)][axis] == 1:
+                return int(axis)
+        return None
 
     def _slice_to_the_end(self, model: Editor, node: Node, place: _Place) -> None:
-        ends, given = constant_of(node.inputs[2]), input_at(node, 3)
-        if ends is None or (axes := np.arange(len(ends)) if given is None else constant_of(given)) is None:
+        ends = constant_of(node.inputs[2])
+        if ends is None:
+            raise _Pinned
+        axes = np.arange(len(ends)) if input_at(node, 3) is None else constant_of(node.inputs[3])
+        if axes is None:
             raise _Pinned
         on_batch = (axes % len(node.inputs[0].shape) == place.axis) & (
             ends >= self.single[id(node.inputs[0])][place.axis]
@@ -243,7 +280,8 @@ class _Tracker(Inference):
             )
             set_type(repeated, type_of(value))
             repeated.shape[axis] = _TRIAL_BATCH
-            self.single[id(repeated)], self.places[id(repeated)] = shape, _Place(axis, 1)
+            self.single[id(repeated)] = shape
+            self.places[id(repeated)] = _Place(axis, 1)
             self.values.append(repeated)
             node.inputs[index] = repeated
 
@@ -253,15 +291,3 @@ class _Tracker(Inference):
         joined = model.add("Concat", [*before, self.batch, *after], "batch_sizes", axis=0)
         self.known[id(joined)] = np.array([*sizes[:axis], _TRIAL_BATCH, *sizes[axis + 1 :]], np.int64)
         return joined
-
-
-def _mixes_samples(node: Node, axis: int) -> bool:
-    """For the operators whose shapes do not show it."""
-    rank = len(node.inputs[0].shape)
-    if is_op(node, *_ALONG_ONE_AXIS):
-        return bool(node.attrs.get("axis", -1) % rank == axis)
-    if is_op(node, "LayerNormalization"):
-        return bool(node.attrs.get("axis", -1) % rank <= axis)
-    if is_op(node, *_RECURRENT):
-        return axis != (0 if node.attrs.get("layout") else 1)
-    return is_op(node, *_BATCH_FIRST) and axis != 0

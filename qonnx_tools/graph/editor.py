@@ -20,6 +20,7 @@ from qonnx_tools.graph.nodes import (
     dependencies,
     describe,
     has_shape,
+    position_of,
     present,
     producer,
     readers,
@@ -106,14 +107,35 @@ class Editor:
         self.graph.nodes.append(node)
         return node
 
-    def add(self, op: str, inputs: Sequence[Value | None], hint: str, **attributes: Any) -> Value:
-        """Appends a node with one output, and returns that output, which has a shape if the inputs have."""
-        output = self.variable(f"{hint}_output")
+    def add(
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        hint: str,
+        *,
+        node_name: str | None = None,
+        output_name: str | None = None,
+        **attributes: Any,
+    ) -> Value:
+        """Appends a node with one output, and returns that output, which has a shape if the inputs have.
+
+        Names are made from `hint`. `node_name` is taken as it is, for a node that replaces the one of that name.
+        `output_name` gets a number if it is in use.
+        """
+        output = self.variable(output_name or f"{hint}_output")
         node = self.add_node(op, inputs, [output], hint, **attributes)
-        # The caller may still be wiring the node up; `refresh` reports what stays wrong.
-        with suppress(QonnxError):
-            if not subgraphs(node) and all(map(has_shape, present(node.inputs))):
-                Inference().visit(node)
+        node.name = node_name or node.name
+        _infer_early(node)
+        return output
+
+    def add_like(self, original: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> Value:
+        """Like `add`, for a node that replaces `original` and has its operator, domain and name."""
+        output = self.variable(f"{original.name}_output")
+        node = self.add_node(original.op, inputs, [output], original.name)
+        node.name = original.name
+        node.domain = original.domain
+        node.attrs = dict(attributes)
+        _infer_early(node)
         return output
 
     def replace(self, old: Value, new: Value) -> None:
@@ -121,8 +143,7 @@ class Editor:
         redirect(readers(old), old, new)
         if self.is_output(old):
             if source := producer(old):
-                position = next(index for index, value in enumerate(source.outputs) if value is old)
-                source.outputs[position] = self.variable(old.name, old.shape, old.dtype)
+                source.outputs[position_of(old, source.outputs)] = self.variable(old.name, old.shape, old.dtype)
             self.add_node("Identity", [new], [old], "Identity")
 
     def bypass(self, node: Node) -> None:
@@ -131,7 +152,8 @@ class Editor:
 
     def remove(self, node: Node, source: Value) -> bool:
         """Drops a node whose result equals `source`. False if an Identity must stay, to carry an output's name."""
-        result, writer = node.outputs[0], producer(source)
+        result = node.outputs[0]
+        writer = producer(source)
         if not self.is_output(result) or writer is None or self.is_output(source) or not self.owns(writer):
             if node.op == "Identity" and self.is_output(result):
                 return False
@@ -208,6 +230,13 @@ class Editor:
             for value in present(node.outputs):
                 if id(value) in known and (value.outputs or not names_a_constant):
                     self.replace(value, self.constant(known[id(value)], value.name))
+
+
+def _infer_early(node: Node) -> None:
+    # The caller may still be wiring the node up; `refresh` reports what stays wrong.
+    with suppress(QonnxError):
+        if not subgraphs(node) and all(map(has_shape, present(node.inputs))):
+            Inference().visit(node)
 
 
 def redirect(nodes: Iterable[Node], old: Value, new: Value) -> None:

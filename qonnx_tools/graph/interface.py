@@ -10,7 +10,7 @@ from onnx import helper
 
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.graph.editor import Editor
-from qonnx_tools.graph.nodes import Value, present, producer, walk
+from qonnx_tools.graph.nodes import Value, producer, walk
 from qonnx_tools.graph.precision import OTHER_FLOATS
 from qonnx_tools.graph.reader import declared_dtype, declared_shape, metadata_of
 from qonnx_tools.graph.shapes import check_size
@@ -86,7 +86,7 @@ class Interface:
 
 def cut(model: Editor, names: Sequence[str]) -> None:
     """Makes these values the outputs, and drops the inputs that they do not depend on."""
-    values = {value.name: value for node in model.nodes for value in present(node.outputs)}
+    values = {name: value for name, value in model.graph.tensors().items() if producer(value)}
     for name in names:
         if name not in values:
             advice = did_you_mean(name, values)

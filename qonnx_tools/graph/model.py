@@ -8,7 +8,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from qonnx_tools.graph import opsets, precision, quirks
-from qonnx_tools.graph.batch import restore_batch
+from qonnx_tools.graph.batch import MixesAxis, restore_batch
 from qonnx_tools.graph.checks import check_constants, check_structure
 from qonnx_tools.graph.editor import Editor
 from qonnx_tools.graph.functions import inline_functions
@@ -56,7 +56,7 @@ class Model(Editor):
             quirks.resize_by_sizes(graph, node)
             write_as_qdq(graph, node)
             # What `export` adds for its users goes again, so that a reloaded model is the one that was exported.
-            if is_op(node, "Cast", "Expand") and _is_idle(node):
+            if is_op(node, "Cast", "Expand") and _is_no_op(node):
                 graph.remove(node, node.inputs[0])
         model.refresh()
         return model
@@ -69,12 +69,15 @@ class Model(Editor):
         """The model as it is worked on, with a batch of one."""
         return self.interface.write(self)
 
-    def export(self) -> onnx.ModelProto:
-        """The model as users get it: with the types that it came with, and its dynamic batch where the graph allows."""
+    def export(self, mixes_axis: MixesAxis | None = None) -> onnx.ModelProto:
+        """The model as users get it: with the types that it came with, and its dynamic batch where the graph allows.
+
+        `mixes_axis` is `qonnx_tools.ops.traits.mixes_axis`. Without it, only shapes and a trial run tell.
+        """
         pinned = self.copy()
         pinned.refresh()
         dynamic = pinned.copy()
-        model = dynamic if restore_batch(dynamic, self.interface) else pinned
+        model = dynamic if restore_batch(dynamic, self.interface, mixes_axis) else pinned
         self.interface.restore_types(model)
         return model.to_proto()
 
@@ -84,6 +87,6 @@ class Model(Editor):
         return type(self)(copy_graph(self.graph), self.names.copy(), copy.deepcopy(self.interface))
 
 
-def _is_idle(node: gs.Node) -> bool:
+def _is_no_op(node: gs.Node) -> bool:
     source, result = node.inputs[0], node.outputs[0]
     return has_shape(source) and source.dtype == result.dtype and list(source.shape) == result.shape

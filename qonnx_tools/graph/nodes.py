@@ -68,7 +68,7 @@ def walk(graph: gs.Graph) -> Iterator[Node]:
 
 def dependencies(node: Node) -> list[Value]:
     """What a node reads: its inputs, and whatever its bodies read or return."""
-    found = [value for value in node.inputs if value.name]
+    found = present(node.inputs)
     for body in subgraphs(node):
         found += [value for inner in body.nodes for value in dependencies(inner)] + list(body.outputs)
     return found
@@ -78,6 +78,16 @@ def is_op(node: Node | None, *ops: str) -> bool:
     return node is not None and node.op in ops and not node.domain
 
 
+def is_recurrent(node: Node | None) -> bool:
+    """Whether it is one of ONNX's three recurrent layers, which share their inputs and attributes."""
+    return is_op(node, "GRU", "LSTM", "RNN")
+
+
+def position_of(value: Value, values: Iterable[Value]) -> int:
+    """Like `list.index`, by identity."""
+    return [other is value for other in values].index(True)
+
+
 def present(values: Iterable[Value]) -> list[Value]:
     """Without the optional inputs or outputs that are left out."""
-    return [value for value in values if value.name]
+    return [value for value in values if not value.is_empty()]

@@ -48,9 +48,7 @@ class _Rewrite:
         return [self._dequantize([bias, scale], max(len(shape_of(bias)) - 1, 0))]
 
     def compute(self, op: str, inputs: list[Value], **attributes: Any) -> Value:
-        result = self.model.add(op, inputs, self.node.name, **attributes)
-        result.inputs[0].name = self.node.name
-        return result
+        return self.model.add(op, inputs, self.node.name, node_name=self.node.name, **attributes)
 
     def in_layout(self, op: str, others: list[Value]) -> Value:
         """For the operators that may have their channels last."""
@@ -80,9 +78,8 @@ class _Rewrite:
             inputs[2] = self.model.constant(
                 np.full(shape_of(inputs[1]), zero.item(), zero.dtype), f"{self.node.name}_zero_point"
             )
-        return self.model.add(
-            "DequantizeLinear", inputs, f"{self.node.name}_dequantize", **({"axis": axis} if per_axis else {})
-        )
+        attributes: dict[str, Any] = {"axis": axis} if per_axis else {}
+        return self.model.add("DequantizeLinear", inputs, f"{self.node.name}_dequantize", **attributes)
 
 
 def _convolution(rewrite: _Rewrite) -> None:

@@ -3,12 +3,13 @@
 import numpy as np
 
 from qonnx_tools.graph.editor import Editor
-from qonnx_tools.graph.nodes import Node, constant_of, has_shape, input_at, is_op, shape_of
+from qonnx_tools.graph.nodes import Node, constant_of, has_shape, input_at, is_op, is_recurrent, shape_of
+from qonnx_tools.graph.windows import WindowAttributes
 
 
 def put_time_first(model: Editor, node: Node) -> None:
     """onnxruntime has no recurrent layers with `layout=1`."""
-    if not is_op(node, "GRU", "LSTM", "RNN") or not node.attrs.pop("layout", 0):
+    if not is_recurrent(node) or not node.attrs.pop("layout", 0):
         return
     for index in (0, 5, 6):
         if given := input_at(node, index):
@@ -44,13 +45,14 @@ def drop_windows_in_padding(node: Node) -> None:
         or not has_shape(node.outputs[0])
     ):
         return
-    if node.attrs.get("auto_pad", "NOTSET") != "NOTSET":
+    window = WindowAttributes(node)
+    if window.has_auto_pad:
         return
-    sizes, counts = (np.array(shape_of(value)[2:]) for value in (node.inputs[0], node.outputs[0]))
-    strides, dilations = (np.array(node.attrs.get(key, 1)) for key in ("strides", "dilations"))
-    before, after = np.reshape(node.attrs.get("pads", [0] * 2 * len(sizes)), (2, -1))
-    covered = (counts - 1) * strides + (np.array(node.attrs["kernel_shape"]) - 1) * dilations + 1 - sizes - before
+    sizes = np.array(shape_of(node.inputs[0])[2:])
+    counts = np.array(shape_of(node.outputs[0])[2:])
+    before, after = window.pads
+    covered = (counts - 1) * window.strides + window.spans - sizes - before
     if (covered <= after).all():
         del node.attrs["ceil_mode"]
     else:
-        node.attrs["pads"] = [*before.tolist(), *np.clip(covered, 0, after).tolist()]
+        window.set_pads(np.stack([before, np.clip(covered, 0, after)]))

@@ -2,20 +2,18 @@
 
 from qonnx_tools.ops.elementwise import Function
 from qonnx_tools.ops.layers import Layer, find_layers, unsupported_error
-from qonnx_tools.ops.operator import Operator, Role, WeightLayout, is_constant, is_float
-from qonnx_tools.ops.registry import operator_for, register, weights_of
+from qonnx_tools.ops.operator import Operator, Role, is_constant, is_float
+from qonnx_tools.ops.registry import operator_for, register
 
 __all__ = [
     "Function",
     "Layer",
     "Operator",
     "Role",
-    "WeightLayout",
     "find_layers",
     "is_constant",
     "is_float",
     "operator_for",
     "register",
     "unsupported_error",
-    "weights_of",
 ]

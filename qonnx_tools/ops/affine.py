@@ -5,19 +5,32 @@ from collections.abc import Sequence
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Node, Value, is_op, shape_of
+from qonnx_tools.graph import Node, Value, has_shape, is_op, present, shape_of
+from qonnx_tools.ops.algebra import Algebra
+from qonnx_tools.ops.description import Broadcasting, Vjp
+from qonnx_tools.ops.gradients import binary_vjp
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, Scaled, Stored, View, affine_op, compress
 from qonnx_tools.ops.operator import Operator, Role, activations, is_constant, is_float, why_not_constant
 from qonnx_tools.ops.registry import register
 
 
+def affine_input(node: Node | None) -> Value | None:
+    """The `x` of a node that is `gain * x + offset` with constant gains and offsets."""
+    if node is None or not is_op(node, *ConstantAffine.types, "Neg") or len(present(node.outputs)) != 1:
+        return None
+    tensors = activations(node)
+    if len(tensors) != 1:
+        return None
+    (x,) = tensors
+    if node.op in ("BatchNormalization", "Div") and x is not node.inputs[0]:
+        return None
+    keeps_shape = has_shape(x) and has_shape(node.outputs[0]) and shape_of(x) == shape_of(node.outputs[0])
+    return x if keeps_shape and is_float(x) else None
+
+
 def is_affine(node: Node) -> bool:
-    """Whether the node is `gain * x + offset` with constant gains and offsets."""
-    if not is_op(node, *ConstantAffine.types) or len(found := activations(node)) != 1:
-        return False
-    if node.op in ("BatchNormalization", "Div") and found[0] is not node.inputs[0]:
-        return False
-    return is_float(found[0]) and len(node.outputs) == 1 and shape_of(found[0]) == shape_of(node.outputs[0])
+    """Whether the node is lowered as a gain and an offset. A Neg is a table, as other functions are."""
+    return node.op != "Neg" and affine_input(node) is not None
 
 
 def fold_affine(node: Node, lowering: Lowering) -> View | None:
@@ -41,8 +54,11 @@ def affine_terms(node: Node, is_first: bool, constants: Sequence[Array]) -> tupl
         match node.op:
             case "Add":
                 offset = constants[0]
+            case "Sub" if is_first:
+                offset = -constants[0]
             case "Sub":
-                gain, offset = (gain, -constants[0]) if is_first else (-gain, constants[0])
+                offset = constants[0]
+                gain = -gain
             case "Mul":
                 gain = constants[0]
             case "Div":
@@ -64,12 +80,19 @@ def _coefficients(node: Node, lowering: Lowering) -> tuple[Array, Array]:
     return terms
 
 
-def _in_memory_order(array: Array, value: Value, order: tuple[int, ...]) -> Array:
-    return compress(np.broadcast_to(array, shape_of(value)).transpose(order))
+def scale_and_shift(view: View, gain: Array, offset: Array, lowering: Lowering) -> View:
+    """As an op of its own. The arrays broadcast to the view."""
+    order = view.memory_order()
+    gain, offset = (_in_memory_order(array, view, order) for array in (gain, offset))
+    return View.of(Scaled(lowering.tensor(view.transpose(order)), gain, offset)).untranspose(order)
+
+
+def _in_memory_order(array: Array, view: View, order: tuple[int, ...]) -> Array:
+    return compress(np.broadcast_to(array, view.shape).transpose(order))
 
 
 @register
-class ConstantAffine(Operator):
+class ConstantAffine(Algebra, Operator):
     """With constants that broadcast to the input. Folded into the layer before it or the input where possible."""
 
     types = ("Add", "BatchNormalization", "Div", "Mul", "Sub")
@@ -83,15 +106,24 @@ class ConstantAffine(Operator):
             return "it is in training mode. Export the model for inference"
         return why_not_constant(node, 1) if node.op == "BatchNormalization" else None
 
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        if node.op == "BatchNormalization":
+            return axis if index == 0 and axis != 1 else None
+        return super().map_axis(node, index, axis)
+
+    def broadcast_inputs(self, node: Node) -> list[int]:
+        return [] if node.op == "BatchNormalization" else super().broadcast_inputs(node)
+
+    def fuses(self, node: Node, following: Node) -> bool:
+        return is_affine(node)
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        view = lowering.view(activations(node)[0])
-        order = view.memory_order()
-        gain, offset = (_in_memory_order(array, node.outputs[0], order) for array in _coefficients(node, lowering))
-        return [View.of(Scaled(lowering.tensor(view.transpose(order)), gain, offset)).untranspose(order)]
+        gain, offset = _coefficients(node, lowering)
+        return [scale_and_shift(lowering.view(activations(node)[0]), gain, offset, lowering)]
 
 
 @register
-class PRelu(Operator):
+class PRelu(Broadcasting, Operator):
     """With constant slopes."""
 
     types = ("PRelu",)
@@ -100,15 +132,21 @@ class PRelu(Operator):
     def why_not(self, node: Node) -> str | None:
         return why_not_constant(node, 1)
 
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return positive and inputs == {0}
+
+    def vjp(self, node: Node) -> Vjp | None:
+        return binary_vjp(node, lambda x, slope, g: (np.where(x > 0, g, g * slope), g * np.minimum(x, 0)))
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view = lowering.view(node.inputs[0])
         order = view.memory_order()
         x = lowering.tensor(view.transpose(order))
-        slope = _in_memory_order(lowering.view(node.inputs[1]).constants(), node.outputs[0], order)
-        reach = x.encoding.reach * x.encoding.scale * max(float(np.abs(slope).max()), 1)
+        slope = _in_memory_order(lowering.view(node.inputs[1]).constants(), view, order)
+        max_abs = x.encoding.reach * x.encoding.scale * max(float(np.abs(slope).max()), 1)
         result = Computed(
             x.shape,
-            (-reach, reach),
+            (-max_abs, max_abs),
             lambda output: affine_op(node.name, x, output, 1, 0, slope),
             is_loose=x.encoding.bits > 16,
         )

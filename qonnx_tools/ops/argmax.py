@@ -4,9 +4,10 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Node, shape_of
+from qonnx_tools.ops.description import axis_of
 from qonnx_tools.ops.lowering import Lowering, Stored, View
 from qonnx_tools.ops.operator import Operator, Role
-from qonnx_tools.ops.pool import gather_axes, scatter_axes
+from qonnx_tools.ops.pool import axis_after_reduction, gather_axes, scatter_axes
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Tensor
 from qonnx_tools.program.ops import ArgMax
@@ -19,9 +20,18 @@ class Position(Operator):
     types = ("ArgMax", "ArgMin")
     role = Role.INDEX
 
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return axis_after_reduction(node, axis, [axis_of(node, 0)])
+
+    def reduces(self, node: Node) -> bool:
+        return True
+
+    def shows_clipping(self, node: Node, low_end: bool) -> bool:
+        return not (low_end and node.op == "ArgMax")
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view = lowering.view(node.inputs[0])
-        gathered, kept = gather_axes(view, [node.attrs.get("axis", 0) % len(view.shape)])
+        gathered, kept = gather_axes(view, [axis_of(node, 0)])
         x = lowering.tensor(gathered)
         outer, count, inner = x.shape
         output = Tensor.new(node.name, (outer, inner), Encoding(1.0, 0, np.dtype(np.int32), 0, count - 1))

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.graph import Node, input_at, shape_of
-from qonnx_tools.ops.geometry import Geometry, padding_before, why_not_image
+from qonnx_tools.graph.windows import WindowAttributes
+from qonnx_tools.ops.description import Spatial, Vjp
+from qonnx_tools.ops.geometry import Geometry, why_not_image
+from qonnx_tools.ops.gradients import convolution_vjp
 from qonnx_tools.ops.linear import PendingConv, integer_weights
 from qonnx_tools.ops.lowering import Constant, Lowering, View
-from qonnx_tools.ops.operator import Operator, Role, WeightLayout, why_not_constant
+from qonnx_tools.ops.operator import Operator, Role, evaluate_constant, why_not_constant
 from qonnx_tools.ops.registry import register
+from qonnx_tools.ops.weights import LinearWeights
 from qonnx_tools.program import Window
 
 
@@ -43,19 +48,33 @@ def _without_border(image: View, window: Window, result: tuple[int, ...]) -> tup
     return image[inner], replace(window, padding=padding), border[0]
 
 
+class _Parameters(NamedTuple):
+    weights: Integers
+    steps: Array
+    bias: Array
+
+
 def _convolve(
-    image: View, lowering: Lowering, node: Node, window: Window, result: tuple[int, int], *layer: Array
+    image: View, lowering: Lowering, node: Node, window: Window, result: tuple[int, int], layer: _Parameters
 ) -> View:
-    weights, steps, bias = layer
     inner, window, border = _without_border(lowering.settle(image), window, result)
     x = lowering.tensor(inner)
-    fill = np.rint(border / x.encoding.scale).astype(np.int64)
-    shape, groups = (*result, len(weights)), x.shape[2] // weights.shape[3]
-    return View.of(PendingConv(node.name, x, shape, window, groups, weights, steps, bias, fill).result())
+    pending = PendingConv(
+        node.name,
+        x,
+        shape=(*result, len(layer.weights)),
+        window=window,
+        groups=x.shape[2] // layer.weights.shape[3],
+        weights=layer.weights,
+        steps=layer.steps,
+        bias=layer.bias,
+        fill=np.rint(border / x.encoding.scale).astype(np.int64),
+    )
+    return View.of(pending.result())
 
 
 @register
-class Convolution(Operator):
+class Convolution(Spatial, Operator):
     """1D and 2D: grouped, depthwise with a multiplier, strided, dilated, with any padding."""
 
     types = ("Conv",)
@@ -64,20 +83,29 @@ class Convolution(Operator):
     def why_not(self, node: Node) -> str | None:
         return why_not_image(node) or why_not_constant(node, 1)
 
-    def weights(self, node: Node) -> WeightLayout:
-        return WeightLayout(index=1, axis=0, bias_index=2)
+    def weights(self, node: Node) -> LinearWeights:
+        return LinearWeights(node, axis=0)
+
+    def sliding_window(self, node: Node) -> WindowAttributes:
+        return WindowAttributes(node)
+
+    def vjp(self, node: Node) -> Vjp | None:
+        return convolution_vjp(node, evaluate_constant(node.inputs[1]), self.weights(node).groups)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        geometry = Geometry(node, shape_of(node.inputs[1])[2:])
+        geometry = Geometry(node)
         images = geometry.channels_last(lowering.view(node.inputs[0]))
         weights, steps = integer_weights(geometry.channels_last(lowering.view(node.inputs[1])))
-        layer = geometry.window(), geometry.result, weights, steps, _bias(node, lowering, len(weights))
-        results = [_convolve(images[index], lowering, node, *layer) for index in range(images.shape[0])]
+        layer = _Parameters(weights, steps, _bias(node, lowering, len(weights)))
+        results = [
+            _convolve(images[index], lowering, node, geometry.window, geometry.result, layer)
+            for index in range(images.shape[0])
+        ]
         return [geometry.channels_first(stack(results))]
 
 
 @register
-class TransposedConvolution(Operator):
+class TransposedConvolution(Spatial, Operator):
     """1D and 2D, grouped, dilated, with `output_padding`. Runs as a convolution with a filter for each phase."""
 
     types = ("ConvTranspose",)
@@ -86,20 +114,21 @@ class TransposedConvolution(Operator):
     def why_not(self, node: Node) -> str | None:
         return why_not_image(node) or why_not_constant(node, 1)
 
-    def weights(self, node: Node) -> WeightLayout:
-        return WeightLayout(index=1, axis=1, bias_index=2)
+    def weights(self, node: Node) -> LinearWeights:
+        return LinearWeights(node, axis=1, is_transposed=True)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        geometry = Geometry(node, shape_of(node.inputs[1])[2:])
+        geometry = Geometry(node)
         images = geometry.channels_last(lowering.view(node.inputs[0]))
-        groups, stride = node.attrs.get("group", 1), geometry.window().stride
-        phases = _phase_filters(geometry.channels_last(lowering.view(node.inputs[1])), groups, geometry.window())
+        groups, stride = node.attrs.get("group", 1), geometry.window.stride
+        phases = _phase_filters(geometry.channels_last(lowering.view(node.inputs[1])), groups, geometry.window)
         weights, steps = integer_weights(phases)
         grouped_bias = _bias(node, lowering, shape_of(node.outputs[0])[1]).reshape(groups, 1, -1)
         bias = np.repeat(grouped_bias, stride[0] * stride[1], axis=1).ravel()
 
         # Output position p, counted before cropping, is phase p % stride of the convolution's output p // stride.
-        crop, size = _cropping(node, geometry), geometry.result
+        crop = geometry.pads_before
+        size = geometry.result
         skipped = [min(crop[axis] // stride[axis], weights.shape[1 + axis] - 1) for axis in (0, 1)]
         starts = [crop[axis] - skipped[axis] * stride[axis] for axis in (0, 1)]
         rows, columns = (-(-(starts[axis] + size[axis]) // stride[axis]) for axis in (0, 1))
@@ -107,7 +136,9 @@ class TransposedConvolution(Operator):
         window = Window((weights.shape[1], weights.shape[2]), padding=padding)
         results = []
         for index in range(images.shape[0]):
-            result = _convolve(images[index], lowering, node, window, (rows, columns), weights, steps, bias)
+            result = _convolve(
+                images[index], lowering, node, window, (rows, columns), _Parameters(weights, steps, bias)
+            )
             result = result.reshape(rows, columns, groups, *stride, -1).transpose([0, 3, 1, 4, 2, 5])
             result = result.reshape(rows * stride[0], columns * stride[1], -1)
             results.append(result[starts[0] : starts[0] + size[0], starts[1] : starts[1] + size[1]])
@@ -118,21 +149,9 @@ def _phase_filters(filters: View, groups: int, window: Window) -> View:
     """(inputs, rows, columns, outputs of a group) to weights whose output channels are (group, phase, output)."""
     filters, zero = View.merged([filters, View.of(Constant(np.zeros(())))])
     inputs, _, _, outputs = filters.shape
-    (down, across), taps = window.stride, [-(-window.span(axis) // window.stride[axis]) for axis in (0, 1)]
+    down, across = window.stride
+    taps = [-(-window.span(axis) // window.stride[axis]) for axis in (0, 1)]
     spread = np.full((inputs, taps[0] * down, taps[1] * across, outputs), zero.index)
     spread[:, : window.span(0) : window.dilation[0], : window.span(1) : window.dilation[1]] = filters.index
     split = spread.reshape(groups, inputs // groups, taps[0], down, taps[1], across, outputs)[:, :, ::-1, :, ::-1]
     return filters.with_index(split.transpose(0, 3, 5, 6, 2, 4, 1).reshape(-1, *taps, inputs // groups))
-
-
-def _cropping(node: Node, geometry: Geometry) -> tuple[int, int]:
-    """How much of the full result is cut off above and to the left."""
-    mode = node.attrs.get("auto_pad", "NOTSET")
-    if "output_shape" not in node.attrs and not mode.startswith("SAME"):
-        return geometry.pads()[0]
-    window, source = geometry.window(), geometry.pair(shape_of(node.inputs[0])[2:])
-    extra = geometry.pair(geometry.attribute("output_padding", 0), 0)
-    full = [(source[axis] - 1) * window.stride[axis] + window.span(axis) + extra[axis] for axis in (0, 1)]
-    totals = [max(full[axis] - geometry.result[axis], 0) for axis in (0, 1)]
-    top, left = (padding_before(total, mode) for total in totals)
-    return top, left

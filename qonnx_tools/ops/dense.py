@@ -3,10 +3,13 @@
 import numpy as np
 
 from qonnx_tools.graph import Node, input_at, shape_of
+from qonnx_tools.ops.description import Vjp, broadcast_axis
+from qonnx_tools.ops.gradients import matmul_vjp
 from qonnx_tools.ops.linear import PendingConv, integer_weights
 from qonnx_tools.ops.lowering import Lowering, RefusalError, View, compress
-from qonnx_tools.ops.operator import Operator, Role, WeightLayout, is_constant, why_not_constant
+from qonnx_tools.ops.operator import Operator, Role, evaluate_constant, is_constant, why_not_constant
 from qonnx_tools.ops.registry import register
+from qonnx_tools.ops.weights import LinearWeights
 from qonnx_tools.program import Window
 
 
@@ -23,10 +26,30 @@ class Dense(Operator):
     def why_not(self, node: Node) -> str | None:
         return why_not_constant(node, 1)
 
-    def weights(self, node: Node) -> WeightLayout:
-        return WeightLayout(
-            index=1, axis=0 if node.attrs.get("transB") else 1, bias_index=2 if node.op == "Gemm" else None
-        )
+    def weights(self, node: Node) -> LinearWeights:
+        if node.op == "MatMul":
+            return LinearWeights(node, axis=1, bias_index=None, has_canonical_axes=False)
+        has_rows = bool(node.attrs.get("transB"))
+        is_canonical = has_rows and not node.attrs.get("transA")
+        return LinearWeights(node, axis=0 if has_rows else 1, has_canonical_axes=is_canonical)
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        if index == 2:
+            return broadcast_axis(node, index, axis)
+        if index == 1:
+            return None
+        if node.attrs.get("transA"):
+            return 0 if axis == 1 else None
+        return axis if axis < len(shape_of(node.inputs[0])) - 1 else None
+
+    def vjp(self, node: Node) -> Vjp | None:
+        if node.op == "MatMul":
+            return matmul_vjp(node)
+        if node.attrs.get("transA"):
+            return None
+        weights = evaluate_constant(node.inputs[1]) * np.float32(node.attrs.get("alpha", 1))
+        rows = weights if node.attrs.get("transB") else weights.T
+        return lambda _, given: [(node.inputs[0], np.tensordot(given[0], rows, 1))]
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         x, matrix = lowering.view(node.inputs[0]), lowering.view(node.inputs[1])

@@ -1,30 +1,36 @@
-"""Functions of one value. However an exporter spelled one, the whole chain of its nodes becomes one table."""
+"""Functions of one value. However many nodes an exporter wrote for one, their whole chain becomes one table."""
 
 import math
 from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Node, Value, constant_of, evaluate_node, input_at, is_op, producer, shape_of
+from qonnx_tools.graph import (
+    Node,
+    Value,
+    constant_of,
+    evaluate_node,
+    has_shape,
+    input_at,
+    is_op,
+    present,
+    producer,
+    shape_of,
+)
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import Broadcasting, OutputKind
 from qonnx_tools.ops.embedding import casts_to_indices
 from qonnx_tools.ops.lowering import Lowering, Mapped, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role, activations, is_constant, is_float, why_not_constant
-from qonnx_tools.ops.registry import operator_for, register
-
-FUNCTIONS = (
-    *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cast", "Ceil", "Celu", "Clip", "Cos", "Cosh", "Elu"),
-    *("Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish", "Neg", "Not"),
-    *("Reciprocal", "Relu", "Round", "Selu", "Shrink", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign"),
-    *("Sqrt", "Tan", "Tanh", "ThresholdedRelu"),
-)
-ONLY_IN_CHAINS = ("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod", "Or", "Pow", "Xor")
-ALSO_ON_TENSORS = ("Add", "Div", "Max", "Mean", "Min", "Mul", "PRelu", "Sub", "Sum", "Where")
+from qonnx_tools.ops.registry import families_of, operator_for, register
 
 
 def scalar_of(value: Value | None) -> Array | None:
     """The one number that a constant holds, however often. It may be behind a DequantizeLinear."""
-    if value is not None and (source := producer(value)) and source.op == "DequantizeLinear":
+    source = None if value is None else producer(value)
+    if source and source.op == "DequantizeLinear":
         parts = [scalar_of(part) for part in source.inputs if part.name]
         if any(part is None for part in parts):
             return None
@@ -35,31 +41,65 @@ def scalar_of(value: Value | None) -> Array | None:
 
 
 def is_elementwise(node: Node) -> bool:
-    """Whether the node applies the same function at every position."""
-    if not (is_op(node, *ALSO_ON_TENSORS) or isinstance(operator_for(node), Function)):
+    """Whether the node applies the same function at every position, and can be part of a table."""
+    if not _may_join_table(node):
         return False
     size = math.prod(shape_of(node.outputs[0]))
-    return all(
-        scalar_of(value) is not None if is_constant(value) else math.prod(shape_of(value)) == size
-        for value in node.inputs
-        if value.name
-    )
+    for value in present(node.inputs):
+        is_uniform = scalar_of(value) is not None if is_constant(value) else math.prod(shape_of(value)) == size
+        if not is_uniform:
+            return False
+    return True
+
+
+def _may_join_table(node: Node) -> bool:
+    if any(isinstance(family, Function) for family in families_of(node)):
+        # A user's operator in the place of one of our functions has a kernel of its own.
+        return isinstance(operator_for(node), Function)
+    return bool(traits.broadcast_inputs(node))
+
+
+class Clamp(NamedTuple):
+    source: Value
+    low: float
+    high: float
+
+
+def match_clamp(node: Node | None) -> Clamp | None:
+    """For a node that does nothing but cut the values of one tensor off."""
+    if node is None or not is_op(node, "Relu", "Clip", "Max", "Min") or len(activations(node)) != 1:
+        return None
+    (source,) = activations(node)
+    scalars = [scalar_of(value) for value in present(node.inputs) if value is not source]
+    limits = [float(scalar) for scalar in scalars if scalar is not None]
+    if len(limits) < len(scalars):
+        return None
+    match node.op:
+        case "Relu":
+            return Clamp(source, 0.0, math.inf)
+        case "Max":
+            return Clamp(source, max(limits, default=-math.inf), math.inf)
+        case "Min":
+            return Clamp(source, -math.inf, min(limits, default=math.inf))
+    if source is not node.inputs[0]:
+        return None
+    low = -math.inf if input_at(node, 1) is None else limits[0]
+    high = math.inf if input_at(node, 2) is None else limits[-1]
+    return Clamp(source, min(low, high), high)
 
 
 def clamp_of(node: Node) -> tuple[float, float] | None:
-    """The limits of a node that does nothing but cut values off."""
-    if not is_op(node, "Relu", "Clip", "Max", "Min") or len(activations(node)) != 1 or not is_elementwise(node):
+    """The limits of a clamp that the layer before it can take in."""
+    clamp = match_clamp(node)
+    return (clamp.low, clamp.high) if clamp and is_elementwise(node) else None
+
+
+def cast_from_integers(node: Node | None) -> np.dtype[Any] | None:
+    """The integer type that a node casts from."""
+    if node is None or not is_op(node, "Cast"):
         return None
-    if node.op == "Relu":
-        return 0.0, math.inf
-    if node.op == "Clip":
-        low, high = scalar_of(input_at(node, 1)), scalar_of(input_at(node, 2))
-        top = math.inf if high is None else float(high)
-        return None if is_constant(node.inputs[0]) else (-math.inf if low is None else min(float(low), top), top)
-    limits = [float(limit) for value in node.inputs if (limit := scalar_of(value)) is not None]
-    return (
-        (max(limits, default=-math.inf), math.inf) if node.op == "Max" else (-math.inf, min(limits, default=math.inf))
-    )
+    dtype = np.dtype(node.inputs[0].dtype)
+    return dtype if dtype.kind in "iu" else None
 
 
 def evaluate_elementwise(node: Node, arguments: Sequence[Array | None]) -> Array:
@@ -73,7 +113,7 @@ def lower_elementwise(node: Node, lowering: Lowering) -> View | None:
     shape = shape_of(node.outputs[0])
     views = [lowering.view(value).reshape(*shape) for value in activations(node)]
     if limits := clamp_of(node):
-        clamped = tuple(result for source in views[0].sources if (result := source.clamped(limits)))
+        clamped = tuple(filter(None, (source.clamped(limits) for source in views[0].sources)))
         if len(clamped) == len(views[0].sources):
             return View(clamped, views[0].index)
     if is_op(node, "Cast") and is_float(node.outputs[0]) and isinstance(views[0].source, Stored):
@@ -88,20 +128,49 @@ def lower_elementwise(node: Node, lowering: Lowering) -> View | None:
         return None
     if sources[0].tensor.encoding.bits > 16:
         raise RefusalError("its input is not quantized. Put a QuantizeLinear and a DequantizeLinear before it")
-    tables = iter(source.values if isinstance(source, Mapped) else source.levels() for source in sources)
-    arguments = [None if is_constant(value) else next(tables).astype(value.dtype) for value in node.inputs]
+    tables = {
+        id(value): (source.values if isinstance(source, Mapped) else source.levels()).astype(value.dtype)
+        for value, source in zip(activations(node), sources, strict=True)
+    }
+    arguments = [tables.get(id(value)) for value in node.inputs]
     return views[0].with_source(Mapped(sources[0].tensor, evaluate_elementwise(node, arguments)))
 
 
 @register
-class Function(Operator):
+class Function(Broadcasting, Operator):
     """Any chain of these, with scalar constants, is one table: exact for 8 bits and interpolated for 16."""
 
-    types = FUNCTIONS + ONLY_IN_CHAINS
+    types: ClassVar[tuple[str, ...]] = (
+        *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cast", "Ceil", "Celu", "Clip", "Cos", "Cosh"),
+        *("Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Log", "Mish", "Neg", "Not"),
+        *("Reciprocal", "Relu", "Round", "Selu", "Shrink", "Sigmoid", "Sign", "Sin", "Sinh", "Softplus", "Softsign"),
+        *("Sqrt", "Tan", "Tanh", "ThresholdedRelu"),
+    )
     role = Role.TABLE
 
     def why_not(self, node: Node) -> str | None:
         return why_not_constant(node, 1) or "it is not a function of one tensor and scalars. Rewrite it as one"
 
+    def broadcast_inputs(self, node: Node) -> list[int]:
+        """Further inputs are parameters. How one that is no scalar meets the tensor, only `compute` knows."""
+        has_scalars = all(has_shape(value) and math.prod(value.shape) == 1 for value in present(node.inputs[1:]))
+        return [0] if has_scalars else []
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return positive and is_op(node, "Relu", "LeakyRelu")
+
+    def output_kind(self, node: Node) -> OutputKind:
+        return OutputKind.PROBABILITY if is_op(node, "Sigmoid") else OutputKind.PLAIN
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         raise RefusalError(self.why_not(node))
+
+
+@register
+class BinaryFunction(Function):
+    """As part of such a chain: each operand is a scalar constant, or a function of the same tensor."""
+
+    types = ("And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod", "Or", "Pow", "Xor")
+
+    def broadcast_inputs(self, node: Node) -> list[int]:
+        return [0, 1]

@@ -4,9 +4,10 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Node, Value, is_op, readers, shape_of
+from qonnx_tools.ops.description import Motion
 from qonnx_tools.ops.lowering import Computed, Lowering, View
 from qonnx_tools.ops.operator import Operator, Role, is_constant, is_float
-from qonnx_tools.ops.registry import operator_for, register
+from qonnx_tools.ops.registry import register, role_of
 from qonnx_tools.program import Op, Tensor
 from qonnx_tools.program.ops import Embed
 
@@ -24,7 +25,7 @@ def index_encoding(value: Value) -> Encoding | None:
         for node in readers(waiting.pop()):
             if is_embedding(node):
                 rows = max(rows, shape_of(node.inputs[0])[0])
-            elif (operator := operator_for(node)) and operator.role is Role.MOVE and not is_float(node.outputs[0]):
+            elif role_of(node) is Role.MOVE and not is_float(node.outputs[0]):
                 waiting += node.outputs
             else:
                 return None
@@ -45,6 +46,12 @@ class Embedding(Operator):
 
     def matches(self, node: Node) -> bool:
         return is_embedding(node)
+
+    def motion(self, node: Node) -> Motion:
+        return Motion.CUT
+
+    def commutes_with_clamp(self, node: Node) -> bool:
+        return True
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         table = lowering.view(node.inputs[0]).constants()

@@ -8,13 +8,16 @@ import numpy as np
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, describe, producer, readers, shape_of
+from qonnx_tools.ops import traits
 from qonnx_tools.ops.affine import is_affine
-from qonnx_tools.ops.elementwise import clamp_of, evaluate_elementwise, is_elementwise, scalar_of
+from qonnx_tools.ops.description import OutputKind
+from qonnx_tools.ops.elementwise import clamp_of, evaluate_elementwise, is_elementwise
 from qonnx_tools.ops.embedding import casts_to_indices
 from qonnx_tools.ops.movement import is_permutation
 from qonnx_tools.ops.operator import Role, activations, is_float
 from qonnx_tools.ops.registry import operator_for, why_unsupported
 from qonnx_tools.ops.softmax import masked_softmax
+from qonnx_tools.ops.weights import LinearWeights
 
 
 @dataclass(eq=False)
@@ -37,6 +40,24 @@ class Layer:
     def head(self) -> Node:
         return self.nodes[0]
 
+    @property
+    def mask(self) -> Node | None:
+        """The node that masks the scores, in a layer that is a masked Softmax."""
+        ends_in_softmax = len(self.nodes) > 1 and traits.output_kind(self.nodes[-1]) is OutputKind.DISTRIBUTION
+        return self.head if ends_in_softmax else None
+
+    @property
+    def main(self) -> Node:
+        """The node that the layer's op is made for."""
+        return self.nodes[-1] if self.mask else self.head
+
+    @property
+    def weights(self) -> LinearWeights:
+        """For a linear layer."""
+        found = traits.weights(self.head)
+        assert found is not None
+        return found
+
     def function(self, x: Array) -> Array:
         """What a table makes of these values."""
         known = {id(self.inputs[0]): np.asarray(x, self.inputs[0].dtype).ravel()}
@@ -47,16 +68,18 @@ class Layer:
 
 def find_layers(model: Model, is_body: bool = False) -> list[Layer]:
     """The layers in running order. A body's inputs are already quantized, so it has no prelude."""
-    layers = [] if is_body else [layer for value in model.inputs if (layer := _prelude(model, value))]
+    layers = [] if is_body else list(filter(None, (_prelude(model, value) for value in model.inputs)))
     taken = {id(node) for layer in layers for node in layer.nodes}
     roots: dict[int, Value] = {}  # For each value inside a chain of element-wise nodes, where the chain starts.
     order: dict[int, int] = {}
     for position, node in enumerate(model.nodes):
-        if id(node) in taken or not (inputs := activations(node)):
+        inputs = activations(node)
+        if id(node) in taken or not inputs:
             continue
         sources = list({id(root): root for root in (roots.get(id(value), value) for value in inputs)}.values())
         if len(sources) == 1 and is_elementwise(node):
-            roots[id(node.outputs[0])], order[id(node)] = sources[0], position
+            roots[id(node.outputs[0])] = sources[0]
+            order[id(node)] = position
             layers.append(Layer(Role.TABLE, [node], sources, [node.outputs[0]]))
         else:
             layers.append(_layer_from(model, node))
@@ -101,8 +124,8 @@ def _layer_from(model: Model, head: Node) -> Layer:
         return Layer(Role.COMPUTE, [head, softmax], activations(head), list(softmax.outputs))
     layer = Layer(operator.role, [head], activations(head), outputs)
     if layer.role in (Role.LINEAR, Role.COMPUTE) and len(outputs) == 1:
-        while (node := model.only_reader(layer.outputs[0])) and _takes_affine(layer, node):
-            if masked_softmax(model, node):
+        while (node := model.only_reader(layer.outputs[0])) and is_affine(node):
+            if not traits.fuses(head, node) or masked_softmax(model, node):
                 break
             layer.nodes.append(node)
             layer.outputs = [node.outputs[0]]
@@ -114,13 +137,6 @@ def _layer_from(model: Model, head: Node) -> Layer:
             low, high = np.clip(layer.clamp, *limits)
             layer.clamp = float(low), float(high)
     return layer
-
-
-def _takes_affine(layer: Layer, node: Node) -> bool:
-    """Whether lowering folds this scale or shift into the op that the layer becomes."""
-    if layer.head.op == "MatMul" and layer.role is Role.COMPUTE:
-        return node.op == "Mul" and is_affine(node) and float(scalar_of(node.inputs[1]) or 0) > 0
-    return is_affine(node) and (is_affine(layer.head) or layer.head.op == "LayerNormalization")
 
 
 def _ends_chain(model: Model, value: Value, chained: dict[int, int]) -> bool:

@@ -32,8 +32,8 @@ class PendingConv:
     def result(self) -> Computed:
         unit = self._op(Tensor.new(self.name, self.shape, self.x.encoding))
         low, high = (sums * self.steps * self.x.encoding.scale + self.bias for sums in unit.sum_range)
-        reach = float(low.min()), float(high.max())
-        return Computed(self.shape, reach, self._build, fold=self._fold, is_loose=True)
+        bounds = float(low.min()), float(high.max())
+        return Computed(self.shape, bounds, self._build, fold=self._fold, is_loose=True)
 
     def _fold(self, gain: Array, offset: Array) -> Computed | None:
         if gain.shape[:2] != (1, 1) or offset.shape[:2] != (1, 1):
@@ -48,16 +48,17 @@ class PendingConv:
             self.name,
             (self.x,),
             output,
-            self.window,
-            self.groups,
-            self.weights,
-            zeros,
-            self.fill,
-            Multipliers(zeros, 0),
+            window=self.window,
+            groups=self.groups,
+            weights=self.weights,
+            bias=zeros,
+            fill=self.fill,
+            multipliers=Multipliers(zeros, 0),
         )
 
     def _build(self, output: Tensor) -> Conv:
-        op, span = self._op(output), output.encoding.span
+        op = self._op(output)
+        span = output.encoding.span
         factors = self.steps * self.x.encoding.scale / output.encoding.scale
         offsets = self.bias / output.encoding.scale
         # Once one unit of the sum saturates the output, a larger factor only costs other channels their precision.
@@ -69,8 +70,8 @@ class PendingConv:
         factors = np.where(constant, _CONSTANT_FACTOR, factors)
         offsets = np.where(constant, np.floor((low + high) / 2 + 0.5), offsets)
         op = replace(op, weights=np.where(constant[:, None, None, None], 0, op.weights))
-        reach = np.abs(op.sum_range).max(axis=0)
-        unsaturated = np.minimum(reach, (np.abs(offsets) + output.encoding.reach) / factors)
+        max_abs = np.abs(op.sum_range).max(axis=0)
+        unsaturated = np.minimum(max_abs, (np.abs(offsets) + output.encoding.reach) / factors)
         multipliers = choose_multipliers(factors, op.bound + int(np.abs(offsets / factors).max()), unsaturated)
         if not multipliers.values.all():
             raise RefusalError("its channels' weight scales are more than 2^31 apart. Quantize it again")

@@ -5,6 +5,9 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Node, shape_of
 from qonnx_tools.ops.dense import Dense
+from qonnx_tools.ops.description import Vjp, broadcast_axis
+from qonnx_tools.ops.elementwise import scalar_of
+from qonnx_tools.ops.gradients import matmul_vjp
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, View
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.ops.operator import Operator, Role, is_float
@@ -24,11 +27,9 @@ def _product(name: str, left: Tensor, right: Tensor, gain: float = 1.0) -> Compu
         is_gain = factor.size == 1 and factor.item() > 0 and not offset.any()
         return _product(name, left, right, gain * factor.item()) if is_gain else None
 
-    shape, reach = (
-        (max(left.shape[0], right.shape[0]), left.shape[1], right.shape[1]),
-        unit * product_bound(left, right),
-    )
-    return Computed(shape, (-reach, reach), build, fold=fold, is_loose=True)
+    shape = max(left.shape[0], right.shape[0]), left.shape[1], right.shape[1]
+    max_abs = unit * product_bound(left, right)
+    return Computed(shape, (-max_abs, max_abs), build, fold=fold, is_loose=True)
 
 
 @register
@@ -43,6 +44,22 @@ class MatrixProduct(Operator):
 
     def why_not(self, node: Node) -> str | None:
         return None if is_float(node.outputs[0]) else "it computes on integers. Cast them to float"
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        ranks = [len(shape_of(value)) for value in node.inputs]
+        rank = ranks[index]
+        summed = rank - 1 if index == 0 else max(rank - 2, 0)
+        if axis == summed:
+            return None
+        if ranks[1 - index] == 1:  # The summed axis vanishes, and none takes its place.
+            return axis if axis < summed else axis - 1
+        return broadcast_axis(node, index, axis)
+
+    def fuses(self, node: Node, following: Node) -> bool:
+        return following.op == "Mul" and float(scalar_of(following.inputs[1]) or 0) > 0
+
+    def vjp(self, node: Node) -> Vjp | None:
+        return matmul_vjp(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         left, right = (lowering.view(value) for value in node.inputs)

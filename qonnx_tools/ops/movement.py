@@ -1,39 +1,45 @@
 """Operators that only move values. onnxruntime runs each on the positions of its elements, attributes and all."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 
-from qonnx_tools.graph import Node, constant_of, evaluate_node, input_at, is_op, shape_of
+from qonnx_tools.graph import Node, constant_of, input_at, is_op, shape_of
+from qonnx_tools.graph.positions import index_map
+from qonnx_tools.graph.windows import pad_widths
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import Broadcasting, Motion, axis_of
+from qonnx_tools.ops.elementwise import scalar_of
 from qonnx_tools.ops.embedding import is_embedding
 from qonnx_tools.ops.history import shift_in_place
 from qonnx_tools.ops.lowering import Constant, Lowering, View
 from qonnx_tools.ops.operator import Operator, Role, is_constant, why_not_constant
 from qonnx_tools.ops.registry import register
 
-_RESHAPES = ("Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-
 
 def is_permutation(node: Node) -> bool:
     """Whether the node shows each element of its one input exactly once."""
-    return is_op(node, *_RESHAPES, "Transpose") and len(node.outputs) == 1 and not why_not_constant(node, 1)
+    keeps_all = is_op(node, "Dropout") or traits.moves(node, Motion.COPY, Motion.RESHAPE, Motion.TRANSPOSE)
+    return keeps_all and len(node.outputs) == 1 and not why_not_constant(node, 1)
 
 
 def move(node: Node, lowering: Lowering, data: dict[int, View]) -> list[View]:
     """The node's outputs, given a view for each input that holds data."""
-    merged = dict(zip(data, View.merged(list(data.values())), strict=True))
-    count = max(len(node.inputs), max(data) + 1)
-    # Every kernel takes float32, but only int32 holds large positions exactly.
-    kind = np.float32 if merged[min(data)].starts[-1] <= 1 << 24 else np.int32
-    arguments = [
-        merged[index].index.astype(kind) if index in merged else lowering.constant(input_at(node, index))
-        for index in range(count)
-    ]
-    return [merged[min(data)].with_index(result.astype(np.int32)) for result in evaluate_node(node, arguments)]
+    merged = View.merged(list(data.values()))
+    given = {index: view.index for index, view in zip(data, merged, strict=True)}
+    return [merged[0].with_index(result.astype(np.int32)) for result in index_map(node, given, lowering.constant)]
 
 
 class Movement(Operator):
     role = Role.MOVE
+    kind: ClassVar[Motion] = Motion.OTHER
+
+    def motion(self, node: Node) -> Motion:
+        return self.kind
+
+    def commutes_with_clamp(self, node: Node) -> bool:
+        return self.kind in (Motion.RESHAPE, Motion.TRANSPOSE, Motion.CUT, Motion.BLOCKS) and node.op != "Split"
 
     def why_not(self, node: Node) -> str | None:
         return why_not_constant(node, 1)
@@ -46,33 +52,66 @@ class Movement(Operator):
 class Reshape(Movement):
     """Free. A copy is made only if the next layer needs another order in memory."""
 
-    types = (*_RESHAPES, "Transpose")
-
-    def why_not(self, node: Node) -> str | None:
-        if node.op == "Dropout" and constant_of(input_at(node, 2)):
-            return "it is in training mode. Export the model for inference"
-        return super().why_not(node)
+    types = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+    kind = Motion.RESHAPE
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        view = lowering.view(node.inputs[0])
-        if node.op == "Transpose":
-            return [view.transpose(node.attrs.get("perm", range(len(view.shape))[::-1]))]
-        dropout_masks = [View.of(Constant(np.ones(view.shape))) for _ in node.outputs[1:]]
-        return [view.reshape(*shape_of(node.outputs[0])), *dropout_masks]
+        return [lowering.view(node.inputs[0]).reshape(*shape_of(node.outputs[0]))]
 
 
 @register
-class Selection(Movement):
-    """With constant indices and sizes. Free where the result is contiguous in memory, else one strided copy."""
+class Transpose(Movement):
+    """Free. A copy is made only if the next layer needs another order in memory."""
 
-    types = (
-        *("Compress", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "ReverseSequence", "Slice"),
-        *("SpaceToDepth", "Split", "Tile"),
-    )
+    types = ("Transpose",)
+    kind = Motion.TRANSPOSE
 
-    def matches(self, node: Node) -> bool:
-        return not is_embedding(node)
+    def lower(self, node: Node, lowering: Lowering) -> list[View]:
+        view = lowering.view(node.inputs[0])
+        return [view.transpose(node.attrs.get("perm", range(len(view.shape))[::-1]))]
 
+
+@register
+class Identity(Movement):
+    """Free."""
+
+    types = ("Identity",)
+    kind = Motion.COPY
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return axis
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return True
+
+    def commutes_with_shift(self, node: Node) -> bool:
+        return True
+
+    def lower(self, node: Node, lowering: Lowering) -> list[View]:
+        return [lowering.view(node.inputs[0])]
+
+
+@register
+class Dropout(Movement):
+    """Free, outside training mode."""
+
+    types = ("Dropout",)
+
+    def why_not(self, node: Node) -> str | None:
+        if constant_of(input_at(node, 2)):
+            return "it is in training mode. Export the model for inference"
+        return super().why_not(node)
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return axis if index == 0 else None
+
+    def lower(self, node: Node, lowering: Lowering) -> list[View]:
+        view = lowering.view(node.inputs[0])
+        masks = [View.of(Constant(np.ones(view.shape))) for _ in node.outputs[1:]]
+        return [view, *masks]
+
+
+class _Selection(Movement):
     def why_not(self, node: Node) -> str | None:
         if node.op.startswith("Gather") and is_constant(node.inputs[0]) and not is_constant(node.inputs[1]):
             return "its indices are computed at run time, so it must be a Gather on axis 0 of a float table"
@@ -80,10 +119,51 @@ class Selection(Movement):
 
 
 @register
+class Cut(_Selection):
+    """With constant indices and sizes. Free where the result is contiguous in memory, else one strided copy."""
+
+    types = ("Gather", "Slice", "Split")
+    kind = Motion.CUT
+
+    def matches(self, node: Node) -> bool:
+        return not is_embedding(node)
+
+    def shows_clipping(self, node: Node, low_end: bool) -> bool:
+        return is_op(node, "Split")  # The others may drop just the values that were cut off.
+
+
+@register
+class Blocks(Movement):
+    """With constant sizes. One strided copy."""
+
+    types = ("DepthToSpace", "SpaceToDepth", "Tile")
+    kind = Motion.BLOCKS
+
+
+@register
+class Reverse(Movement):
+    """With constant lengths. One copy."""
+
+    types = ("ReverseSequence",)
+    kind = Motion.REVERSE
+
+
+@register
+class Selection(_Selection):
+    """With constant indices and sizes. Free where the result is contiguous in memory, else one copy."""
+
+    types = ("Compress", "Expand", "GatherElements", "GatherND")
+
+
+@register
 class Concat(Movement):
     """On any axis. Inputs with other encodings are rescaled, and constant borders become a convolution's padding."""
 
     types = ("Concat",)
+    kind = Motion.JOIN
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return None if axis == axis_of(node, 0) else axis
 
     def why_not(self, node: Node) -> str | None:
         return None
@@ -100,6 +180,19 @@ class Pad(Movement):
     """Constant, edge, reflect and wrap. Constant padding before a convolution costs no copy."""
 
     types = ("Pad",)
+    kind = Motion.FILL
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        widths = pad_widths(node)
+        return axis if index == 0 and widths is not None and not widths[:, axis].any() else None
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        if self.commutes_with_shift(node) or input_at(node, 2) is None:
+            return True
+        return bool(scalar_of(node.inputs[2]) == 0)
+
+    def commutes_with_shift(self, node: Node) -> bool:
+        return bool(node.attrs.get("mode", "constant") != "constant")
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         given = input_at(node, 2)
@@ -108,10 +201,11 @@ class Pad(Movement):
 
 
 @register
-class Choice(Movement):
+class Choice(Broadcasting, Movement):
     """With a constant condition, or as part of a table."""
 
     types = ("Where",)
+    kind = Motion.FILL
 
     def why_not(self, node: Node) -> str | None:
         return None if is_constant(node.inputs[0]) else "it chooses between tensors at run time. Use Max, Min or Mul"
@@ -125,6 +219,7 @@ class Assignment(Movement):
     """With constant indices and no reduction, as PyTorch writes an assignment to a slice."""
 
     types = ("ScatterND",)
+    kind = Motion.FILL
 
     def why_not(self, node: Node) -> str | None:
         if node.attrs.get("reduction", "none") != "none":

@@ -7,6 +7,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Multipliers
 from qonnx_tools.graph import Node, input_at, shape_of
+from qonnx_tools.ops.description import AlongOneAxis, axis_of
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, View, compress
 from qonnx_tools.ops.operator import Operator, Role, why_not_constant
 from qonnx_tools.ops.registry import register
@@ -29,8 +30,8 @@ class _Norm:
     offset: Array
 
     def result(self) -> Computed:
-        reach = float((np.abs(self.gain) * math.sqrt(self.x.shape[1]) + np.abs(self.offset)).max())
-        return Computed(self.x.shape, (-reach, reach), self._build, fold=self._fold)
+        max_abs = float((np.abs(self.gain) * math.sqrt(self.x.shape[1]) + np.abs(self.offset)).max())
+        return Computed(self.x.shape, (-max_abs, max_abs), self._build, fold=self._fold)
 
     def _fold(self, gain: Array, offset: Array) -> Computed | None:
         if len(gain) > 1 or len(offset) > 1:
@@ -71,7 +72,7 @@ def _normalized(node: Node, lowering: Lowering, axes: list[int], epsilon: float,
 
 @register
 class LayerNormalization(Operator):
-    """As a node, or spelled out in any way, which `simplify` turns into the node."""
+    """As a node, or written out in any way, which `simplify` turns into the node."""
 
     types = ("LayerNormalization",)
     role = Role.COMPUTE
@@ -81,16 +82,22 @@ class LayerNormalization(Operator):
             return "its mean and deviation are not computed as tensors. Remove those outputs"
         return why_not_constant(node, 1)
 
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return axis if index == 0 and axis < axis_of(node, -1) else None
+
+    def fuses(self, node: Node, following: Node) -> bool:
+        return True
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         rank, bias = len(shape_of(node.inputs[0])), input_at(node, 2)
-        axes = list(range(node.attrs.get("axis", -1) % rank, rank))
+        axes = list(range(axis_of(node, -1), rank))
         gain = lowering.view(node.inputs[1]).constants()
         offset = np.zeros(()) if bias is None else lowering.view(bias).constants()
         return [_normalized(node, lowering, axes, node.attrs.get("epsilon", 1e-5), gain, offset)]
 
 
 @register
-class UnitLength(Operator):
+class UnitLength(AlongOneAxis, Operator):
     """With p=2. `simplify` writes a root-mean-square normalization with it."""
 
     types = ("LpNormalization",)
@@ -101,5 +108,5 @@ class UnitLength(Operator):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         shape = shape_of(node.inputs[0])
-        axis = node.attrs.get("axis", -1) % len(shape)
+        axis = axis_of(node, -1)
         return [_normalized(node, lowering, [axis], 0.0, np.array(shape[axis] ** -0.5), np.zeros(()))]

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
@@ -10,9 +9,12 @@ import numpy as np
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Node, Value, constant_of, producer
+from qonnx_tools.graph import Node, Value, constant_of, evaluate_node, producer
 from qonnx_tools.graph.bodies import captured
+from qonnx_tools.graph.nodes import position_of
+from qonnx_tools.ops.description import Description
 from qonnx_tools.ops.lowering import Lowering, View
+from qonnx_tools.ops.weights import LinearWeights
 
 _CONSTANT_DEPTH = 6  # Weights sit behind at most a quantizer, a clip, a dequantizer and a few reshapes.
 
@@ -37,21 +39,9 @@ class Role(Enum):
     UNSUPPORTED = auto()
 
 
-@dataclass(frozen=True)
-class WeightLayout:
-    """Where a linear layer keeps its parameters."""
-
-    index: int
-    """The input that holds the weights."""
-    axis: int
-    """Their axis of output channels."""
-    bias_index: int | None
-
-
-class Operator(ABC):
+class Operator(Description, ABC):
     """A family of ONNX operators. Subclass it, and decorate the class with `register`."""
 
-    types: ClassVar[tuple[str, ...]]
     role: ClassVar[Role]
     domain: ClassVar[str] = ""
     """Empty for ONNX's own operators. A family from another domain must define `compute`."""
@@ -60,16 +50,17 @@ class Operator(ABC):
         """The float meaning of an operator that onnxruntime does not know."""
         raise QonnxError(f"{type(self).__name__} has the domain {self.domain}, so it needs a `compute` method.")
 
-    def matches(self, node: Node) -> bool:
-        """For types that several families share: whether the node belongs to this one."""
-        return True
-
     def why_not(self, node: Node) -> str | None:
         """The cause and the way out, if the node has no integer form."""
         return None
 
-    def weights(self, node: Node) -> WeightLayout | None:
+    def weights(self, node: Node) -> LinearWeights | None:
+        """Where a linear layer keeps its parameters."""
         return None
+
+    def fuses(self, node: Node, following: Node) -> bool:
+        """Whether `lower` gives a result that takes in this constant scale or shift, with no quantizer between."""
+        return False
 
     @abstractmethod
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
@@ -84,6 +75,16 @@ def is_constant(value: Value, depth: int = _CONSTANT_DEPTH) -> bool:
     if not (depth and source and source.inputs):
         return False
     return all(is_constant(x, depth - 1) for x in (*source.inputs, *captured(source)))
+
+
+def evaluate_constant(value: Value) -> Array:
+    """The array of a value for which `is_constant` holds."""
+    array = constant_of(value)
+    if array is not None:
+        return array
+    node = value.inputs[0]
+    results = evaluate_node(node, [evaluate_constant(given) if given.name else None for given in node.inputs])
+    return results[position_of(value, node.outputs)]
 
 
 def is_float(value: Value) -> bool:

@@ -5,9 +5,12 @@ import math
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Node, constant_of, input_at, shape_of
+from qonnx_tools.graph import Node, constant_of, input_at, is_op, shape_of
+from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.ops.conv import stack
+from qonnx_tools.ops.description import Description, Spatial, Vjp
 from qonnx_tools.ops.geometry import Geometry, why_not_image
+from qonnx_tools.ops.gradients import convolution_vjp, extreme_vjp, max_pool_vjp, sum_vjp
 from qonnx_tools.ops.lowering import Computed, Lowering, Stored, View, compress
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.ops.operator import Operator, Role, why_not_constant
@@ -16,7 +19,7 @@ from qonnx_tools.program import Op, Tensor, Window
 from qonnx_tools.program.ops import MaxPool, SumPool
 
 
-def _extreme(node: Node, lowering: Lowering, image: View, window: Window, result: tuple[int, ...]) -> View:
+def _max_pool(node: Node, lowering: Lowering, image: View, window: Window, result: tuple[int, ...]) -> View:
     x = lowering.tensor(image)
     output = Tensor.new(node.name, (*result, x.shape[2]), x.encoding)
     lowering.steps.append(MaxPool(node.name, (x,), output, window, least=node.op == "ReduceMin"))
@@ -28,45 +31,73 @@ def _mean(node: Node, lowering: Lowering, image: View, window: Window, counts: A
     x = lowering.tensor(image)
     factors = x.encoding.scale / compress(counts)[..., None]
     bound = math.prod(window.size) * x.encoding.reach
-    reach = bound * x.encoding.scale / float(counts.max())
+    max_abs = bound * x.encoding.scale / float(counts.max())
 
     def build(output: Tensor) -> Op:
         return SumPool(node.name, (x,), output, window, multipliers_into(output.encoding, factors, bound))
 
-    return View.of(Computed((*counts.shape, x.shape[2]), (-reach, reach), build, is_loose=x.encoding.bits > 16))
+    return View.of(Computed((*counts.shape, x.shape[2]), (-max_abs, max_abs), build, is_loose=x.encoding.bits > 16))
 
 
-class _Pool(Operator):
+class _Pool(Spatial, Operator):
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return axis if axis < 2 else None
+
+    def sliding_window(self, node: Node) -> WindowAttributes:
+        return WindowAttributes(node)
+
     def why_not(self, node: Node) -> str | None:
         if any(value.name for value in node.outputs[1:]):
             return "the indices of the maxima are not computed. Remove that output"
         return why_not_image(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        geometry = Geometry(node, tuple(node.attrs["kernel_shape"]))
-        batch, window = geometry.channels_last(lowering.view(node.inputs[0])), geometry.window()
+        geometry = Geometry(node)
+        batch, window = geometry.channels_last(lowering.view(node.inputs[0])), geometry.window
         images = [batch[index] for index in range(batch.shape[0])]
         if node.op == "MaxPool":
-            results = [_extreme(node, lowering, image, window, geometry.result) for image in images]
+            results = [_max_pool(node, lowering, image, window, geometry.result) for image in images]
         else:
-            counts = np.outer(*(_counted_cells(geometry, axis, batch.shape[1 + axis]) for axis in (0, 1)))
+            counts = np.outer(*(_counted_cells(node, geometry, axis, batch.shape[1 + axis]) for axis in (0, 1)))
             results = [_mean(node, lowering, image, window, counts) for image in images]
         return [geometry.channels_first(stack(results))]
 
 
-def _counted_cells(geometry: Geometry, axis: int, size: int) -> Array:
+def _counted_cells(node: Node, geometry: Geometry, axis: int, size: int) -> Array:
     """Declared padding counts when asked for. The overhang that `ceil_mode` adds never does."""
-    before, after = (pads[axis] * geometry.node.attrs.get("count_include_pad", 0) for pads in geometry.pads())
-    positions = geometry.window().positions(axis, geometry.result[axis])
-    return np.asarray(np.maximum(((positions >= -before) & (positions < size + after)).sum(axis=1), 1))
+    start, end = 0, size
+    if node.attrs.get("count_include_pad"):
+        start -= geometry.pads_before[axis]
+        end += geometry.pads_after[axis]
+    positions = geometry.window.positions(axis, geometry.result[axis])
+    return np.asarray(np.maximum(((positions >= start) & (positions < end)).sum(axis=1), 1))
+
+
+class _Extreme(Description):
+    """The largest or the least of some values."""
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return positive
+
+    def commutes_with_shift(self, node: Node) -> bool:
+        return True
+
+    def commutes_with_clamp(self, node: Node) -> bool:
+        return self.is_spatial(node)
+
+    def shows_clipping(self, node: Node, low_end: bool) -> bool:
+        return not low_end or is_op(node, "ReduceMin")
 
 
 @register
-class MaxPooling(_Pool):
+class MaxPooling(_Extreme, _Pool):
     """1D and 2D, with any padding, dilation and `ceil_mode`."""
 
     types = ("MaxPool",)
     role = Role.MOVE
+
+    def vjp(self, node: Node) -> Vjp:
+        return max_pool_vjp(node)
 
 
 @register
@@ -75,6 +106,21 @@ class AveragePooling(_Pool):
 
     types = ("AveragePool",)
     role = Role.COMPUTE
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return True
+
+    def commutes_with_shift(self, node: Node) -> bool:
+        window = WindowAttributes(node)
+        may_be_padded = window.has_auto_pad or node.attrs.get("ceil_mode") or window.pads.any()
+        return not (may_be_padded and node.attrs.get("count_include_pad"))
+
+    def vjp(self, node: Node) -> Vjp | None:
+        _, channels, *positions = shape_of(node.outputs[0])
+        if max(positions) == 1:
+            return sum_vjp(node, reduced_axes(node), is_mean=True)
+        kernel = WindowAttributes(node).kernel
+        return convolution_vjp(node, np.full((channels, 1, *kernel), 1 / math.prod(kernel), np.float32), channels)
 
 
 def gather_axes(view: View, axes: list[int]) -> tuple[View, list[int]]:
@@ -93,7 +139,24 @@ def scatter_axes(result: View, source: tuple[int, ...], kept: list[int], shape: 
     return result.reshape(*(source[axis] for axis in kept)).untranspose(kept).reshape(*shape)
 
 
+def axis_after_reduction(node: Node, axis: int, reduced: list[int]) -> int | None:
+    if axis in reduced:
+        return None
+    if node.attrs.get("keepdims", 1):
+        return axis
+    return axis - sum(other < axis for other in reduced)
+
+
 class _Reduction(Operator):
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return axis_after_reduction(node, axis, reduced_axes(node)) if index == 0 else None
+
+    def is_spatial(self, node: Node) -> bool:
+        return is_op(node, "GlobalAveragePool", "GlobalMaxPool")
+
+    def reduces(self, node: Node) -> bool:
+        return True
+
     def why_not(self, node: Node) -> str | None:
         return why_not_constant(node, 1)
 
@@ -103,7 +166,7 @@ class _Reduction(Operator):
         rows, count, _ = image.shape
         window = Window((1, count))
         if self.role is Role.MOVE:
-            result = _extreme(node, lowering, image, window, (rows, 1))
+            result = _max_pool(node, lowering, image, window, (rows, 1))
         else:
             result = _mean(node, lowering, image, window, np.full((rows, 1), 1 if node.op == "ReduceSum" else count))
         return [scatter_axes(result, view.shape, kept, shape_of(node.outputs[0]))]
@@ -120,11 +183,14 @@ def reduced_axes(node: Node) -> list[int]:
 
 
 @register
-class ExtremeReduction(_Reduction):
+class ExtremeReduction(_Extreme, _Reduction):
     """Over any axes."""
 
     types = ("GlobalMaxPool", "ReduceMax", "ReduceMin")
     role = Role.MOVE
+
+    def vjp(self, node: Node) -> Vjp:
+        return extreme_vjp(node, reduced_axes(node))
 
 
 @register
@@ -133,3 +199,12 @@ class SumReduction(_Reduction):
 
     types = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
     role = Role.COMPUTE
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return True
+
+    def commutes_with_shift(self, node: Node) -> bool:
+        return not is_op(node, "ReduceSum")
+
+    def vjp(self, node: Node) -> Vjp:
+        return sum_vjp(node, reduced_axes(node), is_mean=not is_op(node, "ReduceSum"))

@@ -1,14 +1,17 @@
 """QuantizeLinear, which makes lowering emit an op, and DequantizeLinear, which only renames codes."""
 
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Node, Value, input_at, shape_of
+from qonnx_tools.ops.description import axis_of
 from qonnx_tools.ops.elementwise import clamp_of
 from qonnx_tools.ops.lowering import Constant, Lowering, RefusalError, Source, Stored, View
-from qonnx_tools.ops.operator import Operator, Role, why_not_constant
+from qonnx_tools.ops.operator import Operator, Role, evaluate_constant, why_not_constant
 from qonnx_tools.ops.registry import register
 
 _STORAGE = {"int4": ("int8", -8, 7), "uint4": ("uint8", 0, 15), "int2": ("int8", -2, 1), "uint2": ("uint8", 0, 3)}
@@ -25,25 +28,53 @@ def integer_encoding(value: Value) -> Encoding:
     return Encoding.of(1.0, 0, dtype)
 
 
-def _parameters(node: Node, lowering: Lowering) -> tuple[Array, Array]:
-    """The scale and zero point, shaped to broadcast to the input."""
-    shape, scale = shape_of(node.inputs[0]), lowering.view(node.inputs[1]).constants()
-    given = input_at(node, 2)
-    zero_point = np.zeros(scale.shape) if given is None else lowering.view(given).constants()
-    if not (np.isfinite(scale) & (scale > 0)).all():
-        raise RefusalError("its scale is not a positive number. Quantize the model again")
-    if node.attrs.get("block_size"):
-        raise RefusalError("it quantizes in blocks. Use one scale per channel or per tensor")
-    if scale.size == 1:
-        return scale.reshape(()), zero_point.reshape(())
-    trailing = (1,) * (len(shape) - 1 - node.attrs.get("axis", 1) % len(shape))
-    return scale.reshape(-1, *trailing), zero_point.reshape(-1, *trailing)
+@dataclass(frozen=True, eq=False)
+class QuantizerParameters:
+    """The scale and the zero point of a QuantizeLinear or DequantizeLinear, as float64."""
+
+    scale: Array
+    zero_point: Array
+    """Both broadcast to the node's input, unless it quantizes in blocks."""
+    is_blocked: bool
+
+    @classmethod
+    def of(cls, node: Node) -> Self:
+        """For a node whose parameters are constant."""
+        scale = evaluate_constant(node.inputs[1]).astype(np.float64)
+        given = input_at(node, 2)
+        zero_point = np.zeros(scale.shape) if given is None else evaluate_constant(given).astype(np.float64)
+        is_blocked = bool(node.attrs.get("block_size"))
+        if scale.size == 1:
+            return cls(scale.reshape(()), zero_point.reshape(()), is_blocked)
+        trailing = (1,) * (len(shape_of(node.inputs[0])) - 1 - axis_of(node, 1))
+        return cls(scale.reshape(-1, *trailing), zero_point.reshape(-1, *trailing), is_blocked)
+
+    def require_lowerable(self) -> None:
+        if not (np.isfinite(self.scale) & (self.scale > 0)).all():
+            raise RefusalError("its scale is not a positive number. Quantize the model again")
+        if self.is_blocked:
+            raise RefusalError("it quantizes in blocks. Use one scale per channel or per tensor")
+
+    def per_tensor(self) -> tuple[float, int]:
+        if np.ptp(self.scale) or np.ptp(self.zero_point):
+            raise RefusalError("it has a scale per channel on an activation. Use one per tensor; see `align_scales`")
+        return float(self.scale.flat[0]), int(self.zero_point.flat[0])
 
 
-def _per_tensor(scale: Array, zero_point: Array) -> tuple[float, int]:
-    if np.ptp(scale) or np.ptp(zero_point):
-        raise RefusalError("it has a scale per channel on an activation. Use one per tensor; see `align_scales`")
-    return float(scale.flat[0]), int(zero_point.flat[0])
+def codes_of(node: Node) -> Value:
+    """The integer side of a QuantizeLinear or DequantizeLinear."""
+    return node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
+
+
+def encoding_of(node: Node) -> Encoding | None:
+    """That of a QuantizeLinear or DequantizeLinear with one constant scale and integer codes."""
+    codes = codes_of(node)
+    if why_not_constant(node, 1) or "int" not in np.dtype(codes.dtype).name:
+        return None
+    parameters = QuantizerParameters.of(node)
+    if parameters.scale.size > 1:
+        return None
+    return replace(integer_encoding(codes), scale=float(parameters.scale), zero_point=int(parameters.zero_point))
 
 
 def _relabelled(view: View, old: tuple[float, int], new: tuple[float, int]) -> View:
@@ -65,6 +96,10 @@ class _Quantizer(Operator):
     def why_not(self, node: Node) -> str | None:
         return why_not_constant(node, 1)
 
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        is_per_tensor = math.prod(shape_of(node.inputs[1])) == 1
+        return axis if index == 0 and (is_per_tensor or axis != axis_of(node, 1)) else None
+
 
 @register
 class Quantize(_Quantizer):
@@ -74,13 +109,14 @@ class Quantize(_Quantizer):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view, codes = lowering.view(node.inputs[0]), integer_encoding(node.outputs[0])
-        scale, zero_point = _parameters(node, lowering)
+        parameters = QuantizerParameters.of(node)
+        parameters.require_lowerable()
         if view.is_constant:
-            steps = np.rint(view.constants().astype(np.float32) / scale.astype(np.float32))
-            return [View.of(Constant(np.clip(steps + zero_point, codes.low, codes.high)))]
+            steps = np.rint(view.constants().astype(np.float32) / parameters.scale.astype(np.float32))
+            return [View.of(Constant(np.clip(steps + parameters.zero_point, codes.low, codes.high)))]
         if (following := lowering.model.only_reader(node.outputs[0])) and (limits := clamp_of(following)):
             codes = codes.clamped(*limits)
-        step, zero = _per_tensor(scale, zero_point)
+        step, zero = parameters.per_tensor()
         stored = lowering.quantize(view, replace(codes, scale=step, zero_point=zero))
         lowering.quantizers.update(
             (x.tensor.buffer, x.tensor.encoding) for x in stored.sources if isinstance(x, Stored)
@@ -96,10 +132,11 @@ class Dequantize(_Quantizer):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view, codes = lowering.view(node.inputs[0]), integer_encoding(node.inputs[0])
-        scale, zero_point = _parameters(node, lowering)
+        parameters = QuantizerParameters.of(node)
+        parameters.require_lowerable()
         if view.is_constant:
-            return [View.of(Constant((view.constants() - zero_point) * scale, scale))]
-        step, zero = _per_tensor(scale, zero_point)
+            return [View.of(Constant((view.constants() - parameters.zero_point) * parameters.scale, parameters.scale))]
+        step, zero = parameters.per_tensor()
         stored = lowering.quantize(view, codes)
         for source in stored.sources:
             if isinstance(source, Stored):

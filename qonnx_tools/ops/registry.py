@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from qonnx_tools.graph import Node, register_operator
-from qonnx_tools.ops.operator import Operator, WeightLayout
+from qonnx_tools.ops.operator import Operator, Role
 
 OperatorType = TypeVar("OperatorType", bound=type[Operator])
 _registered: dict[tuple[str, str], list[Operator]] = {}
@@ -20,7 +20,8 @@ def register(family: OperatorType) -> OperatorType:
         if family.domain:
             register_operator(family.domain, op_type, operator.compute)
         known = _registered.setdefault((family.domain, op_type), [])
-        known.insert(len(known) if family.__module__.startswith(f"{__package__}.") else 0, operator)
+        is_ours = family.__module__.startswith(f"{__package__}.")
+        known.insert(len(known) if is_ours else 0, operator)
     return family
 
 
@@ -32,9 +33,21 @@ def operators() -> dict[tuple[str, str], list[Operator]]:
     return _registered
 
 
+def families_of(node: Node) -> list[Operator]:
+    """Those that are registered for the node's type, in order of precedence."""
+    return operators().get((node.domain or "", node.op), [])
+
+
 def operator_for(node: Node) -> Operator | None:
-    families = operators().get((node.domain or "", node.op), ())
-    return next((operator for operator in families if operator.matches(node)), None)
+    for operator in families_of(node):
+        if operator.matches(node):
+            return operator
+    return None
+
+
+def role_of(node: Node) -> Role:
+    operator = operator_for(node)
+    return operator.role if operator else Role.UNSUPPORTED
 
 
 def why_unsupported(node: Node) -> str | None:
@@ -42,8 +55,3 @@ def why_unsupported(node: Node) -> str | None:
     if operator is None:
         return "this operator has no integer form. Cut it off with `outputs:`, or add it as docs/extending.md shows"
     return operator.why_not(node)
-
-
-def weights_of(node: Node) -> WeightLayout | None:
-    operator = operator_for(node)
-    return operator.weights(node) if operator else None

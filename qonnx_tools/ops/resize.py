@@ -28,11 +28,14 @@ def _response(node: Node, axis: int, signal: Array) -> Array:
     return np.asarray(np.moveaxis(y, axis, -1).reshape(-1, y.shape[axis])[0])
 
 
+def _is_resized(node: Node, axis: int) -> bool:
+    ramp = np.arange(shape_of(node.inputs[0])[axis])
+    response = _response(node, axis, ramp)
+    return ramp.shape != response.shape or not np.allclose(ramp, response, atol=1e-4)
+
+
 def _resized_axes(node: Node) -> list[int]:
-    ramps = [np.arange(size) for size in shape_of(node.inputs[0])]
-    responses = [_response(node, axis, ramp) for axis, ramp in enumerate(ramps)]
-    pairs = enumerate(zip(ramps, responses, strict=True))
-    return [axis for axis, (x, y) in pairs if x.shape != y.shape or not np.allclose(x, y, atol=1e-4)]
+    return [axis for axis in range(len(shape_of(node.inputs[0]))) if _is_resized(node, axis)]
 
 
 def _taps(node: Node, axis: int | None, bits: int) -> Taps:
@@ -64,10 +67,19 @@ class BlendingResize(Operator):
     types = ("Resize",)
     role = Role.COMPUTE
 
+    def matches(self, node: Node) -> bool:
+        return not NearestResize().matches(node)
+
     def why_not(self, node: Node) -> str | None:
         if reason := _why_not_resize(node):
             return reason
         return "it blends along more than two axes. Split it in two" if len(_resized_axes(node)) > 2 else None
+
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        return None if index or _why_not_resize(node) or _is_resized(node, axis) else axis
+
+    def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
+        return not _why_not_resize(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view, axes = lowering.view(node.inputs[0]), _resized_axes(node)
@@ -82,7 +94,7 @@ class BlendingResize(Operator):
             multipliers = multipliers_into(output.encoding, unit, gain * x.encoding.reach)
             return Resize(node.name, (x,), output, rows, columns, multipliers)
 
-        reach = gain * x.encoding.reach * unit
+        max_abs = gain * x.encoding.reach * unit
         shape = len(rows.weights), len(columns.weights), x.shape[2]
-        result = View.of(Computed(shape, (-reach, reach), build, is_loose=x.encoding.bits > 16))
+        result = View.of(Computed(shape, (-max_abs, max_abs), build, is_loose=x.encoding.bits > 16))
         return [result.reshape(*(shape_of(node.outputs[0])[axis] for axis in order)).untranspose(order)]

@@ -9,7 +9,7 @@ from qonnx_tools.graph import Model, Node, Value, constant_of, input_at, is_op, 
 from qonnx_tools.graph.nodes import subgraphs, walk
 from qonnx_tools.ops.lowering import Lowering, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role, is_float
-from qonnx_tools.ops.quantizers import integer_encoding
+from qonnx_tools.ops.quantizers import encoding_of, integer_encoding
 from qonnx_tools.ops.registry import register
 from qonnx_tools.ops.updates import lower_body, update_together
 from qonnx_tools.program import Loop, Tensor
@@ -78,6 +78,10 @@ class RecurrentLayer(Operator):
     def why_not(self, node: Node) -> str | None:
         return why_not_cell(node) or f"its gates and state are not quantized. {_FROM_FLOAT}"
 
+    def map_axis(self, node: Node, index: int, axis: int) -> int | None:
+        """The batch, from (steps, batch, features) to (steps, directions, batch, features)."""
+        return 2 if (index, axis) == (0, 1) else None
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         raise RefusalError(self.why_not(node))
 
@@ -113,11 +117,15 @@ class Recurrence(Operator):
         return _why_nested(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        form, (body,) = ScanForm(node), lowering.model.bodies(node)
+        form = ScanForm(node)
+        (body,) = lowering.model.bodies(node)
         initial = [lowering.view(value) for value in node.inputs[: form.states]]
         given = zip(node.inputs[form.states :], form.input_axes, form.inputs_backwards, strict=True)
         sequences = [_steps_first(lowering.view(value), axis, backwards) for value, axis, backwards in given]
-        finals, results = (_one_step if form.steps == 1 else _loop)(node, body, initial, sequences, lowering)
+        if form.steps == 1:
+            finals, results = _one_step(body, initial, sequences, lowering)
+        else:
+            finals, results = _loop(node, body, initial, sequences, lowering)
         placed = zip(results, form.output_axes, form.outputs_backwards, strict=True)
         return finals + [
             view.with_index(np.moveaxis(view.index[:: -1 if backwards else 1], 0, axis))
@@ -130,7 +138,7 @@ def _steps_first(view: View, axis: int, backwards: bool) -> View:
 
 
 def _one_step(
-    node: Node, body: Model, initial: list[View], sequences: list[View], lowering: Lowering
+    body: Model, initial: list[View], sequences: list[View], lowering: Lowering
 ) -> tuple[list[View], list[View]]:
     for value, view in zip(body.inputs, [*initial, *(sequence[0] for sequence in sequences)], strict=True):
         lowering.bind(value, view)
@@ -142,7 +150,8 @@ def _loop(
     node: Node, body: Model, initial: list[View], sequences: list[View], lowering: Lowering
 ) -> tuple[list[View], list[View]]:
     """The final states, and what each step gave in the order of the steps."""
-    states, steps = dict[int, Tensor](), sequences[0].shape[0]
+    states: dict[int, Tensor] = {}
+    steps = sequences[0].shape[0]
     for place, (value, view) in enumerate(zip(body.inputs, initial, strict=False)):
         if readers(value) or body.is_output(value):
             states[place] = Tensor.new(value.name, view.shape, _state_encoding(value))
@@ -168,10 +177,8 @@ def _encoding_ahead(value: Value) -> Encoding | None:
     for node in readers(value):
         if is_op(node, "Clip") and (encoding := _encoding_ahead(node.outputs[0])):
             return encoding
-        scale, zero_point = (constant_of(input_at(node, index)) for index in (1, 2))
-        if is_op(node, "QuantizeLinear") and scale is not None and scale.size == 1:
-            zero = 0 if zero_point is None else int(zero_point.item())
-            return replace(integer_encoding(node.outputs[0]), scale=scale.item(), zero_point=zero)
+        if is_op(node, "QuantizeLinear") and (encoding := encoding_of(node)):
+            return encoding
     return None
 
 

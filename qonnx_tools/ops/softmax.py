@@ -1,11 +1,13 @@
 """Softmax and LogSoftmax."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Encoding, Integers, Multipliers
-from qonnx_tools.graph import Model, Node, is_op, producer
+from qonnx_tools.graph import Model, Node, Value, is_op, producer
+from qonnx_tools.ops.description import AlongOneAxis, OutputKind, Vjp, axis_of
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role
 from qonnx_tools.ops.registry import register
@@ -35,7 +37,8 @@ def _exponentials(x: Encoding, count: int, wanted_bits: int) -> Exponentials:
 def _softmax(name: str, x: Tensor, output: Tensor) -> Op:
     steps, count = 1 / output.encoding.scale, x.shape[1]
     narrow = output.encoding.bits == 8 and steps <= 2048 and count <= 256  # Then 32 bits are enough throughout.
-    shift = min(math.floor(math.log2(((1 << (31 if narrow else 61)) - 1) / steps)), 31 if narrow else 61)
+    product_bits = 31 if narrow else 61
+    shift = min(math.floor(math.log2(((1 << product_bits) - 1) / steps)), product_bits)
     exponentials = _exponentials(x.encoding, count, 15 if narrow else 24)
     return Softmax(name, (x,), output, exponentials, round(steps * 2**shift), shift)
 
@@ -76,17 +79,32 @@ def _masked_scores(mask: Node, view: View, lowering: Lowering) -> View:
 
 
 @register
-class Normalizer(Operator):
+class Normalizer(AlongOneAxis, Operator):
     """On any axis. A mask before a Softmax, added or chosen with Where, does not set the range of the scores."""
 
     types = ("LogSoftmax", "Softmax")
     role = Role.COMPUTE
 
+    def output_kind(self, node: Node) -> OutputKind:
+        return OutputKind.DISTRIBUTION if node.op == "Softmax" else OutputKind.LOG_DISTRIBUTION
+
+    def shows_clipping(self, node: Node, low_end: bool) -> bool:
+        return not (low_end and node.op == "Softmax")
+
+    def vjp(self, node: Node) -> Vjp | None:
+        axis = axis_of(node, -1) + 1
+
+        def softmax_vjp(values: Mapping[str, Array], given: list[Array]) -> list[tuple[Value, Array]]:
+            shares = values[node.outputs[0].name]
+            return [(node.inputs[0], shares * (given[0] - (given[0] * shares).sum(axis, keepdims=True)))]
+
+        return softmax_vjp if node.op == "Softmax" else None
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view = lowering.view(node.inputs[0])
         if (mask := producer(node.inputs[0])) and masked_softmax(lowering.model, mask):
             view = _masked_scores(mask, view, lowering)
-        axis = node.attrs.get("axis", -1) % len(view.shape)
+        axis = axis_of(node, -1)
         order = [*(other for other in view.memory_order() if other != axis), axis]
         rows = view.transpose(order)
         x = lowering.tensor(rows.reshape(-1, view.shape[axis]))

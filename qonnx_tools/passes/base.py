@@ -16,6 +16,7 @@ from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.state import recorded_state, state_pairs
+from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.log import PassLog
@@ -102,7 +103,7 @@ class Pass(BaseModel):
         samples = None if data is None else open_samples(data, proto, state=state)
         model = Model.from_proto(proto, samples.shapes if samples else None)
         run_passes(model, [self], Context(samples))
-        return model.export()
+        return model.export(mixes_axis)
 
 
 def run_passes(model: Model, passes: Iterable[Pass], context: Context) -> None:

@@ -18,7 +18,6 @@ from qonnx_tools.passes.round_weights import fitted_weights
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import WIDE_BITS, Encodings, choose_encodings
 from qonnx_tools.quantizer.trial import Trial, decibels
-from qonnx_tools.quantizer.weights import Weights
 from qonnx_tools.quantizer.widths import NARROW_WEIGHT_BITS, Candidate, layers_worth_narrowing, tensors_worth_widening
 from qonnx_tools.quantizer.writer import quantized_copy
 from qonnx_tools.sizes import Size
@@ -174,7 +173,7 @@ def _missed(what: str, needed: int, limit: int, largest: str) -> str:
 
 
 def _largest_weights(network: Network) -> str:
-    sizes = [(Weights.of(layer).rows.size, describe(layer.head)) for layer in network.linear_layers]
+    sizes = [(layer.weights.rows.size, describe(layer.head)) for layer in network.linear_layers]
     sizes.sort(reverse=True)
     return "The most weights are in " + ", ".join(f"{name} ({size:,})" for size, name in sizes[:3])
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Runner
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, readers, shape_of
 from qonnx_tools.graph.editor import redirect
+from qonnx_tools.graph.runner import Runner
 from qonnx_tools.graph.state import run_with_state, state_pairs
 from qonnx_tools.ops.scan import ScanForm
 from qonnx_tools.passes.base import Context

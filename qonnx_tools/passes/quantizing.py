@@ -9,6 +9,7 @@ from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail, Statistics
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, constant_of, is_op
+from qonnx_tools.graph.nodes import is_recurrent
 from qonnx_tools.ops import Role, is_constant, unsupported_error
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.rules.cleanup import fold_constants
@@ -22,7 +23,7 @@ class QuantizingPass(Pass):
 
 
 def network_of(model: Model, context: Context) -> Network:
-    if any(is_op(node, "GRU", "LSTM", "RNN", "Loop") for node in model.nodes):
+    if any(is_recurrent(node) or is_op(node, "Loop") for node in model.nodes):
         UnifyRecurrence().apply(model, context)
         model.refresh()
     if context.float_fallback:

@@ -19,10 +19,15 @@ from qonnx_tools.passes.rules.sets import FIND_LAYERS
 
 
 class Simplify(Pass):
-    """Bring the graph to one spelling, whichever exporter wrote it."""
+    """Bring the graph to one canonical form, whichever exporter wrote it."""
 
     def apply(self, model: Model, context: Context) -> None:
-        rules: list[Rule] = [*FIND_LAYERS, cleanup.ShareDuplicates(), layers.add_missing_bias, indices.plain_indices]
+        rules: list[Rule] = [
+            *FIND_LAYERS,
+            cleanup.EliminateCommonSubexpressions(),
+            layers.add_missing_bias,
+            indices.plain_indices,
+        ]
         # In a quantized model, where a node stands decides which encoding applies to it.
         if not model.is_quantized:
             rules += [

@@ -33,7 +33,7 @@ class UnifyRecurrence(Pass):
             log.changed(scan, "its last step is read from its state")
         model.refresh()
         _replace_each(model, loop_to_scan, PassLog(log.name))  # Drops the sequences that nothing reads any more.
-        rewrite(model, [cleanup.drop_idle, layout.merge_reshapes], PassLog(log.name))
+        rewrite(model, [cleanup.eliminate_no_op, layout.merge_reshapes], PassLog(log.name))
         for scan in (node for node in model.nodes if is_op(node, "Scan")):
             (body,) = model.bodies(scan)
             if changes := _shape_cell(body):
@@ -53,7 +53,12 @@ def _replace_each(model: Model, rule: Rule, log: PassLog) -> None:
 
 def _shape_cell(body: Model) -> int:
     log = PassLog("")
-    tidying: list[Rule] = [*FIND_LAYERS, layout.merge_reshapes, folding.fold_bias, cleanup.ShareDuplicates()]
+    tidying: list[Rule] = [
+        *FIND_LAYERS,
+        layout.merge_reshapes,
+        folding.fold_bias,
+        cleanup.EliminateCommonSubexpressions(),
+    ]
     rewrite(body, [*tidying, gates.split_product, gates.join_products, gates.shorten_mix], log)
     rewrite(body, [gates.stack_gates], log)
     rewrite(body, [gates.balance_inputs], log)

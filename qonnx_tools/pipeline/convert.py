@@ -17,6 +17,7 @@ from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.state import record_state, recorded_state, require_state_names
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
+from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.pipeline.compiled import measure
 from qonnx_tools.program.cadence import Cadence
@@ -50,7 +51,7 @@ class Conversion:
 
     @cached_property
     def serialized(self) -> bytes:
-        return bytes(self.model.export().SerializeToString())
+        return bytes(self.model.export(mixes_axis).SerializeToString())
 
     def reloaded(self) -> onnx.ModelProto:
         """The back end sees the bytes of the file and nothing else, as it does for anyone's model."""

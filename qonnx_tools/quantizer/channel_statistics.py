@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Batch, Runner, sample_count
+from qonnx_tools.calibrate.batches import sample_count
 from qonnx_tools.calibrate.gradients import Gradients
 from qonnx_tools.calibrate.statistics import Extremes, TensorStatistics, require_finite
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Value
+from qonnx_tools.graph.runner import Batch, Runner
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.channels import Channels, Rescaling
 from qonnx_tools.quantizer.plan import Headroom

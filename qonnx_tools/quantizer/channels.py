@@ -5,22 +5,21 @@ those values, once the layers that make and read them are adjusted. Label 0 mark
 Arrays of labels have size 1 along each axis on which they do not vary.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
-from qonnx_tools.calibrate.gradients import REDUCTIONS, trace_movement
 from qonnx_tools.calibrate.network import Network, is_activation, only_clamps
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Value, constant_of, input_at, shape_of
-from qonnx_tools.ops import Layer, Role
+from qonnx_tools.graph import Node, Value, shape_of
+from qonnx_tools.ops import Layer, Role, traits
+from qonnx_tools.ops.gradients import trace_movement
 from qonnx_tools.ops.lowering import compress
-from qonnx_tools.ops.pool import reduced_axes
+from qonnx_tools.ops.operator import activations
 from qonnx_tools.partition import connected_components
-from qonnx_tools.quantizer.weights import Weights
-
-POOLS = ("MaxPool", "AveragePool")
 
 
 @dataclass(frozen=True)
@@ -31,19 +30,20 @@ class Rescaling:
     offset: Array
 
 
-def moved(network: Network, layer: Layer, given: list[Array], fill: float) -> list[Array]:
+def moved(layer: Layer, given: list[Array], fill: float) -> list[Array]:
     """Where a movement takes figures that belong to the values of its inputs. Constants get `fill`."""
     spread = [np.broadcast_to(array, shape_of(value)).ravel() for array, value in zip(given, layer.inputs, strict=True)]
     flat = np.concatenate([*spread, np.array([fill], given[0].dtype)])
-    return [compress(flat[trace]) for trace in trace_movement(network, layer)]
+    return [compress(flat[trace]) for trace in trace_movement(layer.head)]
 
 
 def is_adjustable(layer: Layer) -> bool:
-    return layer.role is Role.LINEAR and Weights.of(layer).is_plain
+    return layer.role is Role.LINEAR and layer.weights.is_canonical
 
 
 def is_pool(layer: Layer) -> bool:
-    return layer.head.op in (*POOLS, *REDUCTIONS) and layer.role in (Role.MOVE, Role.COMPUTE)
+    combines = traits.reduces(layer.head) or traits.sliding_window(layer.head) is not None
+    return combines and layer.role in (Role.MOVE, Role.COMPUTE)
 
 
 class Channels:
@@ -112,37 +112,58 @@ class Channels:
         if layer.role is Role.TABLE:
             same_shape = shape_of(layer.inputs[0]) == shape_of(layer.outputs[0])
             return given if same_shape and _is_homogeneous(layer) else None
-        if is_pool(layer) or (node.op == "Resize" and layer.role is Role.COMPUTE):
-            self._join(given[0], _first_along(given[0], _pooled_axes(layer)))
-            return [pooled(layer, given[0])]
-        if layer.role is Role.MOVE:
-            return given if _pads_with_zeros(layer, given[0]) else moved(self.network, layer, given, 0)
-        if layer.role is not Role.COMPUTE or any(array.ndim != len(shape_of(layer.outputs[0])) for array in given):
+        if layer.role is Role.MOVE and not is_pool(layer):
+            return given if _keeps_labels(node, given[0]) else moved(layer, given, 0)
+        if layer.role not in (Role.MOVE, Role.COMPUTE) or len(layer.outputs) > 1:
             return None
-        operands = list(node.inputs)
-        if node.op in ("Add", "Sub", "Max", "Min") and len(operands) == 2 and all(map(is_activation, operands)):
-            return [self._join(*map(self.of, operands))]
-        if node.op in ("Mul", "Div", "PRelu") and operands[0] is not operands[1]:
-            # Of a product, either factor may carry the labels. A gate has none, or is the smaller.
-            if node.op == "Mul":
-                operands.sort(key=lambda value: (value.name not in self.labels, -np.prod(shape_of(value))))
-            self._pin(operands[1])
-            return [self.of(operands[0])] if is_activation(operands[0]) else None
-        return None
+        if traits.broadcast_inputs(node) and any(array.ndim != len(shape_of(layer.outputs[0])) for array in given):
+            return None
+        carriers = self._carriers(node)
+        if not carriers:
+            return None
+        made = []
+        for index, value in enumerate(node.inputs):
+            if index not in carriers:
+                self._pin(value)
+                continue
+            labels = self.of(value)
+            self._join(labels, _first_along(labels, _mixed_axes(node, index)))
+            made.append(carried(node, index, labels))
+        return [reduce(self._join, made)]
+
+    def _carriers(self, node: Node) -> set[int]:
+        """The inputs that take a factor through to the result: all tensors together, or else one of them."""
+        tensors = activations(node)
+        # Of a product, either factor may carry the labels. A gate has none, or is the smaller.
+        by_promise = sorted(tensors, key=lambda value: (value.name not in self.labels, -math.prod(shape_of(value))))
+        for choice in (tensors, *([value] for value in by_promise)):
+            names = {value.name for value in choice}
+            inputs = {index for index, value in enumerate(node.inputs) if value.name in names}
+            if traits.commutes_with_scale(node, inputs, True):
+                return inputs
+        return set()
 
 
-def pooled(layer: Layer, figures: Array) -> Array:
-    """The figures of a pool's output, given that those of its input do not vary along the pooled axes."""
-    axes = _pooled_axes(layer)
-    first = _first_along(figures, axes)
-    return first if len(shape_of(layer.outputs[0])) == figures.ndim else first.squeeze(tuple(axes))
+def carried(node: Node, index: int, figures: Array) -> Array:
+    """The figures of a node's result, from those of an input that do not vary along the axes which it mixes."""
+    targets = [traits.map_axis(node, index, axis) for axis in range(figures.ndim)]
+    kept = [target for target in targets if target is not None]
+    first = np.asarray(figures[tuple(0 if target is None else slice(None) for target in targets)])
+    others = [axis for axis in range(len(shape_of(node.outputs[0]))) if axis not in kept]
+    return np.expand_dims(first.transpose(np.argsort(kept).tolist()), others)
 
 
-def _pooled_axes(layer: Layer) -> set[int]:
-    if layer.head.op in REDUCTIONS:
-        return set(reduced_axes(layer.head))
-    before, after = shape_of(layer.inputs[0]), shape_of(layer.outputs[0])
-    return {axis for axis in range(len(before)) if before[axis] != after[axis] or (axis > 1 and layer.head.op in POOLS)}
+def _mixed_axes(node: Node, index: int) -> set[int]:
+    return {axis for axis in range(len(shape_of(node.inputs[index]))) if traits.map_axis(node, index, axis) is None}
+
+
+def _keeps_labels(node: Node, labels: Array) -> bool:
+    """Whether a movement changes only axes along which the labels do not vary. The zeros of a Pad fit any label."""
+    if len(activations(node)) > 1 or not traits.commutes_with_scale(node, {0}, True):
+        return False
+    if len(node.outputs) > 1 or labels.ndim != len(shape_of(node.outputs[0])):
+        return False
+    return all(size == 1 or traits.map_axis(node, 0, axis) == axis for axis, size in enumerate(labels.shape))
 
 
 def _first_along(array: Array, axes: set[int]) -> Array:
@@ -160,13 +181,3 @@ def _is_homogeneous(table: Layer) -> bool:
     with np.errstate(all="ignore"):
         slopes = (np.asarray(table.function(points)) / points).reshape(2, -1)
     return bool(np.allclose(slopes, slopes[:, :1], rtol=1e-5, atol=0))
-
-
-def _pads_with_zeros(layer: Layer, labels: Array) -> bool:
-    """Whether it is a Pad that adds zeros, which fit any label, and only on axes along which labels do not vary."""
-    node = layer.head
-    if node.op != "Pad" or len(layer.nodes) > 1 or input_at(node, 3) is not None:
-        return False
-    widths, fill = constant_of(node.inputs[1]), constant_of(input_at(node, 2))
-    varying = np.array(labels.shape) > 1
-    return widths is not None and not widths.reshape(2, -1)[:, varying].any() and (fill is None or not fill.any())

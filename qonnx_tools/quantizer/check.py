@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Runner, in_batches
+from qonnx_tools.calibrate.batches import in_batches
 from qonnx_tools.calibrate.dataset import complete_feeds
 from qonnx_tools.calibrate.fallback import FALLBACK_KEY
 from qonnx_tools.calibrate.network import Network
@@ -15,7 +15,8 @@ from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array, Multipliers, signed_bits
 from qonnx_tools.graph import Model, describe
-from qonnx_tools.ops import Layer, Role
+from qonnx_tools.graph.runner import Runner
+from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.reading import QuantizedLayer, Quantizer, float_arithmetic, quantized_layers, quantizers
 
@@ -220,5 +221,4 @@ def _clipped(quantizer: Quantizer, real: Array) -> int:
 def _noticed(reader: Layer, values: Array, end: float, step: float) -> int:
     if reader.role is Role.TABLE:
         return int(np.count_nonzero(np.abs(reader.function(values) - reader.function(np.array([end]))) > step / 2))
-    ignores_low = "Max" in reader.head.op or reader.nodes[-1].op == "Softmax"
-    return 0 if (ignores_low and values[0] < end) or reader.head.op in ("Slice", "Gather") else values.size
+    return values.size if traits.shows_clipping(reader.main, bool(values[0] < end)) else 0

@@ -13,7 +13,9 @@ from qonnx_tools.calibrate.statistics import Statistics
 from qonnx_tools.calibrate.tuning import DEFAULT_HEADROOM
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import constant_of, producer
-from qonnx_tools.ops import Layer, Role
+from qonnx_tools.ops import Layer, Role, traits
+from qonnx_tools.ops.description import OutputKind
+from qonnx_tools.ops.elementwise import cast_from_integers
 from qonnx_tools.ops.embedding import is_embedding
 from qonnx_tools.partition import Partition
 from qonnx_tools.quantizer import tuning
@@ -113,7 +115,7 @@ class _Chooser:
             names = [value.name for value in layer.inputs if value.name in self.network.tensors]
             if layer.role is Role.MOVE and not only_moves(layer):
                 anchor = layer.outputs[0].name
-            elif layer.head.op in ("Add", "Sub") and names and self.plan.tie_merges and self.plan.format.power_of_two:
+            elif traits.signs_of_sum(layer.head) and names and self.plan.tie_merges and self.plan.format.power_of_two:
                 anchor = names[0]
             else:
                 continue
@@ -143,8 +145,8 @@ class _Chooser:
     def _given_encoding(self, group: Sequence[str], seen: Range) -> Encoding | None:
         """That of an integer input which is cast to float, unless the group has other values too."""
         for name in group:
-            node = producer(self.network.tensors[name])
-            if node and node.op == "Cast" and (dtype := np.dtype(node.inputs[0].dtype)).kind in "iu":
+            dtype = cast_from_integers(producer(self.network.tensors[name]))
+            if dtype is not None:
                 given = Encoding.of(1, 0, dtype)
                 if dtype.itemsize <= 2 and given.low <= seen.low and seen.high <= given.high:
                     return given
@@ -162,7 +164,9 @@ class _Chooser:
             return grid.encoding(seen)
         if on_steps := self._on_steps(group, grid, seen):
             return on_steps
-        probabilities = bool(makers) and all(layer.head.op == "Softmax" for layer in makers) and seen.low == 0
+        probabilities = {traits.output_kind(layer.head) for layer in makers} == {
+            OutputKind.DISTRIBUTION
+        } and seen.low == 0
         if probabilities and seen.high <= 1 and any(map(self.network.is_output, group)):
             return grid.encoding(Range(0, 1))
         chosen = self._calibrated_range(group, grid, seen)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Batch, in_batches, loop_steps
+from qonnx_tools.calibrate.batches import in_batches, loop_steps
 from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.calibrate.network import Network, total_size
 from qonnx_tools.fixedpoint import Array, Encoding
+from qonnx_tools.graph.runner import Batch
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.progress import with_progress
 from qonnx_tools.quantizer import tuning
@@ -22,7 +23,7 @@ from qonnx_tools.quantizer.patches import half_hessians, mean_patch
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.refit import refit
 from qonnx_tools.quantizer.rounding import Codes, RoundedWeights
-from qonnx_tools.quantizer.weights import Weights, round_to_nearest, rounder_of
+from qonnx_tools.quantizer.weights import round_to_nearest, rounder_of
 
 LIVE_VALUES = 10 << 20
 """Bounds the samples used: this many values of each of the two models are in memory at once."""
@@ -101,29 +102,28 @@ class Fitter:
                 _fake_quantize(quantized_inputs, self.encodings.read_by(each))
             rounded = self._fit(each, float_values[name], quantized_inputs)
             fitted[each.head.name] = rounded
-            weights = Weights.of(each)
+            weights = each.weights
             constants[each.head.inputs[weights.index].name] = weights.from_rows(rounded.rows)
             if weights.has_plain_bias:
                 constants[each.head.inputs[weights.bias_index].name] = rounded.bias
         return constants
 
     def _fit(self, layer: Layer, float_inputs: Array, quantized_inputs: Array) -> RoundedWeights:
-        node = layer.head
-        weights = Weights.of(layer)
-        if not weights.is_plain or node.op == "ConvTranspose":
+        weights = layer.weights
+        if not weights.is_canonical or weights.is_transposed:
             return round_to_nearest(layer, self.plan, self.encodings)
         rounder = rounder_of(layer, self.plan, self.encodings)
-        groups = node.attrs.get("group", 1)
+        groups = weights.groups
         matrix = weights.rows.reshape(groups, -1, weights.rows.shape[1]).astype(np.float64)
         depth = matrix.shape[2]
-        float_mean = mean_patch(node, float_inputs).reshape(groups, -1, 1)
-        quantized_mean = mean_patch(node, quantized_inputs).reshape(groups, -1, 1)
+        float_mean = mean_patch(weights.window, float_inputs).reshape(groups, -1, 1)
+        quantized_mean = mean_patch(weights.window, quantized_inputs).reshape(groups, -1, 1)
         float_output_mean = weights.bias + (matrix @ float_mean).ravel()
 
         gptq = None
         damped_hessian = None
         if (self.refit or self.gptq) and depth <= tuning.MAX_HESSIAN_INPUTS and len(float_inputs) > 1:
-            first, second = half_hessians(node, float_inputs, quantized_inputs, matrix, rounder.source.scale)
+            first, second = half_hessians(weights.window, float_inputs, quantized_inputs, matrix, rounder.source.scale)
             hessian = first + second
             damped_hessian = hessian.damped(tuning.GPTQ_DAMPING).astype(np.float32)
             if self.refit:

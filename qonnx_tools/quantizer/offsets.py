@@ -7,8 +7,9 @@ import numpy as np
 from qonnx_tools.calibrate.network import is_activation
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Value, shape_of
-from qonnx_tools.ops import Layer, Role
-from qonnx_tools.quantizer.channels import Channels, Rescaling, is_adjustable, is_pool, moved, pooled
+from qonnx_tools.ops import Layer, Role, traits
+from qonnx_tools.ops.description import Motion
+from qonnx_tools.quantizer.channels import Channels, Rescaling, carried, is_adjustable, is_pool, moved
 
 
 class Offsets:
@@ -35,7 +36,8 @@ class Offsets:
         """The pairs of such outputs that only an Add reads. Their offsets may cancel, whatever follows it."""
         found = []
         for layer in self._network.layers:
-            if layer.head.op != "Add" or len({value.name for value in layer.inputs}) != 2 or self._passes(layer):
+            is_sum = traits.signs_of_sum(layer.head) == (1, 1)
+            if not is_sum or len({value.name for value in layer.inputs}) != 2 or self._passes(layer):
                 continue
             makers = [self._network.makers.get(value.name) for value in layer.inputs]
             same_shape = shape_of(layer.inputs[0]) == shape_of(layer.inputs[1])
@@ -50,12 +52,12 @@ class Offsets:
             if not any(value.name in offsets for value in layer.inputs) or not self._passes(layer):
                 continue
             given = [offsets.get(value.name, np.zeros([1] * len(shape_of(value)))) for value in layer.inputs]
-            if is_pool(layer):
-                made = [pooled(layer, given[0])]
-            elif layer.role is Role.MOVE:
-                made = moved(self._network, layer, given, 0)
+            if signs := traits.signs_of_sum(layer.head):
+                made = [signs[0] * given[0] + signs[1] * given[1]]
+            elif layer.role is Role.MOVE and not is_pool(layer):
+                made = moved(layer, given, 0)
             else:
-                made = [given[0] + given[1] if layer.head.op == "Add" else given[0] - given[1]]
+                made = [carried(layer.head, 0, given[0])]
             offsets.update((value.name, offset) for value, offset in zip(layer.outputs, made, strict=True))
         return {name: Rescaling(np.ones(()), offset) for name, offset in offsets.items()}
 
@@ -65,22 +67,31 @@ class Offsets:
     def _is_read_once(self, value: Value) -> bool:
         return len(self._network.readers[value.name]) == 1 and not self._network.is_output(value.name)
 
-    def _absorbs(self, layer: Layer) -> bool:
-        padded = any(layer.head.attrs.get("pads", ()))
-        return is_adjustable(layer) and layer.head.op != "ConvTranspose" and (self._through_padding or not padded)
-
     def _passes(self, layer: Layer) -> bool:
         """Whether offsets in the inputs come out as offsets, which the readers of the outputs can take."""
         node = layer.head
         values = (*layer.inputs, *layer.outputs)
         if len(layer.nodes) > 1 or not all(map(is_activation, values)) or not all(map(self.is_free, layer.outputs)):
             return False
-        if is_pool(layer):
-            return node.op != "ReduceSum" and not node.attrs.get("count_include_pad")
-        if layer.role is Role.MOVE and node.op == "Concat":
+        if layer.role is Role.MOVE and not is_pool(layer):
+            return self._movement_passes(layer)
+        if layer.role not in (Role.MOVE, Role.COMPUTE):
+            return False
+        if traits.signs_of_sum(node):
+            return len(layer.inputs) == 2 and len({shape_of(value) for value in values}) == 1
+        # An offset differs from channel to channel just as a factor does, so it needs the labels to pass too.
+        if not traits.commutes_with_scale(node, {0}, True) or len(layer.inputs) > 1:
+            return False
+        return traits.commutes_with_shift(node) and not node.attrs.get("count_include_pad")
+
+    def _movement_passes(self, layer: Layer) -> bool:
+        if traits.moves(layer.head, Motion.JOIN):
             labels = np.concatenate([np.unique(self._channels.of(value)) for value in layer.inputs])
-            return len(layer.inputs) == len(node.inputs) and len(np.unique(labels)) == len(labels)
-        if layer.role is Role.MOVE:
-            return len(layer.inputs) == 1 and node.op not in ("Pad", "ScatterND", "Where")
-        same_shapes = len({shape_of(value) for value in values}) == 1
-        return layer.role is Role.COMPUTE and node.op in ("Add", "Sub") and len(layer.inputs) == 2 and same_shapes
+            return len(layer.inputs) == len(layer.head.inputs) and len(np.unique(labels)) == len(labels)
+        return len(layer.inputs) == 1 and not traits.moves(layer.head, Motion.FILL)
+
+    def _absorbs(self, layer: Layer) -> bool:
+        if not is_adjustable(layer) or layer.weights.is_transposed:
+            return False
+        window = layer.weights.window
+        return self._through_padding or window is None or not window.pads.any()

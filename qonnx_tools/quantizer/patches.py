@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Node, shape_of
+from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.hessian import Hessian
 
@@ -15,17 +15,17 @@ MIN_ROWS = 256
 """That bound always allows this many."""
 
 
-def mean_patch(node: Node, values: Array) -> Array:
-    windows = _windows(node, values.mean(0, keepdims=True))
+def mean_patch(window: WindowAttributes | None, values: Array) -> Array:
+    windows = _windows(window, values.mean(0, keepdims=True))
     return np.asarray(windows.mean(tuple(range(values.ndim - 2)), dtype=np.float64))
 
 
 def half_hessians(
-    node: Node, float_inputs: Array, quantized_inputs: Array, weights: Array, input_scale: float
+    window: WindowAttributes | None, float_inputs: Array, quantized_inputs: Array, weights: Array, input_scale: float
 ) -> tuple[Hessian, Hessian]:
     """For two halves of the samples, from a bounded number of output positions."""
     groups, _, depth = weights.shape
-    windows = _windows(node, quantized_inputs)
+    windows = _windows(window, quantized_inputs)
     places = windows.shape[: float_inputs.ndim - 2]
     total = math.prod(places)
     wanted = min(max(tuning.MIN_HESSIAN_ROWS, tuning.HESSIAN_ROWS_PER_INPUT * depth), tuning.MAX_HESSIAN_ROWS)
@@ -39,7 +39,7 @@ def half_hessians(
 
     inputs = np.ascontiguousarray(chosen_rows(windows))
     del windows  # It may hold a padded copy of all the samples.
-    errors = (chosen_rows(_windows(node, float_inputs)) - inputs) @ weights.mT.astype(np.float32)
+    errors = (chosen_rows(_windows(window, float_inputs)) - inputs) @ weights.mT.astype(np.float32)
     # Only ratios matter. A power of two keeps the squares within float32 and changes no digit.
     unit = np.float32(2.0 ** -round(np.log2(input_scale)))
     inputs *= unit
@@ -51,17 +51,14 @@ def half_hessians(
     return Hessian.of(inputs[:, :cut], errors[:, :cut]), Hessian.of(inputs[:, cut:], errors[:, cut:])
 
 
-def _windows(node: Node, values: Array) -> Array:
-    """What each output meets, as a view of [sample, *position, channel, *tap]."""
+def _windows(window: WindowAttributes | None, values: Array) -> Array:
+    """What each output meets, as a view of [sample, *position, channel, *tap]. A dense layer has no window."""
     values = values.reshape(-1, *values.shape[2:])
-    if node.op == "Gemm":
+    if window is None:
         return values
-    kernel = shape_of(node.inputs[1])[2:]
-    axes = range(2, values.ndim)
-    strides, dilations = (node.attrs.get(key, [1] * len(axes)) for key in ("strides", "dilations"))
-    if any(pads := node.attrs.get("pads", ())):
-        values = np.pad(values, [(0, 0), (0, 0), *np.reshape(pads, (2, -1)).T])
-    extent = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(values, extent, tuple(axes))
-    taken = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
+    if window.pads.any():
+        values = np.pad(values, [(0, 0), (0, 0), *window.pads.T])
+    axes = tuple(range(2, values.ndim))
+    windows = np.lib.stride_tricks.sliding_window_view(values, window.spans, axes)
+    taken = tuple(slice(None, None, step) for step in (1, 1, *window.strides, *window.dilations))
     return np.moveaxis(windows[taken], 1, len(axes) + 1)

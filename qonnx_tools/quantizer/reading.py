@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qonnx_tools.calibrate.network import Network, is_activation
-from qonnx_tools.fixedpoint import Array, Encoding
-from qonnx_tools.graph import Node, Value, constant_of, evaluate_node, input_at, is_op, producer, readers
-from qonnx_tools.ops import Layer, Role, is_constant
+from qonnx_tools.fixedpoint import Array, Encoding, partial_sum_bound
+from qonnx_tools.graph import Node, Value, is_op, producer, readers
+from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.elementwise import clamp_of
 from qonnx_tools.ops.movement import is_permutation
-from qonnx_tools.ops.quantizers import integer_encoding
-from qonnx_tools.quantizer.weights import Weights
+from qonnx_tools.ops.operator import evaluate_constant
+from qonnx_tools.ops.quantizers import QuantizerParameters, codes_of, encoding_of, integer_encoding
 
 QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
@@ -40,14 +40,14 @@ class QuantizedLayer:
 
     @property
     def bounds(self) -> Array:
-        return np.asarray(np.abs(self.weights).sum(1) * self.source.reach + np.abs(self.bias))
+        return partial_sum_bound(self.weights, self.source.reach, self.bias)
 
 
 def quantizers(network: Network) -> list[Quantizer]:
     """Those of activations that have one scale."""
     found = []
     for node in (layer.head for layer in network.all_layers if layer.head.op == "QuantizeLinear"):
-        if encoding := _encoding_of(node):
+        if encoding := _clipped_encoding(node):
             ends = _dequantized(node)
             name = (ends[0] if ends and producer(node.inputs[0]) else node.inputs[0]).name
             is_entry = network.is_entry(node.inputs[0].name)
@@ -73,21 +73,22 @@ def _final_readers(network: Network, values: list[Value]) -> list[Layer]:
 
 def quantized_layers(network: Network) -> Iterator[QuantizedLayer]:
     for layer in network.linear_layers:
-        weights = Weights.of(layer)
-        stored = producer(layer.head.inputs[weights.index])
+        weights = layer.weights
+        stored = producer(weights.value)
         given = _dequantizer_before(network, layer.inputs[0])
-        if not (stored and is_op(stored, "DequantizeLinear") and given and (source := _encoding_of(given))):
+        source = _clipped_encoding(given) if given else None
+        if stored is None or not is_op(stored, "DequantizeLinear") or source is None:
             continue
-        codes, scale, zero_point = (_value_of(input_at(stored, index)) for index in range(3))
-        along = [-1 if axis == stored.attrs.get("axis", 1) % codes.ndim else 1 for axis in range(codes.ndim)]
-        if stored.attrs.get("block_size"):
+        parameters = QuantizerParameters.of(stored)
+        if parameters.is_blocked:
             continue
-        rows = weights.as_rows(codes - zero_point.reshape(along))
-        steps = weights.as_rows(np.broadcast_to(scale.reshape(along), codes.shape)).max(1) * source.scale
-        bias = _value_of(None if weights.bias_index is None else input_at(layer.head, weights.bias_index)).ravel()
+        codes = _value_of(stored.inputs[0])
+        rows = weights.as_rows(codes - parameters.zero_point)
+        steps = weights.as_rows(np.broadcast_to(parameters.scale, codes.shape)).max(1) * source.scale
+        bias = _value_of(weights.bias_value).ravel()
         bias = bias if bias.size == len(rows) else np.abs(bias).max()
         after = [node for node in readers(layer.outputs[0]) if is_op(node, "QuantizeLinear")]
-        target = _encoding_of(after[0]) if after else None
+        target = _clipped_encoding(after[0]) if after else None
         if (steps > 0).all() and np.isfinite(steps).all():
             factors = steps / target.scale if target and target.scale > 0 else None
             yield QuantizedLayer(layer.head, source, rows, np.rint(bias / steps), factors)
@@ -118,30 +119,19 @@ def _dequantized(quantizer: Node) -> list[Value]:
     return [node.outputs[0] for node in after if is_op(node, "DequantizeLinear")]
 
 
-def _encoding_of(node: Node) -> Encoding | None:
+def _clipped_encoding(node: Node) -> Encoding | None:
     """That of a QuantizeLinear or DequantizeLinear with one constant scale, cut to any Clip on its codes."""
-    codes = node.outputs[0] if node.op == "QuantizeLinear" else node.inputs[0]
-    if not all(map(is_constant, node.inputs[1:])) or "int" not in np.dtype(codes.dtype).name:
+    encoding = encoding_of(node)
+    if encoding is None:
         return None
-    scale, zero_point = _value_of(node.inputs[1]), _value_of(input_at(node, 2))
-    if scale.size > 1:
-        return None
-    encoding = integer_encoding(codes)
+    codes = codes_of(node)
+    allowed = integer_encoding(codes)
     for neighbour in readers(codes) if node.op == "QuantizeLinear" else [producer(codes)]:
         if neighbour and (limits := clamp_of(neighbour)):
-            encoding = encoding.clamped(*limits)
-    return replace(encoding, scale=float(scale.item()), zero_point=int(zero_point.item()))
+            allowed = allowed.clamped(*limits)
+    return replace(encoding, low=allowed.low, high=allowed.high)
 
 
 def _value_of(value: Value | None) -> Array:
     """A constant as float64, also from behind quantizers. Zero for one that is left out."""
-    return np.zeros(()) if value is None else _evaluated(value).astype(np.float64)
-
-
-def _evaluated(value: Value) -> Array:
-    if (array := constant_of(value)) is not None:
-        return array
-    node = value.inputs[0]
-    results = evaluate_node(node, [_evaluated(each) if each.name else None for each in node.inputs])
-    (result,) = (result for result, made in zip(results, node.outputs, strict=True) if made is value)
-    return result
+    return np.zeros(()) if value is None else evaluate_constant(value).astype(np.float64)

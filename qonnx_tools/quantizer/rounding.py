@@ -8,7 +8,7 @@ import numpy as np
 
 from qonnx_tools.calibrate.grid import SMALLEST_SCALE
 from qonnx_tools.calibrate.stored import StoredArray
-from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers
+from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers, partial_sum_bound
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.formats import Format
 
@@ -65,7 +65,7 @@ class Rounder:
     def round(self, rows: Array, bias: Array, how: Round | None = None, loss: Loss | None = None) -> RoundedWeights:
         """By default weights go to the nearest code, and their squared errors are the loss."""
         step = self.source.scale
-        silent = np.abs(rows).sum(1) * (self.source.reach * step) < tuning.SILENT_SWING * self.target.scale
+        silent = partial_sum_bound(rows, self.source.reach * step) < tuning.SILENT_SWING * self.target.scale
         rows = np.where(silent[:, None], 0, rows)
         scales = self._best_scales(rows, loss or self._squared_errors)
         silent_scale = tuning.SILENT_MULTIPLIER * self.target.scale / step
@@ -74,12 +74,12 @@ class Rounder:
         scales = np.where(silent, silent_scale, scales)
 
         limit = (2 ** (self.format.buffer_bitwidth - 1) - 1) * (1 - ACCUMULATOR_MARGIN)
-        scales = np.maximum(scales, (np.abs(bias) / step + np.abs(rows).sum(1) * self.source.reach) / limit)
+        scales = np.maximum(scales, partial_sum_bound(rows, self.source.reach, bias / step) / limit)
         # Rounding and bias correction can take a sum past the limit again.
         while True:
             scales = self._allowed(scales)
             codes, corrected = how(rows, scales) if how else Codes(self.nearest(rows, scales), bias)
-            needed = np.rint(np.abs(corrected) / (scales * step)) + np.abs(codes).sum(1) * self.source.reach
+            needed = partial_sum_bound(codes, self.source.reach, np.rint(corrected / (scales * step)))
             overflows = needed > limit
             if not overflows.any():
                 return RoundedWeights(codes.astype(np.int8), scales.astype(np.float32), corrected.astype(np.float32))

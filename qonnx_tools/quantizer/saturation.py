@@ -8,7 +8,7 @@ from qonnx_tools.calibrate.grid import UNLIMITED, Range
 from qonnx_tools.calibrate.network import Network, only_moves
 from qonnx_tools.calibrate.ranges import observed_range
 from qonnx_tools.calibrate.statistics import Statistics
-from qonnx_tools.ops import Layer, Role
+from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.quantizer import tuning
 
 MASKED = -5000.0
@@ -30,7 +30,7 @@ def saturation_limits(
         # What a loop or a movement reads turns up again as another tensor of the group.
         readers = [each for each in network.readers[name] if not only_moves(each) and each.role is not Role.LOOP]
         scores = statistics.of(value.name for reader in readers for value in reader.inputs if value.name != name)
-        if scores and own.low < MASKED and {(x.head.op, x.nodes[-1].op) for x in readers} == {("Add", "Softmax")}:
+        if scores and own.low < MASKED and all(map(_adds_mask, readers)):
             # A mask need only take a score far enough below the others to vanish in the Softmax.
             depth = observed_range(scores).width + own.high + tuning.MASK_DEPTH
             needed = needed.union(Range(-depth, own.high))
@@ -42,6 +42,10 @@ def saturation_limits(
                 needed = needed.union(_unsaturated(table, seen, bits_of(table)))
                 is_limited = True
     return needed if is_limited and needed.low < needed.high else UNLIMITED
+
+
+def _adds_mask(layer: Layer) -> bool:
+    return layer.mask is not None and traits.signs_of_sum(layer.mask) is not None
 
 
 def _with_margin(seen: Range) -> Range:

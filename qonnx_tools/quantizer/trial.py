@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Runner
 from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.graph.runner import Runner
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.plan import Plan

@@ -10,10 +10,10 @@ from qonnx_tools.calibrate.statistics import Sensitivity, Statistics
 from qonnx_tools.graph import shape_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.quantizer import tuning
+from qonnx_tools.quantizer.channels import is_pool
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
-from qonnx_tools.quantizer.weights import Weights
 
 NARROW_WEIGHT_BITS = 4
 
@@ -58,8 +58,8 @@ def _work(layer: Layer) -> int:
     """Roughly, in multiply-accumulates."""
     made = math.prod(shape_of(layer.outputs[0]))
     if layer.role is Role.LINEAR:
-        return made * (int(Weights.of(layer).rows.shape[1]) + tuning.ELEMENT_WORK)
-    if layer.role is Role.PRELUDE or (layer.role is Role.MOVE and "Max" not in layer.head.op):
+        return made * (int(layer.weights.rows.shape[1]) + tuning.ELEMENT_WORK)
+    if layer.role is Role.PRELUDE or (layer.role is Role.MOVE and not is_pool(layer)):
         return 0
     return tuning.ELEMENT_WORK * max(made, math.prod(shape_of(layer.inputs[0])))
 
@@ -78,7 +78,7 @@ def layers_worth_narrowing(network: Network, plan: Plan, encodings: Encodings, s
         result = sensitivity_of(layer.outputs[0].name)
         if not (source and result and result.total):
             return math.inf
-        rows = Weights.of(layer).rows
+        rows = layer.weights.rows
         input_power = source.power / math.prod(shape_of(layer.inputs[0]))
         per_row = result.per_channel
         if len(per_row) != len(rows):

@@ -15,7 +15,7 @@ from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.rounding import RoundedWeights
-from qonnx_tools.quantizer.weights import Weights, round_to_nearest
+from qonnx_tools.quantizer.weights import round_to_nearest
 
 INT4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
 
@@ -103,7 +103,7 @@ def _add_pair(scope: Model, source: Value, result: Value, encoding: Encoding, na
 
 def _write_weights(scope: Model, layer: Layer, rounded: RoundedWeights, plan: Plan, source: Encoding) -> None:
     node = layer.head
-    weights = Weights.of(layer)
+    weights = layer.weights
     chosen = weight_format(layer, plan)
 
     def dequantized(codes: np.ndarray, scales: np.ndarray, axis: int, name: str) -> Value:

@@ -7,12 +7,13 @@ from itertools import groupby
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import Batch, Runner, in_batches
+from qonnx_tools.calibrate.batches import in_batches
 from qonnx_tools.calibrate.dataset import complete_feeds
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.data import Samples
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.runner import Batch, Runner
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.program import Program, Simulator
 from qonnx_tools.progress import with_progress

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from qonnx_tools.calibrate.batches import Batch, Runner, in_batches
+from qonnx_tools.calibrate.batches import in_batches
 from qonnx_tools.calibrate.dataset import Dataset, complete_feeds
 from qonnx_tools.calibrate.gradients import Gradients
 from qonnx_tools.calibrate.network import Network, only_moves
 from qonnx_tools.data import Samples
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, constant_of, is_op, producer, readers
-from qonnx_tools.ops import Layer, Role, weights_of
+from qonnx_tools.graph.runner import Batch, Runner
+from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.report.accuracy import decibels, power
 
 MOST_SAMPLES = 48
@@ -115,7 +116,7 @@ def _layer(
         nodes.append(source.name)
         source = producer(source.inputs[0])
     chosen = np.random.default_rng(0).integers(0, got.size, PLOTTED_VALUES)
-    layout = weights_of(maker.head) if maker and maker.role is Role.LINEAR else None
+    layout = traits.weights(maker.head) if maker and maker.role is Role.LINEAR else None
     return LayerNoise(
         name=maker.head.name if maker else name,
         operator="+".join(node.op for node in maker.nodes[:3]) if maker else "input",

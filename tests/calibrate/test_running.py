@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from qonnx_tools.calibrate.batches import Runner
 from qonnx_tools.calibrate.gradients import Gradients
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.data import Samples
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.runner import Runner
 from qonnx_tools.graph.state import STATE_KEY
 from qonnx_tools.passes.base import Context, run_passes
 from qonnx_tools.passes.registry import load_passes

@@ -208,8 +208,8 @@ def _wide_encoding(view: View) -> Encoding:
     for source in view.sources:
         if isinstance(source, FloatInput):
             raise RefusalError(f'it reads the input "{source.name}" as floats. Put a QuantizeLinear before it')
-    reach = max(abs(end) for source in view.sources for end in source.bounds) or 1.0
-    if not np.isfinite(reach):
+    max_abs = max(abs(end) for source in view.sources for end in source.bounds) or 1.0
+    if not np.isfinite(max_abs):
         raise RefusalError("one of its inputs has no finite range. Put a QuantizeLinear before it")
     loose = any(
         source.is_loose if isinstance(source, Computed) else source.tensor.encoding.bits > 16
@@ -217,8 +217,8 @@ def _wide_encoding(view: View) -> Encoding:
         if isinstance(source, Computed | Stored | Scaled)
     )
     dtype, largest = (np.int32, (1 << 23) - 1) if loose else (np.int16, (1 << 15) - 1)
-    is_whole = view.is_constant and reach <= largest and not (view.constants() % 1).any()
-    return Encoding(1.0 if is_whole else float(np.float32(reach / largest)), 0, np.dtype(dtype), -largest, largest)
+    is_whole = view.is_constant and max_abs <= largest and not (view.constants() % 1).any()
+    return Encoding(1.0 if is_whole else float(np.float32(max_abs / largest)), 0, np.dtype(dtype), -largest, largest)
 
 
 def _start_of_run(index: Array) -> int | None:

@@ -139,14 +139,14 @@ class Computed(Source):
     """The result of an op that can be built once the encoding of its output is known."""
 
     shape: tuple[int, ...]
-    reach: Bounds
+    unclamped_bounds: Bounds
     """What the op can give at most, whatever its inputs."""
     build: Callable[[Tensor], Op]
     limits: Bounds = UNBOUNDED
     fold: Callable[[Array, Array], "Computed | None"] | None = None
     """Takes a gain and an offset into the op."""
     is_loose: bool = False
-    """Whether `reach` is far wider than real data, so that storing it without a quantizer needs 32 bits."""
+    """Whether its bounds are far wider than real data, so that storing it without a quantizer needs 32 bits."""
 
     @property
     def layout(self) -> tuple[int, ...]:
@@ -154,7 +154,7 @@ class Computed(Source):
 
     @property
     def bounds(self) -> Bounds:
-        return _clamp(self.reach, self.limits)
+        return _clamp(self.unclamped_bounds, self.limits)
 
     def clamped(self, limits: Bounds) -> Source:
         return replace(self, limits=_clamp(self.limits, limits))

@@ -1,11 +1,18 @@
 """A Scan under construction."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from qonnx_tools.graph import Model, Value, shape_of
 from qonnx_tools.graph.bodies import end_body, new_body
+
+
+class _Input(NamedTuple):
+    outer: Value
+    inner: Value
+    backwards: bool = False
 
 
 class Cell:
@@ -14,19 +21,19 @@ class Cell:
     def __init__(self, model: Model, name: str, steps: int) -> None:
         self.body = new_body(model, name)
         self._model, self._name, self._steps = model, name, steps
-        self._states: list[tuple[Value, Value]] = []
-        self._scanned: list[tuple[Value, Value, bool]] = []
+        self._states: list[_Input] = []
+        self._scanned: list[_Input] = []
 
     def state(self, initial: Value, hint: str) -> Value:
         """The value that the step before left."""
         inner = self.body.variable(hint, shape_of(initial), initial.dtype)
-        self._states.append((initial, inner))
+        self._states.append(_Input(initial, inner))
         return inner
 
     def scanned(self, sequence: Value, hint: str, backwards: bool = False) -> Value:
         """The sequence's element for this step."""
         inner = self.body.variable(hint, shape_of(sequence)[1:], sequence.dtype)
-        self._scanned.append((sequence, inner, backwards))
+        self._scanned.append(_Input(sequence, inner, backwards))
         return inner
 
     def finish(
@@ -36,20 +43,21 @@ class Cell:
         model, name = self._model, self._name
         if not self._scanned:  # A Scan counts its steps by its inputs.
             self.scanned(model.constant(np.zeros((self._steps, 1), np.float32), f"{name}_steps"), f"{name}_step")
-        outer, inner = ([entry[side] for entry in (*self._states, *self._scanned)] for side in (0, 1))
-        self.body.graph.inputs = inner
-        finals = [model.variable(f"{value.name}_final", value.shape, value.dtype) for _, value in self._states]
+        inputs = [*self._states, *self._scanned]
+        self.body.graph.inputs = [entry.inner for entry in inputs]
+        states = [entry.inner for entry in self._states]
+        finals = [model.variable(f"{value.name}_final", value.shape, value.dtype) for value in states]
         sequences = [
             model.variable(f"{name}_sequence", value.shape and [self._steps, *value.shape], value.dtype)
             for value in results
         ]
         directions = {
-            "scan_input_directions": [entry[2] for entry in self._scanned],
+            "scan_input_directions": [entry.backwards for entry in self._scanned],
             "scan_output_directions": backwards,
         }
         node = model.add_node(
             "Scan",
-            outer,
+            [entry.outer for entry in inputs],
             [*finals, *sequences],
             name,
             body=end_body(self.body, [*updates, *results]),

@@ -1,13 +1,14 @@
-"""Rules for the body of a Scan that leave few, long, cheap operations, whichever way the cell was spelled."""
+"""Rules for the body of a Scan that leave few, long, cheap operations, whichever way the cell was written."""
 
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, present, producer, readers, shape_of
 from qonnx_tools.graph.bodies import copy_node
+from qonnx_tools.graph.positions import positions
 from qonnx_tools.ops.elementwise import is_elementwise, scalar_of
 from qonnx_tools.ops.operator import activations
 from qonnx_tools.passes.rules.layers import LinearLayer, add_gemm
-from qonnx_tools.passes.rules.selections import Tracer, positions, selects
+from qonnx_tools.passes.rules.selections import Tracer, selects
 
 
 def _dense(node: Node | None) -> LinearLayer | None:
@@ -41,8 +42,7 @@ def join_products(body: Model, node: Node) -> str | None:
         return None
     name, weights = first.node.name, np.hstack([first.weights, second.weights])
     joined = body.add("Concat", [first.node.inputs[0], second.node.inputs[0]], f"{name}_inputs", axis=1)
-    product = add_gemm(body, joined, weights, first.bias + second.bias, name)
-    product.inputs[0].name = name
+    product = add_gemm(body, joined, weights, first.bias + second.bias, name, node_name=name)
     body.substitute(node.outputs[0], product)
     return "merged with the two products that it adds"
 
@@ -77,12 +77,11 @@ def stack_gates(body: Model, node: Node) -> str | None:
         return None
     layers = [layer for reader in readers(node.inputs[0]) if body.owns(reader) and (layer := _dense(reader))]
     chains = [(layer, _activation(body, layer.node)) for layer in layers]
-    alike = [(layer, other[-1].outputs[0]) for layer, other in chains if _spelling(other) == _spelling(chain)]
+    alike = [(layer, other[-1].outputs[0]) for layer, other in chains if _signature(other) == _signature(chain)]
     if len(alike) < 2:
         return None
     weights, bias = (np.concatenate([getattr(layer, key) for layer, _ in alike]) for key in ("weights", "bias"))
-    value = add_gemm(body, node.inputs[0], weights, bias, node.name)
-    value.inputs[0].name = node.name
+    value = add_gemm(body, node.inputs[0], weights, bias, node.name, node_name=node.name)
     for step in chain:
         (value,) = copy_node(
             body, step, [x if constant_of(x) is not None or not x.name else value for x in step.inputs]
@@ -105,7 +104,7 @@ def _activation(body: Model, product: Node) -> list[Node]:
     return chain
 
 
-def _spelling(chain: list[Node]) -> list[object]:
+def _signature(chain: list[Node]) -> list[object]:
     return [(node.op, dict(node.attrs), [str(scalar_of(value)) for value in node.inputs]) for node in chain]
 
 

@@ -1,18 +1,20 @@
 """Counted Loops and other tools' Scans, without their counters and without what they carry unchanged."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, has_shape, is_op, present, producer
 from qonnx_tools.graph.bodies import captured, copy_node, without_identities
-from qonnx_tools.graph.nodes import shape_of, subgraphs
+from qonnx_tools.graph.nodes import is_recurrent, shape_of, subgraphs
+from qonnx_tools.graph.positions import index_map, positions
 from qonnx_tools.graph.shapes import Inference, is_pure
 from qonnx_tools.ops.scan import ScanForm
 from qonnx_tools.passes.recurrence.cell import Cell
 from qonnx_tools.passes.rules.driver import Kept
-from qonnx_tools.passes.rules.selections import Selection, positions
+from qonnx_tools.passes.rules.selections import Selection
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def loop_to_scan(model: Model, node: Node) -> str | Kept | None:
     if not is_op(node, "Loop", "Scan") or not all(map(has_shape, present(node.inputs))):
         return None
     (body,) = model.bodies(node)
-    if any(subgraphs(inner) or inner.op in ("GRU", "LSTM", "RNN") for inner in body.nodes):
+    if any(subgraphs(inner) or is_recurrent(inner) for inner in body.nodes):
         return Kept("it holds another loop or a branch")
     steps = Inference().trip_count(node) if node.op == "Loop" else ScanForm(node).steps
     if not steps:
@@ -41,18 +43,23 @@ def loop_to_scan(model: Model, node: Node) -> str | Kept | None:
 
 class _Loop:
     def __init__(self, model: Model, node: Node, body: Model, steps: int) -> None:
-        self._model, self._node, self._body, self._steps = model, node, body, steps
+        self._model = model
+        self._node = node
+        self._body = body
+        self._steps = steps
         self._counted: dict[str, list[Array]] = {}
         """For the values that no data affects but the step does: what they are at each step."""
         if node.op == "Loop":
-            count, sides = len(node.inputs) - 2, (node.inputs[2:], body.inputs[2:], body.outputs[1:], node.outputs)
+            count = len(node.inputs) - 2
+            initial, previous, results = node.inputs[2:], body.inputs[2:], body.outputs[1:]
             counter, condition = body.inputs[:2]
             self._counted[counter.name] = [np.full(counter.shape, step, np.int64) for step in range(steps)]
             self._counted[condition.name] = [np.ones(condition.shape, bool)] * steps
         else:
-            count, sides = ScanForm(node).states, (node.inputs, body.inputs, body.outputs, node.outputs)
-        carried = [_Carried(*(side[index] for side in sides)) for index in range(count)]
-        self._collected = list(zip(sides[2][count:], sides[3][count:], strict=False))
+            count = ScanForm(node).states
+            initial, previous, results = node.inputs, body.inputs, body.outputs
+        carried = [_Carried(initial[i], previous[i], results[i], node.outputs[i]) for i in range(count)]
+        self._collected = list(zip(results[count:], node.outputs[count:], strict=False))
         self._unchanged = [entry for entry in carried if without_identities(entry.following) is entry.previous]
         self._mapped = {entry.previous.name: entry.initial for entry in self._unchanged}
         """What stands for each value of the old body in the new one."""
@@ -175,11 +182,8 @@ class _Loop:
         steered = all(x.name in self._counted or self._fixed(x) is not None for x in present(node.inputs[1:]))
         if not (is_outside and steered):
             return None
-        whole = positions(shape_of(source))
-        taken = [
-            evaluate_node(node, [whole, *(self._at(x, step) if x.name else None for x in node.inputs[1:])])[0]
-            for step in range(self._steps)
-        ]
+        whole = {0: positions(shape_of(source))}
+        taken = [index_map(node, whole, partial(self._at, step=step))[0] for step in range(self._steps)]
         return Selection(source, np.stack(taken)) if len({index.shape for index in taken}) == 1 else None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +24,13 @@ _PARAMETERS: dict[str, dict[str, float]] = {
     "ScaledTanh": {"alpha": 1.0, "beta": 1.0},
     "ThresholdedRelu": {"alpha": 1.0},
 }
-_SPELLINGS = {name.lower(): name for name in _PARAMETERS}
+_BY_LOWER_CASE = {name.lower(): name for name in _PARAMETERS}
 
 
 @dataclass(frozen=True)
 class _Activation:
     op: str
-    parameters: dict[str, float]
+    parameters: dict[str, Any]
 
     def build(self, body: Model, x: Value, hint: str) -> Value:
         def by(op: str, value: Value, parameter: str) -> Value:
@@ -46,7 +47,7 @@ def _activations(node: Node, directions: int) -> Iterator[_Activation]:
     """Each takes the next alpha and beta only if it has such a parameter."""
     given = {key: iter(node.attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     for name in node.attrs.get("activations") or DEFAULT_ACTIVATIONS[node.op] * directions:
-        op = _SPELLINGS[name.lower()]
+        op = _BY_LOWER_CASE[name.lower()]
         yield _Activation(op, {key: next(given[key], default) for key, default in _PARAMETERS[op].items()})
 
 
@@ -130,7 +131,7 @@ def layer_to_scan(model: Model, node: Node) -> str | Kept | None:
         return None
     if reason := why_not_cell(node):
         return Kept(reason)
-    if unknown := [name for name in node.attrs.get("activations", ()) if name.lower() not in _SPELLINGS]:
+    if unknown := [name for name in node.attrs.get("activations", ()) if name.lower() not in _BY_LOWER_CASE]:
         raise QonnxError(f'{describe(node)} has no activation "{unknown[0]}". {did_you_mean(unknown[0], _PARAMETERS)}')
     x, name, directions = node.inputs[0], node.name, shape_of(node.inputs[1])[0]
     lengths = constant_of(input_at(node, 4))
@@ -147,16 +148,19 @@ def layer_to_scan(model: Model, node: Node) -> str | Kept | None:
             joined = model.add("Pad", [joined, model.integers([0, 0, 0, 0, unused, 0, 0, 0], f"{name}_pads")], name)
         if result.name:
             model.replace(result, joined)
-    return "written as a Scan" + " for each direction" * (directions > 1)
+    return "written as a Scan for each direction" if directions > 1 else "written as a Scan"
 
 
 def _one_direction(model: Model, node: Node, x: Value, direction: int, activations: list[_Activation]) -> list[Value]:
     """The sequence of hidden states, and then each final state."""
     backwards = bool(direction) or node.attrs.get("direction") == "reverse"
-    name, (steps, batch, _) = node.name + "/backwards" * direction, shape_of(x)
-    cell, shape = Cell(model, name, steps), (batch, shape_of(node.inputs[2])[2])
+    name = f"{node.name}/backwards" if direction else node.name
+    steps, batch, _ = shape_of(x)
+    cell = Cell(model, name, steps)
+    shape = batch, shape_of(node.inputs[2])[2]
+    kinds = ["hidden", "cell"] if node.op == "LSTM" else ["hidden"]
     states = []
-    for index, kind in enumerate(["hidden", "cell"][: 1 + (node.op == "LSTM")], 5):
+    for index, kind in enumerate(kinds, start=5):
         if (given := input_at(node, index)) is None:
             initial = model.constant(np.zeros(shape, np.float32), f"{name}/initial_{kind}")
         elif shape_of(given)[0] == 1:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from qonnx_tools.graph import Model, Node, Value, is_op, producer, readers, shape_of
+from qonnx_tools.graph import Model, Node, is_op, producer, readers, shape_of
 from qonnx_tools.graph.bodies import without_identities
+from qonnx_tools.graph.nodes import position_of
 from qonnx_tools.ops.scan import ScanForm
 from qonnx_tools.passes.rules.selections import Selection, Tracer, selects
 
@@ -36,16 +37,13 @@ def _final(model: Model, scan: Node, selection: Selection) -> Selection | None:
     if not is_op(scan, "Scan"):
         return None
     form, (body,) = ScanForm(scan), model.bodies(scan)
-    place = _place(selection.source, scan.outputs)
+    place = position_of(selection.source, scan.outputs)
     if place < form.states or any(form.output_axes):
         return None
     step, index = np.divmod(selection.index, np.prod(shape_of(body.outputs[place]), dtype=np.int64))
     carried = [without_identities(value) for value in body.outputs[: form.states]]
-    state = _place(without_identities(body.outputs[place]), carried)
-    if state < 0 or (step != (0 if form.outputs_backwards[place - form.states] else form.steps - 1)).any():
+    collected = without_identities(body.outputs[place])
+    last_step = 0 if form.outputs_backwards[place - form.states] else form.steps - 1
+    if not any(collected is value for value in carried) or (step != last_step).any():
         return None
-    return Selection(scan.outputs[state], np.asarray(index))
-
-
-def _place(value: Value, values: list[Value]) -> int:
-    return next((index for index, other in enumerate(values) if other is value), -1)
+    return Selection(scan.outputs[position_of(collected, carried)], np.asarray(index))

@@ -22,7 +22,7 @@ _DEEPEST_STEP = 64
 
 
 def roll_cells(model: Model, log: PassLog) -> None:
-    while found := next(filter(None, (_match(model, *chain) for chain in _chains(model))), None):
+    while found := _first_cell(model):
         anchor, steps, extra = found
         subject = f'{anchor.op} "{anchor.name}"'
         count = _roll(model, steps, _FirstStep.of(steps, extra), anchor.name)
@@ -30,6 +30,13 @@ def roll_cells(model: Model, log: PassLog) -> None:
         _collapse_stacks(model)
         model.refresh()
         log.changed(subject, f"the {count} steps that repeat it are one Scan")
+
+
+def _first_cell(model: Model) -> tuple[Node, Steps, dict[Key, Value]] | None:
+    for chain, depth in _chains(model):
+        if found := _match(model, chain, depth):
+            return found
+    return None
 
 
 def _chains(model: Model) -> Iterator[tuple[list[Node], dict[str, int]]]:
@@ -43,7 +50,9 @@ def _chains(model: Model) -> Iterator[tuple[list[Node], dict[str, int]]]:
     for group in sorted((x for x in groups.values() if len(x) >= _FEWEST_STEPS), key=lambda x: order[id(x[-1])]):
         members, depth = set(map(id, group)), defaultdict[str, int](int)
         for node in model.nodes:
-            level = max((depth[value.name] for value in dependencies(node)), default=0) + (id(node) in members)
+            level = max((depth[value.name] for value in dependencies(node)), default=0)
+            if id(node) in members:
+                level += 1
             depth.update((value.name, level) for value in node.outputs if value.name)
         if depth[group[-1].outputs[0].name] == len(group):
             yield group, depth
@@ -92,7 +101,8 @@ def _with_stacked_results(
             wider = Steps.behind([*roots, column], _order(model))
             if wider and len(wider.carried) == len(steps.carried) and wider.is_closed(model):
                 steps, roots = wider, [*roots, column]
-                earlier |= {key_of(column): rising[0]} if len(rising) > count else {}
+                if len(rising) > count:
+                    earlier[key_of(column)] = rising[0]
     return steps, earlier
 
 
@@ -106,7 +116,7 @@ class _FirstStep:
 
     @classmethod
     def of(cls, steps: Steps, extra: dict[Key, Value]) -> "_FirstStep | None":
-        inputs = [longer for column in steps.scanned if (longer := _one_earlier(_sequence(column)))]
+        inputs = list(filter(None, (_one_earlier(_sequence(column)) for column in steps.scanned)))
         if not inputs or len(inputs) < len(steps.scanned):
             return None
         random = np.random.default_rng(0)
@@ -128,8 +138,10 @@ class _FirstStep:
 
 def _sequence(column: Column) -> Selection | None:
     """The one tensor that the values are cut from. It may itself be joined from several."""
-    tracers = Tracer(), Tracer(stop=lambda value: is_op(producer(value), "Concat"))
-    return next(filter(None, (Selection.stacked(list(map(tracer.trace, column))) for tracer in tracers)), None)
+    for tracer in (Tracer(), Tracer(stop=lambda value: is_op(producer(value), "Concat"))):
+        if selection := Selection.stacked(list(map(tracer.trace, column))):
+            return selection
+    return None
 
 
 def _one_earlier(sequence: Selection | None) -> Selection | None:
@@ -149,10 +161,11 @@ def _evaluate(value: Value, known: dict[str, Array], depth: int = _DEEPEST_STEP)
 
 
 def _roll(model: Model, steps: Steps, first: _FirstStep | None, name: str) -> int:
-    count = len(steps.nodes[0]) + bool(first)
+    start = 1 if first else 0
+    count = start + len(steps.nodes[0])
     inside = {id(node) for nodes in steps.nodes for node in nodes}
     wanted = {
-        key_of(column): dict(enumerate(column, bool(first)))
+        key_of(column): dict(enumerate(column, start))
         for nodes in steps.recurrent
         for column in outputs_of(nodes)
         if (first and key_of(column) in first.results)
@@ -172,7 +185,9 @@ def _roll(model: Model, steps: Steps, first: _FirstStep | None, name: str) -> in
         inner.update(zip(map(key_of, outputs_of(nodes)), results, strict=True))
     _, sequences = cell.finish([inner[key_of(after)] for _, after in steps.carried], [inner[key] for key in wanted])
     for (key, values), result in zip(wanted.items(), sequences, strict=True):
-        for step, value in (values | ({0: first.results[key]} if first and key in first.results else {})).items():
+        if first and key in first.results:
+            values[0] = first.results[key]
+        for step, value in values.items():
             model.replace(value, model.add("Gather", [result, model.integers(step, f"{name}_step")], f"{name}_step"))
     return count
 

@@ -1,55 +1,25 @@
-"""One spelling for clamps, and one place: directly behind the node that computes their input."""
+"""One canonical form for clamps, and one place: directly behind the node that computes their input."""
 
 import math
 
 import numpy as np
 
-from qonnx_tools.graph import Model, Node, Value, constant_of, describe, has_shape, input_at, is_op, present, producer
-from qonnx_tools.ops import is_float
-from qonnx_tools.passes.rules.axes import RESHAPES
-
-_SELECTING = (
-    *RESHAPES,
-    "Transpose",
-    "Slice",
-    "Gather",
-    "Tile",
-    "DepthToSpace",
-    "SpaceToDepth",
-    "MaxPool",
-    "GlobalMaxPool",
-)
-"""Operators that commute with any rising function of their first input."""
+from qonnx_tools.graph import Model, Node, Value, describe, has_shape, is_op, present, producer
+from qonnx_tools.ops import is_float, traits
+from qonnx_tools.ops.elementwise import Clamp, match_clamp
 
 
-def match_clamp(node: Node | None) -> tuple[Value, float, float] | None:
-    """The float tensor that a node clamps, and the bounds."""
-    if node is None or not is_op(node, "Relu", "Clip", "Min", "Max"):
+def _float_clamp(node: Node | None) -> Clamp | None:
+    """One that keeps the shape of a float tensor. A Clip to the largest float, as exporters write it, has no limit."""
+    clamp = match_clamp(node)
+    if node is None or clamp is None or not has_shape(clamp.source) or not is_float(clamp.source):
         return None
-    variables = [value for value in present(node.inputs) if constant_of(value) is None]
-    if len(variables) != 1 or not has_shape(source := variables[0]) or not is_float(source):
+    if clamp.source.shape != node.outputs[0].shape:
         return None
-    bounds = [array for array in map(constant_of, node.inputs) if array is not None]
-    if source.shape != node.outputs[0].shape or any(array.min() != array.max() for array in bounds):
-        return None
-    limits = [float(array.min()) for array in bounds]
-    if node.op == "Relu":
-        return source, 0.0, math.inf
-    if node.op != "Clip":
-        low, high = (
-            (max(limits, default=-math.inf), math.inf)
-            if node.op == "Max"
-            else (-math.inf, min(limits, default=math.inf))
-        )
-        return source, low, high
-    low = limits[0] if input_at(node, 1) and limits else -math.inf
-    high = limits[-1] if input_at(node, 2) and limits else math.inf
-    largest = float(np.finfo(source.dtype).max)
-    return (
-        (source, -math.inf if low <= -largest else low, math.inf if high >= largest else high)
-        if source is node.inputs[0] and low <= high
-        else None
-    )
+    largest = float(np.finfo(clamp.source.dtype).max) if node.op == "Clip" else math.inf
+    low = -math.inf if clamp.low <= -largest else clamp.low
+    high = math.inf if clamp.high >= largest else clamp.high
+    return Clamp(clamp.source, low, high)
 
 
 def _clamp(model: Model, value: Value, low: float, high: float, hint: str) -> Value:
@@ -62,12 +32,13 @@ def _clamp(model: Model, value: Value, low: float, high: float, hint: str) -> Va
 
 
 def merge_clamps(model: Model, node: Node) -> str | None:
-    if not (found := match_clamp(node)):
+    if not (found := _float_clamp(node)):
         return None
     source, low, high = found
-    inner = match_clamp(producer(source))
+    inner = _float_clamp(producer(source))
     if inner and model.only_reader(source):
-        source, low, high = inner[0], min(max(inner[1], low), high), min(max(inner[2], low), high)
+        source = inner.source
+        low, high = (min(max(end, found.low), found.high) for end in (inner.low, inner.high))
     elif node.op == "Relu" or (node.op == "Clip" and (low, high) != (0, math.inf)):
         return None
     if low == math.inf or high == -math.inf:
@@ -78,28 +49,26 @@ def merge_clamps(model: Model, node: Node) -> str | None:
 
 def hoist_clamp(model: Model, node: Node) -> str | None:
     """A clamp directly behind a layer costs nothing, and narrows the range that the layer's output must cover."""
-    if not (found := match_clamp(node)):
+    if not (clamp := _float_clamp(node)):
         return None
-    source, low, high = found
-    first, value = None, source
-    while model.only_reader(value) and (mover := producer(value)) and _selects(mover):
-        first, value = mover, mover.inputs[0]
-    joined = producer(value)
-    if (
-        joined
-        and is_op(joined, "Concat")
-        and all(model.only_reader(part) and producer(part) for part in (value, *joined.inputs))
-    ):
-        first = joined
-    elif first is None or joined is None:
+    first = None
+    value = clamp.source
+    while model.only_reader(value) and (mover := producer(value)) and _lets_clamp_pass(mover):
+        first = mover
+        value = mover.inputs[0]
+    origin = producer(value)
+    if origin is None:
         return None
-    count = len(first.inputs) if first.op == "Concat" else 1
-    model.rewire(
-        first, [*(_clamp(model, part, low, high, node.name) for part in first.inputs[:count]), *first.inputs[count:]]
-    )
-    model.substitute(node.outputs[0], source)
+    if is_op(origin, "Concat") and all(model.only_reader(part) and producer(part) for part in (value, *origin.inputs)):
+        first = origin
+    if first is None:
+        return None
+    count = len(first.inputs) if first is origin else 1
+    clamped = [_clamp(model, part, clamp.low, clamp.high, node.name) for part in first.inputs[:count]]
+    model.rewire(first, [*clamped, *first.inputs[count:]])
+    model.substitute(node.outputs[0], clamp.source)
     return f"moved ahead of {describe(first)}"
 
 
-def _selects(node: Node) -> bool:
-    return is_op(node, *_SELECTING) and len(present(node.outputs)) == 1 and has_shape(node.inputs[0])
+def _lets_clamp_pass(node: Node) -> bool:
+    return traits.commutes_with_clamp(node) and len(present(node.outputs)) == 1 and has_shape(node.inputs[0])

@@ -1,17 +1,21 @@
-"""`scale * x + shift` with constant arrays, however it is spelled, and how it moves past other operators."""
+"""`scale * x + shift` with constant arrays, however it is written, and how it moves past other operators."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, has_shape, is_op, present, shape_of
-from qonnx_tools.ops import is_float
-from qonnx_tools.ops.affine import affine_terms
+from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, is_op, present, shape_of
+from qonnx_tools.graph.positions import index_map
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.affine import affine_input, affine_terms
+from qonnx_tools.ops.description import Motion
 from qonnx_tools.ops.lowering import compress
-from qonnx_tools.passes.rules.axes import RESHAPES, AxisMap, pad_widths
+from qonnx_tools.ops.operator import activations
+from qonnx_tools.passes.rules.axes import AxisMap
+from qonnx_tools.passes.rules.revisions import stops_folding
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Affine:
     @property
     def node_count(self) -> int:
         """How many nodes `build` makes."""
-        return self.scales + self.shifts
+        return int(self.scales) + int(self.shifts)
 
     @property
     def scales(self) -> bool:
@@ -81,62 +85,55 @@ class Affine:
         if is_op(node, "Split"):
             axis = node.attrs.get("axis", 0)
             return self.split(axis, [shape_of(value)[axis] for value in node.outputs])
-        if is_op(node, "Slice", "Gather"):
-            settings = [constant_of(value) for value in node.inputs[1:]]
-            if sum(array is not None for array in settings) < len(present(node.inputs[1:])):
+        if traits.moves(node, Motion.CUT):
+            if any(constant_of(value) is None for value in present(node.inputs[1:])):
                 return []
-            scale, shift = (
-                evaluate_node(node, [np.broadcast_to(array, shape_of(node.inputs[0])).copy(), *settings])[0]
-                for array in (self.scale, self.shift)
-            )
+            (taken,) = index_map(node)
+            shape = shape_of(node.inputs[0])
+            scale, shift = (np.asarray(np.broadcast_to(array, shape).take(taken)) for array in (self.scale, self.shift))
             return [self.make(scale, shift, scale.ndim)] if scale.size else []
-        return [moved] if (moved := self.across(node, forward=True)) else []
+        moved = self.across(node, forward=True)
+        return [moved] if moved else []
 
     def across(self, node: Node, forward: bool) -> Self | None:
         """The same function on the other side of a node, where that gives the same result."""
         if len(present(node.outputs)) != 1 or not (has_shape(node.inputs[0]) and has_shape(node.outputs[0])):
             return None
-        here, there = (shape_of(value) for value in (node.inputs[0], node.outputs[0])[:: 1 if forward else -1])
+        before, after = shape_of(node.inputs[0]), shape_of(node.outputs[0])
+        here, there = (before, after) if forward else (after, before)
         if axes := AxisMap.of(node):
             move = (axes if forward else axes.inverse()).apply
             return type(self)(move(self.scale), move(self.shift))
-        if is_op(node, *RESHAPES):
+        if traits.is_reshape(node):
             scale, shift = (
                 array.reshape(()) if array.size == 1 else np.broadcast_to(array, here).reshape(there)
                 for array in (self.scale, self.shift)
             )
             return self.make(scale, shift, len(there))
-        return self if len(here) == len(there) and self._commutes_with(node, here, there) else None
+        return self if len(here) == len(there) and self._commutes_with(node) else None
 
-    def _commutes_with(self, node: Node, here: tuple[int, ...], there: tuple[int, ...]) -> bool:
-        if is_op(node, "Identity"):
-            return True
-        if is_op(node, "Pad") and node.attrs.get("mode", "constant") != "constant":
-            widths = pad_widths(node)
-            return widths is not None and not widths[:, sorted(self.axes)].any()
-        if is_op(node, "Relu", "LeakyRelu", "PRelu"):
-            return not self.shifts and bool((self.scale > 0).all())
-        if is_op(node, "MaxPool", "GlobalMaxPool"):
-            return self.axes <= {1} and bool((self.scale > 0).all())
-        if is_op(node, "AveragePool", "GlobalAveragePool"):
-            return self.axes <= {1} and not (self.shifts and node.attrs.get("count_include_pad") and _is_padded(node))
-        return is_op(node, "ReduceMean") and all(here[axis] == there[axis] for axis in self.axes)
+    def _commutes_with(self, node: Node) -> bool:
+        # A constant border gets a value of its own, which is for `Carry` to work out.
+        has_border = is_op(node, "Pad") and not traits.commutes_with_shift(node)
+        if has_border or stops_folding(node):
+            return False
+        if not traits.commutes_with_scale(node, {0}, bool((self.scale > 0).all())):
+            return False
+        if self.shifts and not traits.commutes_with_shift(node):
+            return False
+        return all(traits.map_axis(node, 0, axis) == axis for axis in self.axes)
 
     def build(self, model: Model, value: Value, hint: str) -> Value:
-        for op, array, needed in (("Mul", self.scale, self.scales), ("Add", self.shift, self.shifts)):
-            if needed:
-                name = f"{hint}_{'scale' if op == 'Mul' else 'shift'}"
-                operand = array.reshape(()) if array.size == 1 else array
-                value = model.add(op, [value, model.constant(operand.astype(value.dtype), f"{name}s")], name)
+        if self.scales:
+            value = _with_constant(model, "Mul", value, self.scale, f"{hint}_scale")
+        if self.shifts:
+            value = _with_constant(model, "Add", value, self.shift, f"{hint}_shift")
         return value
 
 
-def _is_padded(node: Node) -> bool:
-    return (
-        any(node.attrs.get("pads", []))
-        or node.attrs.get("auto_pad", "NOTSET") != "NOTSET"
-        or bool(node.attrs.get("ceil_mode"))
-    )
+def _with_constant(model: Model, op: str, value: Value, array: Array, name: str) -> Value:
+    operand = array.reshape(()) if array.size == 1 else array
+    return model.add(op, [value, model.constant(operand.astype(value.dtype), f"{name}s")], name)
 
 
 def _compact(array: Array, rank: int) -> Array:
@@ -145,22 +142,22 @@ def _compact(array: Array, rank: int) -> Array:
 
 def operand_of(node: Node) -> Value:
     """For a node that `match_affine` takes."""
-    return next(value for value in node.inputs if constant_of(value) is None)
+    return activations(node)[0]
 
 
-def match_affine(node: Node | None) -> tuple[Value, Affine] | None:
-    """The tensor that a node scales and shifts, and by what."""
-    if node is None or not is_op(node, "Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization"):
+class AffineMatch(NamedTuple):
+    source: Value
+    affine: Affine
+
+
+def match_affine(node: Node | None) -> AffineMatch | None:
+    """The tensor that a node scales and shifts by constants that are not quantized, and by what."""
+    source = affine_input(node)
+    if node is None or source is None or 0 in source.shape or node.attrs.get("training_mode"):
         return None
-    variables = [value for value in node.inputs if constant_of(value) is None]
-    if len(variables) != 1 or len(present(node.outputs)) != 1 or not has_shape(source := variables[0]):
+    arrays = [constant_of(value) for value in node.inputs if value is not source]
+    constants = [array.astype(np.float64) for array in arrays if array is not None]
+    if len(constants) < len(arrays):
         return None
-    if not is_float(source) or source.shape != node.outputs[0].shape or 0 in source.shape:
-        return None
-    first = source is node.inputs[0]
-    constants = [array.astype(np.float64) for array in map(constant_of, node.inputs) if array is not None]
-    if node.attrs.get("training_mode") or (node.op in ("BatchNormalization", "Div") and not first):
-        return None
-    if (terms := affine_terms(node, first, constants)) is None:
-        return None
-    return source, Affine.make(*terms, len(shape_of(source)))
+    terms = affine_terms(node, source is node.inputs[0], constants)
+    return None if terms is None else AffineMatch(source, Affine.make(*terms, len(shape_of(source))))

@@ -1,22 +1,27 @@
-"""One spelling for the scale and the mask of attention."""
+"""One canonical form for the scale and the mask of attention."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, shape_of
+from qonnx_tools.ops import traits
 from qonnx_tools.ops.elementwise import scalar_of
 from qonnx_tools.ops.movement import is_permutation
 from qonnx_tools.ops.softmax import MASKED, masked_softmax
-from qonnx_tools.passes.rules.axes import MAX_DISTANCE, RESHAPES, reshape
+from qonnx_tools.passes.rules.axes import MAX_DISTANCE, reshape
 
 _LEAST_MASK = 1000
 
 
 def finite_mask(model: Model, node: Node) -> str | None:
-    mask = next((value for value in node.inputs if constant_of(value) is not None), None)
-    if node.op != "Add" or mask is None or not masked_softmax(model, node) or mask.values.min() >= MASKED:
+    if node.op != "Add" or not masked_softmax(model, node):
         return None
+    constants = [value for value in node.inputs if constant_of(value) is not None]
+    if not constants or constants[0].values.min() >= MASKED:
+        return None
+    mask = constants[0]
     finite = model.constant(np.maximum(mask.values, np.float32(MASKED)), mask.name)
     model.rewire(node, [finite if value is mask else value for value in node.inputs])
     return f"its mask is cut off at {MASKED:g}"
@@ -29,10 +34,10 @@ def plain_mask(model: Model, node: Node) -> str | None:
     name = node.name
     if node.op == "Sub" and _is_huge(node.inputs[1]):
         result = model.add("Add", [node.inputs[0], model.add("Neg", [node.inputs[1]], f"{name}_mask")], name)
-    elif (scaling := _scaling(node)) and (mask := producer(scaling[0])) and is_op(mask, "Add", "Where"):
-        if not model.only_reader(scaling[0]) or not any(map(_is_huge, mask.inputs[-2:])):
+    elif (scaling := _scaling(node)) and (mask := producer(scaling.source)) and is_op(mask, "Add", "Where"):
+        if not model.only_reader(scaling.source) or not any(map(_is_huge, mask.inputs[-2:])):
             return None
-        factor = model.constant(np.float32(scaling[1]), "scale")
+        factor = model.constant(np.float32(scaling.factor), "scale")
         scaled = [model.add("Mul", [value, factor], name) for value in mask.inputs[-2:]]
         result = model.add(mask.op, [*mask.inputs[:-2], *scaled], mask.name)
     else:
@@ -61,8 +66,7 @@ def softmax_to_mask(model: Model, node: Node) -> str | None:
         if (place := (after[axis], math.prod(after[:axis]))) not in places:
             return None
         source = places.index(place)
-    weights = model.add("Softmax", [move.inputs[0]], node.name, axis=source)
-    weights.inputs[0].name = node.name
+    weights = model.add("Softmax", [move.inputs[0]], node.name, axis=source, node_name=node.name)
     model.substitute(node.outputs[0], model.add(move.op, [weights, *move.inputs[1:]], move.name, **move.attrs))
     return "runs directly after its mask"
 
@@ -81,26 +85,35 @@ def gather_scales(model: Model, node: Node) -> str | None:
     if node.op != "MatMul" or any(constant_of(value) is not None for value in node.inputs):
         return None
     result = node.outputs[0]
-    while (following := model.only_reader(result)) and is_op(following, *RESHAPES):
+    while (following := model.only_reader(result)) and traits.is_reshape(following):
         result = following.outputs[0]
-    before, after = [_scaling(producer(value)) for value in node.inputs], _scaling(following)
+    before = [_scaling(producer(value)) for value in node.inputs]
+    after = _scaling(following)
     is_in_place = following and following.op == "Mul" and following.inputs[0] is node.outputs[0]
     if not any(before) and (is_in_place or not after):
         return None
-    factor = math.prod(found[1] for found in (*before, after) if found)
-    product = model.add("MatMul", [found[0] if found else x for found, x in zip(before, node.inputs, strict=True)], "")
-    product.inputs[0].name, product.name = node.name, model.names.fresh(f"{node.name}_unscaled")
+    factor = math.prod(found.factor for found in (*before, after) if found)
+    operands = [found.source if found else x for found, x in zip(before, node.inputs, strict=True)]
+    unscaled = f"{node.name}_unscaled"
+    product = model.add("MatMul", operands, unscaled, node_name=node.name, output_name=unscaled)
     scaled = model.add("Mul", [product, model.constant(np.float32(factor), "scale")], f"{node.name}_scale")
     end = following.outputs[0] if following and after else node.outputs[0]
     model.substitute(end, reshape(model, scaled, shape_of(end), f"{node.name}_shape"))
     return "takes the constant factors round it as one"
 
 
-def _scaling(node: Node | None) -> tuple[Value, float] | None:
-    """The tensor that a node multiplies by a positive number, and that number."""
+class _Scaling(NamedTuple):
+    source: Value
+    factor: float
+
+
+def _scaling(node: Node | None) -> _Scaling | None:
+    """For a node that multiplies a tensor by a positive number."""
     if node is None or not is_op(node, "Mul", "Div") or np.dtype(node.outputs[0].dtype) != np.float32:
         return None
-    for x, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op == "Mul")]:
-        if (number := scalar_of(other)) is not None and number > 0 and x.shape == node.outputs[0].shape:
-            return x, float(number if node.op == "Mul" else 1 / number)
+    for side in (0, 1) if node.op == "Mul" else (0,):
+        source = node.inputs[side]
+        number = scalar_of(node.inputs[1 - side])
+        if number is not None and number > 0 and source.shape == node.outputs[0].shape:
+            return _Scaling(source, float(number if node.op == "Mul" else 1 / number))
     return None

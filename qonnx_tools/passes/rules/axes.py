@@ -1,17 +1,15 @@
 """Operators that only rearrange axes, in one form that can be composed and inverted."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, input_at, is_op, producer, shape_of
-
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-
+from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, input_at, producer, shape_of
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import Motion
 
 MAX_DISTANCE = 16
 """How many nodes a rule looks back or ahead. It keeps each sweep linear in the size of the graph."""
@@ -29,7 +27,7 @@ class AxisMap:
 
     @classmethod
     def of(cls, node: Node | None) -> Self | None:
-        if node is None or not is_op(node, "Transpose", *RESHAPES):
+        if node is None or not traits.moves(node, Motion.TRANSPOSE, Motion.RESHAPE):
             return None
         if not (has_shape(node.inputs[0]) and has_shape(node.outputs[0])):
             return None
@@ -40,10 +38,10 @@ class AxisMap:
         if node.op == "Squeeze" and axes is not None and axes.size:
             return cls(tuple(axis for axis in range(len(before)) if axis not in axes % len(before)), len(before))
         if node.op == "Unsqueeze" and axes is not None:
-            kept = iter(range(len(before)))
-            return cls(
-                tuple(None if axis in axes % len(after) else next(kept) for axis in range(len(after))), len(before)
-            )
+            kept: list[int | None] = list(range(len(before)))
+            for axis in sorted(axes % len(after)):
+                kept.insert(axis, None)
+            return cls(tuple(kept), len(before))
         sources = _match_sizes(before, after)
         return None if sources is None else cls(sources, len(before))
 
@@ -67,7 +65,8 @@ class AxisMap:
     @property
     def node_count(self) -> int:
         """How many nodes `build` needs at most."""
-        return self.reorders + (len(self.sources) != self.source_rank or None in self.sources)
+        reshapes = len(self.sources) != self.source_rank or None in self.sources
+        return int(self.reorders) + int(reshapes)
 
     def shape(self, source: Sequence[int]) -> tuple[int, ...]:
         return tuple(1 if axis is None else source[axis] for axis in self.sources)
@@ -108,42 +107,42 @@ def _match_sizes(before: Sequence[int], after: Sequence[int]) -> tuple[int | Non
     for size in after:
         while size != 1 and before[axis] == 1:
             axis += 1
-        matches = axis < len(before) and before[axis] == size
-        sources.append(axis if matches else None)
-        axis += matches
+        if axis < len(before) and before[axis] == size:
+            sources.append(axis)
+            axis += 1
+        else:
+            sources.append(None)
     return tuple(sources)
 
 
-def trace(value: Value) -> tuple[Value, AxisMap, int]:
+class Trace(NamedTuple):
+    source: Value
+    axes: AxisMap
+    node_count: int
+
+
+def trace(value: Value) -> Trace:
     """The value that this one only rearranges, how, and in how many nodes."""
     rank = len(shape_of(value))
-    total, count = AxisMap(tuple(range(rank)), rank), 0
-    while count < MAX_DISTANCE and (source := producer(value)) and (step := AxisMap.of(source)):
-        value, total, count = source.inputs[0], step.then(total), count + 1
-    return value, total, count
+    found = Trace(value, AxisMap(tuple(range(rank)), rank), 0)
+    while found.node_count < MAX_DISTANCE:
+        node = producer(found.source)
+        step = AxisMap.of(node)
+        if node is None or step is None:
+            break
+        found = Trace(node.inputs[0], step.then(found.axes), found.node_count + 1)
+    return found
 
 
 def reshape(model: Model, value: Value, shape: Sequence[int], hint: str) -> Value:
     if shape_of(value) == tuple(shape):
         return value
     sizes = model.integers(shape, f"{hint}_sizes")
-    return model.add("Reshape", [value, sizes], hint, **({} if math.prod(shape) else {"allowzero": 1}))
-
-
-def pad_widths(node: Node) -> Array | None:
-    """What a Pad adds before (row 0) and after (row 1) each axis."""
-    pads, given = constant_of(node.inputs[1]), input_at(node, 3)
-    if not has_shape(node.inputs[0]):
-        return None
-    rank = len(shape_of(node.inputs[0]))
-    axes = np.arange(rank) if given is None else constant_of(given)
-    if pads is None or axes is None:
-        return None
-    widths = np.zeros((2, rank), np.int64)
-    widths[:, axes] = pads.reshape(2, -1)
-    return widths
+    if 0 in shape:
+        return model.add("Reshape", [value, sizes], hint, allowzero=1)
+    return model.add("Reshape", [value, sizes], hint)
 
 
 def is_rearrangement(node: Node | None) -> bool:
     """Whether the node's results hold elements of its first input and nothing else."""
-    return is_op(node, "Transpose", "Identity", "Slice", "Split", "Gather", *RESHAPES)
+    return traits.moves(node, Motion.COPY, Motion.RESHAPE, Motion.TRANSPOSE, Motion.CUT)

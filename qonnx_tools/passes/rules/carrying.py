@@ -8,10 +8,12 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, describe, has_shape, present, readers, shape_of
+from qonnx_tools.graph.windows import WindowAttributes
+from qonnx_tools.ops import traits
 from qonnx_tools.passes.rules.affine import Affine, match_affine, operand_of
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE, is_rearrangement
 from qonnx_tools.passes.rules.layers import LinearLayer
-from qonnx_tools.passes.rules.padding import constant_padding, pad_with, set_window_pads
+from qonnx_tools.passes.rules.padding import constant_padding, pad_with
 
 
 @dataclass(frozen=True)
@@ -81,29 +83,33 @@ class Carry:
             return None if affine.is_identity else self._absorb(layer, affine)
         if distance == MAX_DISTANCE or any(map(self.model.is_output, node.outputs)):
             return refusal
-        if (found := match_affine(node)) and (total := affine.then(found[1])).fits_float32:
+        if (found := match_affine(node)) and (total := affine.then(found.affine)).fits_float32:
             self.dropped.append(node)
             moved = [total]
         elif any(other is value for other in node.inputs[1:]) or (affine.is_identity and not is_rearrangement(node)):
             moved = []
         elif padding := constant_padding(node):
             moved = self._pad(node, affine, *padding)
-        elif (moved := affine.behind(node)) and node.op.endswith("Pool"):
-            self.pools.append(node)
+        else:
+            moved = affine.behind(node)
+            if moved and traits.is_spatial(node):
+                self.pools.append(node)
         for result, each in zip(node.outputs, moved, strict=False):
             self.follow(result, each, None, distance + 1)
         return None if moved else refusal
 
     def _absorb(self, layer: LinearLayer, affine: Affine) -> str | None:
-        subject, border = describe(layer.node), None
+        subject = describe(layer.node)
+        window = layer.layout.window
+        border = None
         if affine.axes - {1}:
             return f"it varies along another axis than the channels of {subject}"
-        if affine.shifts and layer.node.op == "ConvTranspose":
+        if affine.shifts and layer.layout.is_transposed:
             return f"each output of {subject} would need a bias of its own"
-        if affine.shifts and any(layer.pads):
+        if affine.shifts and window and window.pads.any():
             if (fill := affine.source_of(0.0)) is None:
                 return f"no input gives the zeros that {subject} pads with"
-            border = Border(np.pad(np.reshape(layer.pads, (2, -1)), [(0, 0), (2, 0)]), fill)
+            border = Border(np.pad(window.pads, [(0, 0), (2, 0)]), fill)
         scaled = layer.with_inputs_scaled(*affine.per_channel(shape_of(layer.node.inputs[0])[1]))
         if scaled is None:
             return f"the weights of {subject} would overflow"
@@ -128,7 +134,7 @@ class Carry:
             if border:
                 node = layer.node
                 node.inputs[0] = pad_with(model, node.inputs[0], border.widths, border.fill, f"{node.name}_border")
-                set_window_pads(node, [0] * len(layer.pads))
+                WindowAttributes(node).set_pads(np.zeros_like(border.widths[:, 2:]))
         for node, border in self.pads:
             model.substitute(node.outputs[0], pad_with(model, node.inputs[0], border.widths, border.fill, node.name))
         for node in self.dropped:

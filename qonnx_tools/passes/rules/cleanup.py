@@ -1,9 +1,10 @@
-"""Removing nodes that compute nothing at run time, or nothing new."""
+"""Constant folding, no-op elimination and common subexpression elimination (CSE)."""
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, input_at, is_op, present, producer
 from qonnx_tools.graph.shapes import SMALL, is_foldable, is_pure
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import Motion
 
-_IDLE_IF_SHAPE_STAYS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Tile", "Concat", "Split")
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
 
 
@@ -20,7 +21,7 @@ def fold_constants(model: Model, node: Node) -> str | None:
     return "computed in advance"
 
 
-def drop_idle(model: Model, node: Node) -> str | None:
+def eliminate_no_op(model: Model, node: Node) -> str | None:
     source = _passed_through(model, node)
     return "removed, as it changes nothing" if source is not None and model.remove(node, source) else None
 
@@ -64,7 +65,9 @@ def _keeps_values(node: Node) -> bool:
             return "perm" in node.attrs and node.attrs["perm"] == sorted(node.attrs["perm"])
         case "MaxPool" | "AveragePool":
             return set(node.attrs["kernel_shape"]) == {1} and not any(node.attrs.get("pads", []))
-    return node.op in ("Identity", "Cast", "CastLike", *_IDLE_IF_SHAPE_STAYS)
+        case "Cast" | "CastLike" | "Expand" | "Split" | "Tile":
+            return True
+    return traits.moves(node, Motion.COPY, Motion.RESHAPE, Motion.JOIN)
 
 
 def _holds(node: Node, index: int, default: int) -> bool:
@@ -94,8 +97,8 @@ def inline_decided_branch(model: Model, node: Node) -> str | None:
     return "replaced by the branch that it always takes"
 
 
-class ShareDuplicates:
-    """A rule that remembers the nodes that it has seen, so that finding a twin takes one look-up."""
+class EliminateCommonSubexpressions:
+    """CSE. The rule remembers the nodes that it has seen, so that finding a twin takes one look-up."""
 
     def __init__(self) -> None:
         self._seen: dict[object, Node] = {}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,11 @@ def _local_response(model: Model, node: Node) -> Value:
     x, name, size = node.inputs[0], node.name, node.attrs["size"]
     shape = shape_of(x)
     squares = reshape(model, _magnitude(model, x, 2, name), (shape[0], 1, shape[1], math.prod(shape[2:])), name)
-    window = {"kernel_shape": [size, 1], "pads": [(size - 1) // 2, 0, size // 2, 0], "count_include_pad": 1}
+    window: dict[str, Any] = {
+        "kernel_shape": [size, 1],
+        "pads": [(size - 1) // 2, 0, size // 2, 0],
+        "count_include_pad": 1,
+    }
     y = reshape(model, model.add("AveragePool", [squares], name, **window), shape, f"{name}_shape")
     for op, key, default in (("Mul", "alpha", 1e-4), ("Add", "bias", 1.0)):
         y = _with_number(model, op, y, node.attrs.get(key, default), name)

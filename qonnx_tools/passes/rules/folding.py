@@ -11,7 +11,7 @@ from qonnx_tools.passes.rules.layers import LinearLayer
 
 def fold_bias(model: Model, node: Node) -> str | None:
     found = match_affine(node) if node.op in ("Add", "Sub") else None
-    outcome = fold_backward(model, node) if found and not found[1].scales else None
+    outcome = fold_backward(model, node) if found and not found.affine.scales else None
     return outcome if isinstance(outcome, str) else None
 
 
@@ -26,7 +26,7 @@ def fold_backward(model: Model, node: Node) -> str | Kept | None:
         return Kept(f"it varies along another axis than the channels of {describe(layer.node)}")
     if not layer.scale_outputs(model, *affine.per_channel(len(layer.bias))):
         return Kept(f"the weights of {describe(layer.node)} would overflow")
-    model.substitute(node.outputs[0], found[0])
+    model.substitute(node.outputs[0], found.source)
     return f"folded into {describe(layer.node)}"
 
 
@@ -48,10 +48,10 @@ def fold_forward(model: Model, node: Node) -> str | Kept | None:
     """Only where that leaves nothing behind: without data, a border value may lie far outside the tensor's range."""
     if not (found := match_affine(node)) or model.is_output(node.outputs[0]):
         return None
-    if is_raw(found[0]):
+    if is_raw(found.source):
         return Kept("it rescales an input, which is for fold_rescaling")
     carry = Carry(model)
-    carry.follow(found[0], Affine.identity(found[0]), [node])
+    carry.follow(found.source, Affine.identity(found.source), [node])
     if carry.stops or not carry.layers:
         return Kept(carry.obstacles[0]) if carry.obstacles else None
     if carry.fills:
@@ -64,9 +64,12 @@ def merge_affines(model: Model, node: Node) -> str | None:
     """A run of scales and shifts that stays needs two nodes at most."""
     if not (found := match_affine(node)):
         return None
-    (source, total), count = found, 1
+    source, total = found
+    count = 1
     while count < MAX_DISTANCE and model.only_reader(source) and (earlier := match_affine(producer(source))):
-        source, total, count = earlier[0], earlier[1].then(total), count + 1
+        source = earlier.source
+        total = earlier.affine.then(total)
+        count += 1
     if count <= max(total.node_count, 1) or not total.fits_float32:
         return None
     model.substitute(node.outputs[0], total.build(model, source, node.name))

@@ -10,7 +10,6 @@ from qonnx_tools.graph import (
     Node,
     Value,
     constant_of,
-    evaluate_node,
     has_shape,
     is_op,
     present,
@@ -19,8 +18,11 @@ from qonnx_tools.graph import (
     shape_of,
 )
 from qonnx_tools.graph.editor import redirect
+from qonnx_tools.graph.positions import index_map
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import Motion
 from qonnx_tools.passes.rules.affine import Affine, match_affine, operand_of
-from qonnx_tools.passes.rules.axes import MAX_DISTANCE, RESHAPES, is_rearrangement
+from qonnx_tools.passes.rules.axes import MAX_DISTANCE, is_rearrangement
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,22 @@ class Rescaling:
 
     @classmethod
     def behind(cls, model: Model, source: Value) -> Self:
-        total, nodes, value = Affine.identity(source), [], source
+        total = Affine.identity(source)
+        value = source
+        nodes = []
         moves: list[Node] = []
         while (
             (node := model.only_reader(value)) and has_shape(node.outputs[0]) and not model.is_output(node.outputs[0])
         ):
             if found := match_affine(node):
-                step: Affine | None = found[1]
+                step: Affine | None = found.affine
                 for move in reversed(moves):
                     step = step and step.across(move, forward=False)
                 if step is None or not total.then(step).fits_float32:
                     break
                 total = total.then(step)
                 nodes.append(node)
-            elif is_op(node, "Transpose", *RESHAPES) and len(moves) < MAX_DISTANCE:
+            elif traits.moves(node, Motion.TRANSPOSE, Motion.RESHAPE) and len(moves) < MAX_DISTANCE:
                 moves.append(node)
             else:
                 break
@@ -60,7 +64,7 @@ class Rescaling:
         """Whether it stands directly behind its source, in no more nodes than it needs."""
         operands = [self.source, *(node.outputs[0] for node in self.nodes)]
         adjacent = all(operand_of(node) is value for node, value in zip(self.nodes, operands, strict=False))
-        plain = all(node.op in ("Add", "Sub", "Mul", "Div") for node in self.nodes)
+        plain = not any(is_op(node, "BatchNormalization", "Neg") for node in self.nodes)
         return adjacent and plain and len(self.nodes) <= self.affine.node_count
 
     def gather(self, model: Model) -> None:
@@ -91,16 +95,16 @@ def is_raw(value: Value) -> bool:
 
 def split_over_concat(model: Model, node: Node) -> str | None:
     """Inputs that are joined and then rescaled may be in unrelated units, so each gets its own part first."""
-    if not (found := match_affine(node)) or not (joined := producer(found[0])) or not is_op(joined, "Concat"):
+    if not (found := match_affine(node)) or not (joined := producer(found.source)) or not is_op(joined, "Concat"):
         return None
-    if not model.only_reader(found[0]) or not all(is_raw(part) and has_shape(part) for part in joined.inputs):
+    if not model.only_reader(found.source) or not all(is_raw(part) and has_shape(part) for part in joined.inputs):
         return None
     axis = joined.attrs["axis"]
-    parts = found[1].split(axis, [shape_of(part)[axis] for part in joined.inputs])
+    parts = found.affine.split(axis, [shape_of(part)[axis] for part in joined.inputs])
     model.rewire(
         joined, [affine.build(model, part, node.name) for affine, part in zip(parts, joined.inputs, strict=True)]
     )
-    model.substitute(node.outputs[0], found[0])
+    model.substitute(node.outputs[0], found.source)
     return f'applied to each input of Concat "{joined.name}"'
 
 
@@ -111,11 +115,11 @@ def join_over_parts(model: Model, source: Value) -> bool:
     if model.is_output(whole) or not all(_is_fixed_cut(model, node) for node in cuts):
         return False
     shape = shape_of(whole)
-    scale, shift, is_taken = np.zeros(shape), np.zeros(shape), np.zeros(shape, bool)
-    positions, dropped = np.arange(scale.size).reshape(shape), []
+    scale, shift = np.zeros(shape), np.zeros(shape)
+    is_taken = np.zeros(shape, bool)
+    dropped = []
     for node in cuts:
-        settings = [constant_of(value) for value in node.inputs[1:]]
-        for result, taken in zip(node.outputs, evaluate_node(node, [positions, *settings]), strict=True):
+        for result, taken in zip(node.outputs, index_map(node), strict=True):
             part = Rescaling.behind(model, result)
             if is_taken.flat[taken].any() or np.unique(taken).size < taken.size:
                 return False
@@ -133,7 +137,7 @@ def join_over_parts(model: Model, source: Value) -> bool:
 def _is_fixed_cut(model: Model, node: Node) -> bool:
     settings = present(node.inputs[1:])
     return (
-        is_op(node, "Gather", "Slice", "Split")
+        traits.moves(node, Motion.CUT)
         and model.owns(node)
         and all(constant_of(value) is not None for value in settings)
     )

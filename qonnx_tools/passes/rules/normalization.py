@@ -1,6 +1,6 @@
-"""Finding layer normalization in what exporters spell out.
+"""Finding layer normalization that an exporter wrote in primitive operators.
 
-There are too many spellings to list, so the nodes round a square root are run on probes and judged by what they give.
+There are too many forms to list, so the nodes round a square root are run on probes and judged by what they give.
 """
 
 import math
@@ -13,13 +13,12 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, has_shape, is_op, present
 from qonnx_tools.graph.nodes import producer, readers, shape_of
+from qonnx_tools.ops import traits
 from qonnx_tools.ops.elementwise import clamp_of
 from qonnx_tools.ops.lowering import compress
 from qonnx_tools.ops.pool import reduced_axes
-from qonnx_tools.passes.rules.axes import RESHAPES, reshape
+from qonnx_tools.passes.rules.axes import reshape
 
-_REDUCTIONS = ("GlobalAveragePool", "ReduceMean", "ReduceSum")
-_ALGEBRA = (*_REDUCTIONS, *RESHAPES, "Add", "Div", "Expand", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub")
 _MOST_NODES = 32
 _TINY = 1e-6
 
@@ -30,12 +29,14 @@ def fuse_normalization(model: Model, node: Node) -> str | None:
         return None
     epsilon = _added_constant(node.inputs[0])
     before = _upstream(node)
-    reductions = [other for other in before if other.op in _REDUCTIONS]
+    reductions = [other for other in before if _is_sum(other)]
     # The input is the farthest tensor that a reduction reads, directly or squared.
     for x in reversed(list({id(value): value for other in before for value in _variables(other)}.values())):
-        first = next((other for other in reductions if other.inputs[0].shape == x.shape), None)
-        axes = _axes(first) if first else []
-        for result, norm in _candidates(model, x, node, axes, epsilon) if axes else ():
+        fitting = [other for other in reductions if other.inputs[0].shape == x.shape]
+        axes = _axes(fitting[0]) if fitting else []
+        if not axes:
+            continue
+        for result, norm in _candidates(model, x, node, axes, epsilon):
             model.substitute(result, reshape(model, norm.build(model, x, node.name), shape_of(result), node.name))
             return f"the nodes round it are one {'layer' if norm.subtracts_mean else 'root-mean-square'} normalization"
     return None
@@ -47,8 +48,10 @@ def _variables(node: Node) -> list[Value]:
 
 def _added_constant(value: Value) -> float:
     source = producer(value)
-    found = [array for x in source.inputs if (array := constant_of(x)) is not None] if source else []
-    return found[0].item() if is_op(source, "Add") and len(found) == 1 and found[0].size == 1 else 0.0
+    if source is None or not is_op(source, "Add"):
+        return 0.0
+    found = [array for array in map(constant_of, source.inputs) if array is not None]
+    return found[0].item() if len(found) == 1 and found[0].size == 1 else 0.0
 
 
 def _is_algebra(node: Node, size: float) -> bool:
@@ -57,7 +60,13 @@ def _is_algebra(node: Node, size: float) -> bool:
         return False
     if limits := clamp_of(node):
         return limits[0] <= _TINY and limits[1] >= 0.1 / _TINY and math.prod(shape_of(node.outputs[0])) < size
-    return is_op(node, *_ALGEBRA)
+    is_arithmetic = is_op(node, "Add", "Div", "Expand", "Mul", "Neg", "Pow", "Reciprocal", "Sqrt", "Sub")
+    return is_arithmetic or _is_sum(node) or traits.is_reshape(node)
+
+
+def _is_sum(node: Node) -> bool:
+    """Or a mean: a reduction that is linear."""
+    return traits.reduces(node) and traits.commutes_with_scale(node, {0}, False)
 
 
 def _upstream(root: Node) -> list[Node]:
@@ -149,11 +158,17 @@ def _candidates(model: Model, x: Value, root: Node, axes: list[int], epsilon: fl
     values = [node.outputs[0] for node in reversed(nodes) if math.prod(shape_of(node.outputs[0])) == math.prod(shape)]
     # Failing all else, gain and offset may differ along one more axis, as they do between the groups of a group norm.
     spans = [along, *((*along, axis + 1) for axis, size in enumerate(shape) if size > 1 and axis not in axes)]
+    forms = []
+    if epsilon > 0:  # Without an epsilon, only scaling to unit length has a result for a constant input.
+        forms.append(True)
+    if len(axes) == 1:
+        forms.append(False)
     for span, value in product(spans, values):
         got = np.array([result[value.name].reshape(shape) for result in results], np.float64)
-        # Without an epsilon, only scaling to unit length has a result for a constant input.
-        for subtracts_mean in [True] * (epsilon > 0) + [False] * (len(axes) == 1):
-            centred = probes - probes.mean(along, np.float64, keepdims=True) * subtracts_mean
+        for subtracts_mean in forms:
+            centred = probes.astype(np.float64)
+            if subtracts_mean:
+                centred -= probes.mean(along, np.float64, keepdims=True)
             unit = centred / np.sqrt(np.square(centred).mean(along, keepdims=True) + epsilon)
             if line := _fit_line(unit, got, span):
                 yield value, _Norm(axes, epsilon, subtracts_mean, *line)

@@ -1,19 +1,30 @@
 """Padding: reading it from a Pad, writing it out, and moving it into convolutions."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, input_at, is_op, producer, shape_of
-from qonnx_tools.ops.geometry import padding_before
-from qonnx_tools.passes.rules.axes import pad_widths, trace
+from qonnx_tools.graph.windows import WindowAttributes, pad_widths
+from qonnx_tools.ops import traits
+from qonnx_tools.passes.rules.axes import trace
 
 
-def constant_padding(node: Node | None) -> tuple[Array, float] | None:
+class Padding(NamedTuple):
+    widths: Array
+    value: float
+
+
+def constant_padding(node: Node | None) -> Padding | None:
     """The widths and the value of a Pad that adds a constant and crops nothing."""
     if node is None or not is_op(node, "Pad") or node.attrs.get("mode", "constant") != "constant":
         return None
-    widths, fill = pad_widths(node), np.zeros(()) if input_at(node, 2) is None else constant_of(node.inputs[2])
-    return None if widths is None or fill is None or (widths < 0).any() else (widths, float(fill.item()))
+    widths = pad_widths(node)
+    fill = np.zeros(()) if input_at(node, 2) is None else constant_of(node.inputs[2])
+    if widths is None or fill is None or (widths < 0).any():
+        return None
+    return Padding(widths, float(fill.item()))
 
 
 def pad_with(model: Model, value: Value, widths: Array, fill: Array, hint: str) -> Value:
@@ -38,47 +49,25 @@ def merge_zero_pad(model: Model, node: Node) -> str | None:
         return None
     padded, axes, _ = trace(node.inputs[0])
     pad = producer(padded)
-    if pad is None or not (padding := constant_padding(pad)) or padding[1]:
+    if pad is None or not (padding := constant_padding(pad)) or padding.value:
         return None
-    widths = axes.move_widths(padding[0])
-    if widths[:, :2].any() or widths.sum() != padding[0].sum():
+    widths = axes.move_widths(padding.widths)
+    if widths[:, :2].any() or widths.sum() != padding.widths.sum():
         return None
-    set_window_pads(node, (widths[:, 2:].ravel() + window_pads(node)).tolist())
+    window = WindowAttributes(node)
+    window.set_pads(window.pads + widths[:, 2:])
     model.rewire(node, [axes.build(model, pad.inputs[0], f"{node.name}_layout"), *node.inputs[1:]])
     return f'took over the zeros of Pad "{pad.name}"'
 
 
-def window_pads(node: Node) -> list[int]:
-    """The `pads` of a convolution or pool, also where `auto_pad` or `output_shape` stands in for them."""
-    mode, rank = node.attrs.get("auto_pad", "NOTSET"), len(node.inputs[1 if "Conv" in node.op else 0].shape) - 2
-    if mode in ("NOTSET", "VALID") and "output_shape" not in node.attrs:
-        return list(node.attrs.get("pads", [0] * 2 * rank))
-    sizes, results = np.array(shape_of(node.inputs[0])[2:]), np.array(shape_of(node.outputs[0])[2:])
-    kernel = np.array(node.attrs.get("kernel_shape") or shape_of(node.inputs[1])[2:])
-    strides, dilations = (np.array(node.attrs.get(key, 1)) for key in ("strides", "dilations"))
-    total = (kernel - 1) * dilations + 1
-    if node.op == "ConvTranspose":
-        total += (sizes - 1) * strides + np.array(node.attrs.get("output_padding", 0)) - results
-    else:
-        total += (results - 1) * strides - sizes
-    total = np.maximum(total, 0) if node.op == "Conv" else total
-    before = padding_before(total, mode)
-    return [*before.tolist(), *(total - before).tolist()]
-
-
-def set_window_pads(node: Node, pads: list[int]) -> None:
-    node.attrs = {key: value for key, value in node.attrs.items() if key not in ("auto_pad", "output_shape")}
-    node.attrs["pads"] = pads
-
-
 def explicit_pads(model: Model, node: Node) -> str | None:
-    if node.op not in ("Conv", "ConvTranspose", "MaxPool", "AveragePool"):
+    if not traits.is_spatial(node) or traits.reduces(node):
         return None
-    if node.attrs.get("auto_pad", "NOTSET") == "NOTSET" and "output_shape" not in node.attrs:
+    window = WindowAttributes(node)
+    if not window.has_auto_pad and "output_shape" not in node.attrs:
         return None
-    pads = window_pads(node)
-    is_odd_pool = "Pool" in node.op and (node.attrs.get("ceil_mode") or max(node.attrs.get("dilations", [1])) > 1)
-    if min(pads) < 0 or is_odd_pool:
+    is_odd_pool = traits.weights(node) is None and (node.attrs.get("ceil_mode") or max(window.dilations) > 1)
+    if window.pads.min() < 0 or is_odd_pool:
         return None  # Runtimes differ on these, so they stay as they were written.
-    set_window_pads(node, pads)
+    window.set_pads(window.pads)
     return "its padding is written out"

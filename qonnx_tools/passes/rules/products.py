@@ -1,4 +1,4 @@
-"""Other spellings of a matrix product, written as a MatMul with any weights on its right."""
+"""Other forms of a matrix product, written as a MatMul with any weights on its right."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,9 @@ def weights_to_the_right(model: Model, node: Node) -> str | None:
     source, name = node.inputs[1], node.name
     if constant_of(source) is not None:
         return None
-    product = model.add("MatMul", [_swap_last_axes(model, source, name), model.constant(weights.T, name)], name)
-    product.inputs[0].name = name
+    product = model.add(
+        "MatMul", [_swap_last_axes(model, source, name), model.constant(weights.T, name)], name, node_name=name
+    )
     model.substitute(node.outputs[0], _swap_last_axes(model, product, name) if weights.ndim == 2 else product)
     return "written with its weights on the right"
 
@@ -40,8 +41,9 @@ def einsum_to_matmul(model: Model, node: Node) -> str | None:
         return None
     name, outer = node.name, [[label] for label in shared]
     left = _group(model, left, first, [*outer, rows, summed], sizes, name)
-    product = model.add("MatMul", [left, _group(model, right, second, [*outer, summed, columns], sizes, name)], name)
-    product.inputs[0].name = name
+    product = model.add(
+        "MatMul", [left, _group(model, right, second, [*outer, summed, columns], sizes, name)], name, node_name=name
+    )
     order = [*shared, *rows, *columns]
     product = reshape(model, product, [sizes[label] for label in order], f"{name}_shape")
     model.substitute(node.outputs[0], _arrange(model, product, order, result, name))

@@ -1,6 +1,5 @@
-"""Values that only select and rearrange the elements of others, however many nodes spell that."""
+"""Values that only select and rearrange the elements of others, however many nodes that takes."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -8,26 +7,39 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, has_shape, is_op, producer, shape_of
-from qonnx_tools.passes.rules.axes import RESHAPES, reshape
+from qonnx_tools.graph import (
+    Model,
+    Node,
+    Value,
+    constant_of,
+    has_shape,
+    present,
+    producer,
+    shape_of,
+)
+from qonnx_tools.graph.positions import index_map, positions
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import Motion
+from qonnx_tools.passes.rules.axes import reshape
 
-SELECTING = (*RESHAPES, "Concat", "Gather", "Identity", "ReverseSequence", "Slice", "Split", "Transpose")
+_SELECTING = (Motion.COPY, Motion.RESHAPE, Motion.TRANSPOSE, Motion.CUT, Motion.JOIN, Motion.REVERSE)
 _LOOK_BACK = 12
 
 
 def selects(node: Node | None) -> bool:
     """Whether each element that the node gives is a fixed one of its data inputs."""
-    if node is None or not is_op(node, *SELECTING) or not all(map(has_shape, _data(node))):
+    if node is None or not traits.moves(node, *_SELECTING) or not all(map(has_shape, _data(node))):
         return False
-    return node.op == "Concat" or all(constant_of(value) is not None for value in node.inputs[1:] if value.name)
+    return all(constant_of(value) is not None for value in present(node.inputs[len(_data(node)) :]))
+
+
+def selects_from_one(node: Node) -> bool:
+    """Like `selects`, where the first input holds all the data."""
+    return selects(node) and not traits.moves(node, Motion.JOIN)
 
 
 def _data(node: Node) -> list[Value]:
-    return list(node.inputs if node.op == "Concat" else node.inputs[:1])
-
-
-def positions(shape: Sequence[int]) -> Array:
-    return np.arange(math.prod(shape), dtype=np.int64).reshape(shape)
+    return list(node.inputs if traits.moves(node, Motion.JOIN) else node.inputs[:1])
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,8 @@ class Selection:
         for axis, chosen in enumerate(taken):
             if not np.array_equal(chosen, np.arange(whole.shape[axis])):
                 value = model.add("Gather", [value, model.integers(chosen, f"{hint}_positions")], hint, axis=axis)
-        if (long := [axis for axis in order if len(taken[axis]) > 1]) != sorted(long):
+        long = [axis for axis in order if len(taken[axis]) > 1]
+        if long != sorted(long):
             value = model.add("Transpose", [value], hint, perm=order)
         return reshape(model, value, self.index.shape, hint)
 
@@ -83,8 +96,7 @@ class Tracer:
         if value.name not in self._known:
             node = producer(value)
             if node and depth and selects(node) and not self._stop(value):
-                data = [self._codes(given, depth - 1) for given in _data(node)]
-                results = evaluate_node(node, [*data, *map(constant_of, node.inputs[len(data) :])])
+                results = index_map(node, dict(enumerate(self._codes(given, depth - 1) for given in _data(node))))
                 self._known.update((made.name, result) for made, result in zip(node.outputs, results, strict=True))
             else:
                 self._known[value.name] = positions(shape_of(value)) + (len(self._sources) << 32)

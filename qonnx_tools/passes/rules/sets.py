@@ -7,7 +7,7 @@ FIND_LAYERS: tuple[Rule, ...] = (
     cleanup.inline_decided_branch,
     cleanup.fold_constants,
     cleanup.skip_widening_cast,
-    cleanup.drop_idle,
+    cleanup.eliminate_no_op,
     products.einsum_to_matmul,
     products.weights_to_the_right,
     layers.matmul_to_gemm,

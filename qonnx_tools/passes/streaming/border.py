@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, is_op, producer, shape_of
+from qonnx_tools.graph import Model, Node, Value, is_op, producer, shape_of
 from qonnx_tools.graph.bodies import copy_node
-from qonnx_tools.passes.rules.axes import pad_widths
-from qonnx_tools.passes.rules.selections import Selection, positions, selects
-from qonnx_tools.passes.streaming.framewise import SLIDING, for_frames, time_axis_after
+from qonnx_tools.graph.nodes import position_of
+from qonnx_tools.graph.positions import index_map
+from qonnx_tools.graph.windows import pad_widths
+from qonnx_tools.ops import traits
+from qonnx_tools.passes.rules.selections import Selection, selects_from_one
+from qonnx_tools.passes.streaming.framewise import for_frames, time_axis_after
 from qonnx_tools.passes.streaming.signals import CannotStreamError, Signal
 
 
@@ -21,7 +24,10 @@ class Border:
     def __init__(
         self, model: Model, scope: Model, signals: Mapping[int, Signal], kept: Callable[[Signal, int], Value]
     ) -> None:
-        self._model, self._scope, self._signals, self._kept = model, scope, signals, kept
+        self._model = model
+        self._scope = scope
+        self._signals = signals
+        self._kept = kept
 
     def first_frames(self, wanted: Value, count: int, nodes: list[Node]) -> Value:
         """`nodes` are those of the windowed model, in running order."""
@@ -46,7 +52,8 @@ class Border:
 
     def _needed(self, value: Value, count: int, source: Value) -> int:
         """How many frames of a source it takes to make so many of the value."""
-        node, result, given = value.inputs[0], self._signals[id(value)].timing, self._signals[id(source)].timing
+        node = value.inputs[0]
+        result, given = self._signals[id(value)].timing, self._signals[id(source)].timing
         if len(self._sources(node)) > 1:
             return count
         if node.op == "Pad" and node.attrs.get("mode") == "wrap":
@@ -62,29 +69,30 @@ class Border:
         return self._scope.add("Slice", [value, *bounds], f"{value.name}_border")
 
     def _again(self, node: Node, value: Value, count: int, given: Mapping[int, Value]) -> Value:
-        source = self._sources(node)[0]
-        axis, before = self._signals[id(value)].axis, self._signals[id(source)].axis
-        assert axis is not None and before is not None
-        inputs, changes = [given.get(id(x), x) for x in node.inputs], {}
-        if selects(node) and node.op != "Concat":
+        """Makes the first `count` frames of one of the node's outputs from those of its sources."""
+        axis = self._signals[id(value)].axis
+        assert axis is not None
+        inputs = [given.get(id(x), x) for x in node.inputs]
+        changes = {}
+        if selects_from_one(node):
             return self._select(node, value, inputs[0], range(count), axis)
-        if is_op(node, *SLIDING):
-            pads = np.reshape(node.attrs.get("pads", [0, 0] * (len(shape_of(value)) - 2)), (2, -1))
+        if window := traits.sliding_window(node):
+            pads = window.pads
             pads[1, axis - 2] = 0
             changes["pads"] = pads.ravel().tolist()
-        elif node.op == "Pad" and (widths := pad_widths(node)) is not None:
+        elif is_op(node, "Pad") and (widths := pad_widths(node)) is not None:
             widths[1, axis] = 0
             inputs = [inputs[0], self._scope.integers(widths.ravel(), f"{node.name}_pads"), *inputs[2:3]]
-        elif time_axis_after(node, source, before) is not None:
-            inputs = [given.get(id(x)) or for_frames(self._model, node, x, axis, count) for x in node.inputs]
+        elif time_axis_after(node, self._signals) is not None:
+            for index, operand in enumerate(node.inputs):
+                if id(operand) not in given:
+                    inputs[index] = for_frames(self._model, node, index, axis, count)
         (result,) = copy_node(self._scope, node, inputs, **changes)
         if twin := producer(result):
             twin.name = self._model.names.fresh_node(f"{node.name}_border")
         return result
 
     def _select(self, node: Node, value: Value, source: Value, frames: range, axis: int) -> Value:
-        whole = shape_of(node.inputs[0])
-        found = evaluate_node(node, [positions(whole), *map(constant_of, node.inputs[1:])])
-        index = next(index for index, made in zip(found, node.outputs, strict=True) if made is value).take(frames, axis)
-        moved = np.ravel_multi_index(np.unravel_index(index, whole), shape_of(source))
+        index = index_map(node)[position_of(value, node.outputs)].take(frames, axis)
+        moved = np.ravel_multi_index(np.unravel_index(index, shape_of(node.inputs[0])), shape_of(source))
         return Selection(source, np.asarray(moved)).build(self._scope, f"{node.name}_border")

@@ -67,14 +67,18 @@ class Schedule:
         return on_grid(scope, _transpose(scope, value, np.argsort(history.order).tolist()), signal)
 
     def _history(self, signal: Signal) -> _History:
-        if (key := (id(signal.frame), signal.axis, signal.block)) not in self._histories:
-            shape, time = shape_of(signal.frame), [] if signal.axis is None else [signal.axis]
+        key = id(signal.frame), signal.axis, signal.block
+        if key not in self._histories:
+            shape = shape_of(signal.frame)
+            time = [] if signal.axis is None else [signal.axis]
             # Convolutions give and take (batch, channels, ...), which lies channels last in memory.
             axes = [0, *range(2, len(shape)), 1] if len(shape) == 4 and signal.axis != 1 else list(range(len(shape)))
             order = [*time, *(axis for axis in axes if axis != signal.axis)]
-            row = [1] * (not time) + [shape[axis] for axis in order]
+            row = [shape[axis] for axis in order]
+            if not time:
+                row.insert(0, 1)
             inside, outside = (
-                self._model.variable(f"{signal.frame.name}_history", row, signal.frame.dtype) for _ in "io"
+                self._model.variable(f"{signal.frame.name}_history", row, signal.frame.dtype) for _ in range(2)
             )
             is_shared = signal.block is self.every_call
             self._histories[key] = _History(signal, order, inside, inside if is_shared else outside)
@@ -114,8 +118,7 @@ class Schedule:
             ends = (scope.integers([end], f"{name}_rows") for end in (1, history.depth))
             rows = scope.add("Concat", [scope.add("Slice", [previous, *ends], f"{name}_older"), rows], name, axis=0)
         scope.add_node("Identity", [on_grid(scope, rows, signal)], [history.inside], name)
-        made = model.add("Identity", [history.outside], name)
-        made.name = model.names.fresh(f"{name}_out")
+        made = model.add("Identity", [history.outside], name, output_name=f"{name}_out")
         self._pairs.append((given, made))
         return previous
 
@@ -126,8 +129,7 @@ class Schedule:
         count = model.add("Cast", [given], "frame_count", to=onnx.TensorProto.INT32)
         following = model.add("Add", [count, model.constant(np.int32(1), "one")], "frame_count")
         following = model.add("Mod", [following, model.constant(np.int32(self.period), "period")], "frame_count")
-        made = model.add("Cast", [following], "frame_count", to=onnx.TensorProto.UINT8)
-        made.name = model.names.fresh("frame_count_out")
+        made = model.add("Cast", [following], "frame_count", output_name="frame_count_out", to=onnx.TensorProto.UINT8)
         self._pairs.append((given, made))
         return count
 
@@ -138,6 +140,8 @@ def _transpose(scope: Model, value: Value, order: list[int]) -> Value:
 
 def on_grid(scope: Model, value: Value, signal: Signal) -> Value:
     """A pair of quantizers that changes no value, and tells every runtime how to store them."""
-    for op in ("QuantizeLinear", "DequantizeLinear") if signal.quantizer else ():
+    if not signal.quantizer:
+        return value
+    for op in ("QuantizeLinear", "DequantizeLinear"):
         value = scope.add(op, [value, *signal.quantizer], f"{signal.frame.name}_{op}")
     return value

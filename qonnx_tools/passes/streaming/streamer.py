@@ -4,23 +4,33 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, input_at, is_op, producer
+from qonnx_tools.graph import Model, Node, Value, input_at, is_op, producer
 from qonnx_tools.graph.bodies import copy_node
 from qonnx_tools.graph.nodes import dependencies, present, shape_of, subgraphs
-from qonnx_tools.passes.rules.axes import pad_widths
+from qonnx_tools.graph.positions import index_map
+from qonnx_tools.graph.windows import WindowAttributes, pad_widths
+from qonnx_tools.ops import Role, traits
+from qonnx_tools.ops.registry import role_of
 from qonnx_tools.passes.rules.padding import explicit_pads
-from qonnx_tools.passes.rules.selections import Selection, positions, selects
+from qonnx_tools.passes.rules.selections import Selection, selects_from_one
 from qonnx_tools.passes.streaming.border import Border
-from qonnx_tools.passes.streaming.framewise import REDUCTIONS, SLIDING, for_frames, time_axis_after
+from qonnx_tools.passes.streaming.framewise import for_frames, frame_selection, time_axis_after
 from qonnx_tools.passes.streaming.schedule import LONGEST_PERIOD, Schedule, on_grid
 from qonnx_tools.passes.streaming.signals import Block, CannotStreamError, Signal, Timing
 
-_SUMMING_UP = (*REDUCTIONS, "GlobalAveragePool", "GlobalMaxPool", "GRU", "LSTM", "Loop", "RNN", "Scan")
-"""They may begin the head, which runs on a whole window of buffered frames. So may a Flatten or the like."""
+_MIXES_FRAMES = "it mixes frames in another way than a convolution or a pool over time does"
+
+
+class PaddedHead(NamedTuple):
+    """A head that reads frames which padding reaches."""
+
+    padding: Node
+    frames: int
+    window: int
 
 
 class Streamer:
@@ -32,10 +42,11 @@ class Streamer:
         self.layers: list[Node] = []
         """Those with weights or a window that now take a frame at a time."""
         self.heads: list[Node] = []
-        self.borders: list[tuple[Node, int, int]] = []
-        """Where a head reads frames that padding reaches: the layer that pads, how many frames, and of how many."""
+        self.borders: list[PaddedHead] = []
         self._nodes = model.nodes
-        self._model, self._axis, self._is_quantized = model, axis, model.is_quantized
+        self._model = model
+        self._axis = axis
+        self._is_quantized = model.is_quantized
         self._signals: dict[int, Signal] = {}
 
     def run(self) -> None:
@@ -83,35 +94,37 @@ class Streamer:
 
     def _convert(self, node: Node, sources: list[Value]) -> list[Signal]:
         signals = [self._signals[id(value)] for value in sources]
-        first, axes = signals[0], [signal.axis for signal in signals]
+        first = signals[0]
         if any(all(value is not given for given in node.inputs) for value in sources):
             raise CannotStreamError(node, "its body reads a tensor from outside. Pass that tensor as an input")
-        if all(axis is None for axis in axes):
+        if all(signal.axis is None for signal in signals):
             return self._on_whole_windows(node, signals)
-        if first.axis is None or None in axes:
+        if first.axis is None or any(signal.axis is None for signal in signals):
             raise CannotStreamError(node, "it mixes each frame with a summary of the whole window. Remove that branch")
-        if selects(node) and node.op != "Concat" and (selected := self._select(node, first, first.axis)):
+        if selects_from_one(node) and (selected := self._select(node, first, first.axis)):
             return selected
-        after = {time_axis_after(node, value, axis or 0) for value, axis in zip(sources, axes, strict=True)}
-        if len(after) == 1 and (axis := after.pop()) is not None and len(node.outputs) == 1:
+        if len(sources) == 1 and is_op(node, "Pad"):
+            return [self._pad(node, first, first.axis)]
+        if (axis := time_axis_after(node, self._signals)) is not None:
             return [self._frame_by_frame(node, signals, axis)]
-        if len(sources) == 1 and sources[0] is node.inputs[0] and is_op(node, *SLIDING) and first.axis >= 2:
+        if len(sources) == 1 and sources[0] is node.inputs[0] and traits.sliding_window(node) and first.axis >= 2:
             if shape_of(node.outputs[0])[first.axis] == 1 and first.timing.clean.start:
                 return self._on_whole_windows(node, signals)
             return [self._slide(node, first, first.axis)]
-        if len(sources) == 1 and is_op(node, "Concat", "Pad"):
+        if len(sources) == 1 and is_op(node, "Concat"):
             return [self._pad(node, first, first.axis)]
-        if is_op(node, *_SUMMING_UP) or (selects(node) and node.op != "Concat"):
+        # These may begin the head, which runs on a whole window of buffered frames.
+        if traits.reduces(node) or role_of(node) is Role.LOOP or selects_from_one(node):
             self.heads.append(node)
             return self._on_whole_windows(node, signals)
-        raise CannotStreamError(node, "it mixes frames in another way than a convolution or a pool over time does")
+        raise CannotStreamError(node, _MIXES_FRAMES)
 
     def _result(self, node: Node, frame: Value, block: Block, axis: int | None, timing: Timing) -> Signal:
         """What only moves values leaves them on their grid."""
         quantizer: Sequence[Value] = ()
         if node.op == "DequantizeLinear":
             quantizer = self._quantizer(node)
-        elif node.op == "MaxPool" or (selects(node) and node.op != "Concat"):
+        elif selects_from_one(node) or (traits.sliding_window(node) and role_of(node) is Role.MOVE):
             quantizer = self._signals[id(node.inputs[0])].quantizer
         return Signal(frame, block, axis, timing, tuple(quantizer))
 
@@ -139,9 +152,10 @@ class Streamer:
     def _whole_window(self, value: Value, call: int, block: Block) -> Value:
         signal = self._signals[id(value)]
         kept = self._recall(signal, signal.timing.clean, call, block)
-        if not (count := signal.timing.clean.start) or not (culprit := signal.timing.padded_before):
+        count = signal.timing.clean.start
+        if not count or not signal.timing.padded_before:
             return kept
-        self.borders.append((culprit, count, signal.timing.length))
+        self.borders.append(PaddedHead(signal.timing.padded_before, count, signal.timing.length))
         border = Border(self._model, block.scope, self._signals, lambda x, n: self._recall(x, range(n), call, block))
         parts = [border.first_frames(value, count, self._nodes), kept]
         return on_grid(block.scope, block.scope.add("Concat", parts, f"{value.name}_window", axis=signal.axis), signal)
@@ -151,65 +165,73 @@ class Streamer:
             raise CannotStreamError(node, "its inputs advance by different strides, so their frames drift apart")
         timing = reduce(Timing.joined, (signal.timing for signal in signals))
         block = self.schedule.block(timing.rate, timing.delay, signals)
-        inputs = [
-            self._recall(signal, [0], timing.delay, block)
-            if (signal := self._signals.get(id(value)))
-            else for_frames(self._model, node, value, axis)
-            for value in node.inputs
-        ]
-        self.layers += [node] * is_op(node, "Gemm", "MatMul")
-        return self._result(node, copy_node(block.scope, node, inputs)[0], block, axis, timing)
+        inputs = []
+        for index, value in enumerate(node.inputs):
+            if signal := self._signals.get(id(value)):
+                inputs.append(self._recall(signal, [0], timing.delay, block))
+            else:
+                inputs.append(for_frames(self._model, node, index, axis))
+        (frame,) = copy_node(block.scope, node, inputs)
+        if shape_of(frame)[axis] != 1:
+            raise CannotStreamError(node, "its settings fix the number of frames. Give it scales in place of sizes")
+        if role_of(node) is Role.LINEAR:
+            self.layers.append(node)
+        return self._result(node, frame, block, axis, timing)
 
     def _slide(self, node: Node, signal: Signal, axis: int) -> Signal:
         if len(present(node.outputs)) > 1:
             raise CannotStreamError(node, "the positions of its maxima are read. Remove that output")
-        kernel, time = node.attrs.get("kernel_shape") or shape_of(node.inputs[1])[2:], axis - 2
-        strides, dilations = (list(node.attrs.get(key, [1] * len(kernel))) for key in ("strides", "dilations"))
         explicit_pads(self._model, node)
-        if node.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        window = WindowAttributes(node)
+        if window.is_same:
             raise CannotStreamError(node, "runtimes differ on its automatic padding. Write the padding out")
-        pads = list(node.attrs.get("pads", [0, 0] * len(kernel)))
-        taps = range(-pads[time], -pads[time] + kernel[time] * dilations[time], dilations[time])
+        time = axis - 2
+        strides, dilations, pads = window.strides, window.dilations, window.pads
+        start = -int(pads[0, time])
+        span = window.spans[time]
+        taps = range(start, start + span, dilations[time])
         length = shape_of(node.outputs[0])[axis]
         # A layer that gives one frame has no stride to speak of, and may as well give it in every call.
-        timing = signal.timing.slid(node, length, taps[0], strides[time] if length > 1 else 1, taps[-1] - taps[0] + 1)
+        timing = signal.timing.slid(node, length, start, strides[time] if length > 1 else 1, span)
         block = self.schedule.block(timing.rate, timing.delay, [signal])
-        strides[time], dilations[time], pads[time], pads[time + len(kernel)] = 1, 1, 0, 0
         inputs = [self._recall(signal, taps, timing.delay, block), *node.inputs[1:]]
-        changes = {"strides": strides, "dilations": dilations, "pads": pads}
+        strides[time] = dilations[time] = 1
+        pads[:, time] = 0
         node.attrs.pop("auto_pad", None)
         self.layers.append(node)
-        return self._result(node, copy_node(block.scope, node, inputs, **changes)[0], block, axis, timing)
+        outputs = copy_node(block.scope, node, inputs, strides=strides, dilations=dilations, pads=pads.ravel().tolist())
+        return self._result(node, outputs[0], block, axis, timing)
 
     def _pad(self, node: Node, signal: Signal, axis: int) -> Signal:
         """Frames of padding are never computed. They only shift the count."""
-        frame, quantizer, length = signal.frame, signal.quantizer, shape_of(node.outputs[0])[axis]
+        frame, quantizer = signal.frame, signal.quantizer
+        length = shape_of(node.outputs[0])[axis]
         if node.op == "Concat":
-            place = next(index for index, value in enumerate(node.inputs) if id(value) in self._signals)
+            place = [id(value) in self._signals for value in node.inputs].index(True)
             before = sum(shape_of(value)[axis] for value in node.inputs[:place])
         elif (widths := pad_widths(node)) is None or id(node.inputs[0]) not in self._signals:
             raise CannotStreamError(node, "its padding is computed at run time. Make it a constant")
         else:
-            before, widths[:, axis] = int(widths[0, axis]), 0
+            before = int(widths[0, axis])
+            widths[:, axis] = 0
             if widths.any():
                 sizes = self._model.integers(widths.ravel(), f"{node.name}_pads")
-                (frame,), quantizer = copy_node(signal.block.scope, node, [frame, sizes, *node.inputs[2:3]]), ()
+                (frame,) = copy_node(signal.block.scope, node, [frame, sizes, *node.inputs[2:3]])
+                quantizer = ()
         return Signal(frame, signal.block, axis, signal.timing.slid(node, length, -before), quantizer)
 
     def _select(self, node: Node, signal: Signal, axis: int) -> list[Signal] | None:
         """For a node that takes the same elements from evenly spaced frames."""
         shape = shape_of(node.inputs[0])
-        found = evaluate_node(node, [positions(shape), *map(constant_of, node.inputs[1:])])
-        plans = [_per_frame(index, shape, axis) for index in found]
+        plans = [frame_selection(index, shape, axis) for index in index_map(node)]
         if any(plan is None for plan in plans):
             return None
         results = []
         for new_axis, frames, index in filter(None, plans):
             timing = signal.timing.slid(node, len(frames), frames.start, frames.step)
             block = self.schedule.block(timing.rate, timing.delay, [signal])
-            frame = Selection(self._recall(signal, frames[:1], timing.delay, block), index).build(
-                block.scope, node.name
-            )
+            source = self._recall(signal, frames[:1], timing.delay, block)
+            frame = Selection(source, index).build(block.scope, node.name)
             results.append(self._result(node, frame, block, new_axis, timing))
         return results
 
@@ -217,31 +239,21 @@ class Streamer:
         """What the windowed model gives for the last frame, in every call."""
         if (signal := self._signals.get(id(value))) is None:
             return value
-        last, node, every_call = signal.timing.length - 1, producer(value), self.schedule.every_call
+        last = signal.timing.length - 1
+        node = producer(value)
+        every_call = self.schedule.every_call
         signal.timing.require_clean_end()
         is_storable = signal.quantizer or np.dtype(value.dtype).itemsize <= 2 or not self._is_quantized
         if node and not is_storable and (source := producer(signal.frame)) and signal.block is not every_call:
             # What follows the last quantizer has no integer form to be kept in, so it runs on the kept codes.
             pairs = zip(node.inputs, source.inputs, strict=False)
-            if source.op == node.op and node.op not in (*SLIDING, *_SUMMING_UP[2:]) and node not in self.heads:
+            if source.op == node.op and not _combines_values(node) and node not in self.heads:
                 inputs = [self._newest(old) if id(old) in self._signals else new for old, new in pairs]
                 return copy_node(self._model, source, inputs)[0]
         return self._recall(signal, [last], self.window - 1, every_call)
 
 
-def _per_frame(index: Array, shape: tuple[int, ...], axis: int) -> tuple[int, range, Array] | None:
-    """For positions in a tensor: the time axis of the result, the frames it takes, and the positions within each."""
-    inner = math.prod(shape[axis + 1 :])
-    outer, rest = np.divmod(index, shape[axis] * inner)
-    times, within = rest // inner, np.asarray(outer * inner + rest % inner)
-    if not index.size:
-        return None
-    if not np.ptp(times):
-        return 0, range(int(times.flat[0]), int(times.flat[0]) + 1), within
-    for new_axis in (new_axis for new_axis, size in enumerate(index.shape) if size > 1):
-        steps = np.diff(times, axis=new_axis)
-        is_even = steps.min() == steps.max() > 0 and not np.ptp(times.take(0, new_axis))
-        if is_even and not np.diff(within, axis=new_axis).any():
-            frames = range(int(times.min()), int(times.max()) + 1, int(steps.max()))
-            return new_axis, frames, within.take([0], new_axis)
-    return None
+def _combines_values(node: Node) -> bool:
+    """Whether it computes each value of its result from many."""
+    role = role_of(node)
+    return bool(traits.sliding_window(node)) or role is Role.LOOP or (traits.reduces(node) and role is not Role.INDEX)

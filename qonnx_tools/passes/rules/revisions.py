@@ -1,0 +1,24 @@
+"""What the rewrites leave alone for the sake of stored calibration statistics.
+
+Statistics name the tensors of the rewritten model and carry its digest. A rule that starts to fire where it did not
+would make them useless, so it belongs to a new revision, and a run that loads older statistics does without it.
+"""
+
+from qonnx_tools.graph import Node, is_op
+
+_SUNK_IN_REVISION_1 = (
+    *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Concat", "Cos", "Div", "Elu", "Equal", "Erf", "Exp"),
+    *("Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "LeakyRelu", "Less", "LessOrEqual"),
+    *("Log", "Max", "Mean", "Min", "Mish", "Mul", "Neg", "Not", "Or", "Pad", "Pow", "PRelu", "Reciprocal", "ReduceMax"),
+    *("ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Round", "Selu", "Sigmoid", "Sign", "Sin", "Slice", "Softplus"),
+    *("Softsign", "Sqrt", "Sub", "Sum", "Tanh", "ThresholdedRelu", "Where", "Xor"),
+)
+
+
+def may_change_layout(node: Node) -> bool:
+    return is_op(node, *_SUNK_IN_REVISION_1)
+
+
+def stops_folding(node: Node) -> bool:
+    """A scale commutes with these too, but no revision so far folds one past them."""
+    return is_op(node, "Div", "Mul", "ReduceMax", "ReduceMin", "ReduceSum", "Resize")
