@@ -29,7 +29,7 @@ class Op(ABC):
     Ops are defined on centred values, which are codes less their zero point. Zero points and clamps (ReLU among
     them) belong to the tensors' encodings, so moving a tensor between int8 and uint8 changes no op.
 
-    Everything after `access` has a default that follows from it. An op that declares no access is never rewritten.
+    Everything after `access` has a default that follows from it. With no access declared, those rewrite nothing.
     """
 
     name: str

@@ -24,7 +24,8 @@ class _Tally(TranslationUnit):
 
     def function(self, hint: str, text: str, inline: bool = False) -> str:
         name = f"{hint}_{crc32(text.encode())}"  # A caller's text then differs whenever what it calls does.
-        self.texts |= set() if inline else {text}
+        if not inline:
+            self.texts.add(text)
         return name
 
     def constant(self, hint: str, values: Array) -> str:
@@ -33,7 +34,8 @@ class _Tally(TranslationUnit):
 
 
 def flash_of(kernels: Iterable[Kernel[Any]]) -> int:
-    pieces, calls = dict[Hashable, int](), 0
+    pieces: dict[Hashable, int] = {}
+    calls = 0
     for kernel in kernels:
         if kernel not in _pieces:
             _pieces[kernel] = _pieces_of(kernel)
@@ -43,10 +45,13 @@ def flash_of(kernels: Iterable[Kernel[Any]]) -> int:
 
 
 def _pieces_of(kernel: Kernel[Any]) -> dict[Hashable, int]:
-    tally, op = _Tally(), kernel.op
-    kernel.emit(tally, Call(("x",) * len(op.inputs), "y", "scratch"))
+    """The size of each function and constant, under a key that is equal for those that a build shares."""
+    op = kernel.op
+    tally = _Tally()
+    kernel.emit(tally, Call(inputs=("x",) * len(op.inputs), output="y", scratch="scratch"))
     code = max(kernel.cost.flash - sum(tally.sizes.values()) - _CALL_BYTES, 0)
     # A kernel knows only the sum of its functions' sizes, which is shared out by the lengths of their texts.
-    functions = {text: code * len(text) // sum(map(len, tally.texts)) for text in tally.texts}
+    total_length = sum(map(len, tally.texts))
+    functions = {text: code * len(text) // total_length for text in tally.texts}
     constants = {x.buffer: x.buffer.size for x in op.inputs if x.buffer.space is MemorySpace.FLASH}
     return dict([*tally.sizes.items(), *constants.items(), *functions.items()])

@@ -11,7 +11,7 @@ _SPARE_FLASH = 32 * 1024
 _SPARE_RAM = 1024
 _BOOKKEEPING = 7 * 1024  # What an interpreter keeps in RAM beside the tensors.
 _LARGEST_BUDGET = 128 * 1024  # Few microcontrollers have more to give.
-_DEARER = 8
+_DEARER = 8  # The factor by which the priority of a resource rises, each time that it misses its limit.
 _ROOMY = 0.01  # The priority of a resource, while it is within a limit.
 
 
@@ -19,6 +19,17 @@ class Usage(NamedTuple):
     cycles: float
     flash: float
     ram: float
+
+
+class Excess(NamedTuple):
+    """The bytes beyond the limits."""
+
+    flash: float
+    ram: float
+
+    @property
+    def total(self) -> float:
+        return self.flash + self.ram
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,9 @@ class Priorities:
     """A kernel that takes more than this many times the cycles of its op's fastest is passed over."""
 
     def penalty(self, usage: Usage) -> float:
-        flash, ram = math.log(usage.flash + _SPARE_FLASH), math.log(usage.ram + _SPARE_RAM)
+        """The lower, the better the build."""
+        flash = math.log(usage.flash + _SPARE_FLASH)
+        ram = math.log(usage.ram + _SPARE_RAM)
         beyond = math.log(max(usage.ram / self.budget, 1))
         return math.log(usage.cycles + 1) + self.flash * flash + self.ram * ram + self.over_budget * beyond
 
@@ -43,16 +56,21 @@ class Priorities:
         return self.flash * usage.cycles / (usage.flash + _SPARE_FLASH)
 
     def ram_price(self, usage: Usage) -> float:
-        return (self.ram + self.over_budget * (usage.ram > self.budget)) * usage.cycles / (usage.ram + _SPARE_RAM)
+        priority = self.ram
+        if usage.ram > self.budget:
+            priority += self.over_budget
+        return priority * usage.cycles / (usage.ram + _SPARE_RAM)
 
-    def dearer(self, flash: bool, ram: bool) -> Self:
+    def dearer(self, excess: Excess) -> Self:
         """For a build that missed a limit, to keep which any kernel will do."""
-        return replace(
-            self, flash=self.flash * _DEARER**flash, over_budget=self.over_budget * _DEARER**ram, slowdown=math.inf
-        )
+        flash = self.flash * _DEARER if excess.flash else self.flash
+        over_budget = self.over_budget * _DEARER if excess.ram else self.over_budget
+        return replace(self, flash=flash, over_budget=over_budget, slowdown=math.inf)
 
     def towards(self, other: Self) -> Self:
-        flash, over_budget = math.sqrt(self.flash * other.flash), math.sqrt(self.over_budget * other.over_budget)
+        """Halfway there, on a logarithmic scale."""
+        flash = math.sqrt(self.flash * other.flash)
+        over_budget = math.sqrt(self.over_budget * other.over_budget)
         return replace(self, flash=flash, over_budget=over_budget, slowdown=other.slowdown)
 
 
@@ -78,7 +96,8 @@ class Options:
 
         What a limit leaves room for is nearly free, unless it is the very thing to save.
         """
-        priorities = replace(_PRIORITIES[self.optimize], budget=min((plain_ram + _BOOKKEEPING) / 2, _LARGEST_BUDGET))
+        budget = min((plain_ram + _BOOKKEEPING) / 2, _LARGEST_BUDGET)
+        priorities = replace(_PRIORITIES[self.optimize], budget=budget)
         if self.flash is not None and self.optimize != "size":
             priorities = replace(priorities, flash=_ROOMY)
         if self.ram is not None:
@@ -86,7 +105,9 @@ class Options:
             priorities = replace(priorities, ram=ram, over_budget=1, budget=max(self.ram, 1))
         return priorities
 
-    def excess(self, usage: Usage) -> tuple[float, float]:
-        """The bytes of flash and of RAM beyond the limits."""
-        flash, ram = (math.inf if limit is None else limit for limit in (self.flash, self.ram))
-        return max(usage.flash - flash, 0), max(usage.ram - ram, 0)
+    def excess(self, usage: Usage) -> Excess:
+        return Excess(flash=_beyond(usage.flash, self.flash), ram=_beyond(usage.ram, self.ram))
+
+
+def _beyond(used: float, limit: int | None) -> float:
+    return 0 if limit is None else max(used - limit, 0)

@@ -1,4 +1,4 @@
-"""Trying fusions, lifts and kernels for a program, and keeping the best build."""
+"""Trying fusions, tile orders and kernels for a program, and keeping the best build."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,11 +8,11 @@ from qonnx_tools.codegen.build import Build, state_bytes
 from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.codegen.selection.limits import refusal
 from qonnx_tools.codegen.selection.options import Options, Priorities, Usage
-from qonnx_tools.codegen.selection.selector import Choice, Selector
+from qonnx_tools.codegen.selection.selector import ParetoFront, Selector
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.memory import Needs, check_plan, plan_arena
-from qonnx_tools.memory.arena import allows_own_overlap, pressure
-from qonnx_tools.memory.grouping import Fusion, Grouping, Load
+from qonnx_tools.memory import check_plan, plan_arena
+from qonnx_tools.memory.arena import ARENA_ALIGNMENT, allows_own_overlap, peak_pressure
+from qonnx_tools.memory.grouping import Fusion, Grouping, Load, Segment
 from qonnx_tools.memory.liveness import ProgramPoint, program_points
 from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.memory.schedule import schedule
@@ -22,10 +22,12 @@ from qonnx_tools.targets import Core
 
 _CHANNEL_MULTIPLE = 4  # Kernels load words, and work on four channels at a time.
 _USUAL_STACK_BYTES = 160
-_BANDED_CODE_BYTES = 800  # What an op's further variants add, for the first and the last band.
-_FUSIONS_PLANNED = 3
+_TILED_CODE_BYTES = 800  # What an op's further variants add, for the first and the last tile.
+_FUSIONS_PLANNED = 3  # The others are judged by their estimates alone.
 _TIGHT = 1.03  # An arena within this factor of its peak is not worth improving.
-_DEAREST, _HALVINGS = 4000, 3  # Of the search for the priorities at which a build keeps its limits.
+# The search for the priorities at which a build keeps its limits: where it gives up, and how finely it ends.
+_HIGHEST_PRIORITY = 4000
+_BISECTIONS = 3
 
 
 def build(program: Program, core: Core, options: Options | None = None) -> Build:
@@ -39,7 +41,7 @@ def build(program: Program, core: Core, options: Options | None = None) -> Build
     )
     program = schedule(program)
     best = _Search(program, core, options).best()
-    if any(options.excess(best.usage)):
+    if options.excess(best.usage).total:
         raise QonnxError(refusal(best, options, lambda other: _Search(program, core, other).best()))
     check_plan(best.program, {op: kernel.needs for op, kernel in best.kernels.items()}, best.arena)
     return best
@@ -52,11 +54,12 @@ def _runs_in_place(op: Op, core: Core) -> bool:
 
 class _Search:
     def __init__(self, program: Program, core: Core, options: Options) -> None:
-        self._program, self._core, self._options = program, core, options
+        self._program = program
+        self._core = core
+        self._options = options
         self._selector = Selector(core, state_bytes(program) + _USUAL_STACK_BYTES, options.skip_zeros)
-        self._moments = program_points(program)
-        apart = (pressure(point, Needs(0, (None,) * len(point.op.inputs))) for point in self._moments)
-        self._plain_ram = max(apart, default=0) + state_bytes(program)
+        self._points = program_points(program)
+        self._plain_ram = max((point.bytes_in_use for point in self._points), default=0) + state_bytes(program)
         self._priorities = options.priorities(self._plain_ram)
 
     def best(self) -> Build:
@@ -64,67 +67,91 @@ class _Search:
         return min(self._explored(), key=self._rank)
 
     def _rank(self, candidate: Build) -> tuple[float, float]:
-        return sum(self._options.excess(candidate.usage)), self._priorities.penalty(candidate.usage)
+        return self._options.excess(candidate.usage).total, self._priorities.penalty(candidate.usage)
 
     def _explored(self) -> Iterator[Build]:
-        """A resource that misses its limit gets dearer until it fits. Then the last step is narrowed down."""
-        priorities, too_cheap, enough, halvings = self._priorities, None, None, 0
-        while halvings <= _HALVINGS and max(priorities.flash, priorities.over_budget) < _DEAREST:
+        """A resource that misses its limit gets dearer until it fits. Then the last step is bisected."""
+        priorities = self._priorities
+        too_cheap: Priorities | None = None
+        dear_enough: Priorities | None = None
+        bisections = 0
+        while bisections <= _BISECTIONS and max(priorities.flash, priorities.over_budget) < _HIGHEST_PRIORITY:
             found = list(self._builds(priorities))
             yield from found
-            flash, ram = self._options.excess(min(found, key=self._rank).usage)
-            too_cheap, enough = (priorities, enough) if flash or ram else (too_cheap, priorities)
-            if not too_cheap:
+            excess = self._options.excess(min(found, key=self._rank).usage)
+            if excess.total:
+                too_cheap = priorities
+            else:
+                dear_enough = priorities
+            if too_cheap is None:
                 return
-            halvings += bool(enough)
-            priorities = too_cheap.towards(enough) if enough else priorities.dearer(bool(flash), bool(ram))
-        if not enough:  # The search is not exhaustive, but a limit that another goal keeps must never be refused.
+            if dear_enough is None:
+                priorities = priorities.dearer(excess)
+            else:
+                priorities = too_cheap.towards(dear_enough)
+                bisections += 1
+        if dear_enough is None:
+            # The search is not exhaustive, but a limit that another goal keeps must never be refused.
             yield from self._builds(Options("ram").priorities(self._plain_ram))
             yield from self._builds(Options("size").priorities(self._plain_ram))
 
     def _builds(self, priorities: Priorities) -> Iterator[Build]:
         """The program as it is, then with the fusions that promise the most."""
-        best = plain = self._settled(self._program, self._moments, priorities)
+        plain = self._tightened(self._program, self._points, priorities)
         yield plain
-        ladders = self._selector.ladders(self._program, self._moments, priorities)
-        grouping = Grouping(self._program, self._moments, {op: _loads(ladder) for op, ladder in ladders.items()})
-        fastest = sum(ladder[0].cycles for ladder in ladders.values())
+        fronts = self._selector.pareto_fronts(self._program, self._points, priorities)
+        grouping = Grouping(self._program, self._points, {op: _loads(front) for op, front in fronts.items()})
+        fastest = min(sum(front[0].cycles for front in fronts.values()), plain.cycles)
 
-        def promise(fusion: Fusion) -> float:
-            flash, ram = plain.flash + _BANDED_CODE_BYTES * fusion.ops, plain.ram - plain.arena.size + fusion.peak
-            return priorities.penalty(Usage(min(fastest, plain.cycles) + fusion.cycles, flash, ram))
+        def estimated_penalty(fusion: Fusion) -> float:
+            usage = Usage(
+                cycles=fastest + fusion.cycles,
+                flash=plain.flash + _TILED_CODE_BYTES * fusion.ops,
+                ram=plain.ram - plain.arena.size + fusion.peak,
+            )
+            return priorities.penalty(usage)
 
-        fusions = grouping.fusions(_BANDED_CODE_BYTES * priorities.flash_price(plain.usage))
-        distinct: dict[object, Fusion] = {}
-        for fusion in sorted(fusions, key=promise):
+        fusions = grouping.fusions(cycles_an_op=_TILED_CODE_BYTES * priorities.flash_price(plain.usage))
+        distinct: dict[tuple[Segment, ...], Fusion] = {}
+        for fusion in sorted(fusions, key=estimated_penalty):
             distinct.setdefault(fusion.groups, fusion)
+        lowest_penalty = priorities.penalty(plain.usage)
         for fusion in list(distinct.values())[:_FUSIONS_PLANNED]:
-            if promise(fusion) < priorities.penalty(best.usage):
+            if estimated_penalty(fusion) < lowest_penalty:
                 program = grouping.fused(fusion)
-                yield (fused := self._settled(program, program_points(program), priorities))
-                best = min(best, fused, key=lambda each: priorities.penalty(each.usage))
+                fused = self._tightened(program, program_points(program), priorities)
+                yield fused
+                lowest_penalty = min(lowest_penalty, priorities.penalty(fused.usage))
 
-    def _settled(self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities) -> Build:
-        """Where leads add up to more than any one op needs, smaller leads and lifts are both tried."""
+    def _tightened(self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities) -> Build:
+        """Where overlap offsets add up to more than any one op needs, it tries smaller ones and reversed tile order."""
         first = self._planned(program, points, priorities)
         needs = {op: kernel.needs for op, kernel in first.kernels.items()}
-        peak = max((pressure(point, needs[point.op]) for point in points), default=0)
-        if first.arena.size <= peak * _TIGHT + 16:
+        peak = peak_pressure(points, needs)
+        if first.arena.size <= peak * _TIGHT + ARENA_ALIGNMENT:
             return first
-        builds = [first, self._planned(program, points, priorities, priorities.ram_price(first.usage))]
-        if (other := with_reversed_tiles(program, points, needs, peak)).steps != program.steps:
-            builds.append(self._planned(other, program_points(other), priorities))
+        builds = [first, self._planned(program, points, priorities, overlap_price=priorities.ram_price(first.usage))]
+        reordered = with_reversed_tiles(program, points, needs, capacity=peak)
+        if reordered.steps != program.steps:
+            builds.append(self._planned(reordered, program_points(reordered), priorities))
         return min(builds, key=lambda each: priorities.penalty(each.usage))
 
     def _planned(
-        self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, lead_price: float = 0
+        self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, overlap_price: float = 0
     ) -> Build:
-        chosen = self._selector.select(self._selector.ladders(program, points, priorities, lead_price), priorities)
+        fronts = self._selector.pareto_fronts(program, points, priorities, overlap_price)
+        chosen = self._selector.select(fronts, priorities)
         arena = plan_arena(program, {op: candidate.needs for op, candidate in chosen.items()}, points)
         return Build(self._core, program, {op: candidate.kernel for op, candidate in chosen.items()}, arena)
 
 
-def _loads(ladder: list[Choice]) -> list[Load]:
+def _loads(front: ParetoFront) -> list[Load]:
     return [
-        Load(rung.cycles, rung.price - ladder[0].price, rung.candidate.cost.scratch, rung.pressure) for rung in ladder
+        Load(
+            cycles=choice.cycles,
+            extra=choice.price - front[0].price,
+            scratch=choice.candidate.cost.scratch,
+            pressure=choice.pressure,
+        )
+        for choice in front
     ]

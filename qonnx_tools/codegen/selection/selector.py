@@ -26,55 +26,69 @@ class Choice(NamedTuple):
     cycles: float
     """Of all its runs."""
     flash: float
-    """Its share, if it is one band of a layer."""
+    """Its share, if it is one row tile of a layer."""
     pressure: int
     price: float = 0
     """All that it costs but its pressure, in cycles."""
 
 
+ParetoFront = list[Choice]
+"""An op's cheapest choice, then each that is the cheapest of those with less pressure than the one before."""
+
+
 class Selector:
     def __init__(self, core: Core, reserved: int, skip_zeros: bool) -> None:
         """`reserved` is the RAM outside the arena."""
-        self._core, self._reserved, self._skip_zeros = core, reserved, skip_zeros
+        self._core = core
+        self._reserved = reserved
+        self._skip_zeros = skip_zeros
         self._candidates: dict[Op, list[Candidate]] = {}
 
-    def ladders(
-        self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, lead_price: float = 0
-    ) -> dict[Op, list[Choice]]:
-        """For each op: its best choice, then each that is the best of those with less pressure than the one before.
-
-        The leads of ops that have no room to stand clear of their input add up. Each byte costs `lead_price` cycles.
-        """
+    def pareto_fronts(
+        self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, overlap_price: float = 0
+    ) -> dict[Op, ParetoFront]:
+        """Where outputs must overlap inputs, their offsets add up. Each such byte costs `overlap_price` cycles."""
         choices = {op: _fast_enough(each, priorities.slowdown) for op, each in self._choices(program, points).items()}
         fastest = sum(min(choice.cycles for choice in each) for each in choices.values())
         smallest = sum(min(choice.flash for choice in each) for each in choices.values())
-        price = priorities.flash_price(Usage(fastest, smallest, 0))
-        floor = max((min(choice.pressure for choice in each) for each in choices.values()), default=0)
-        return {op: _ladder(each, price, lead_price * _must_overlap(op, floor)) for op, each in choices.items()}
+        least_peak = max((min(choice.pressure for choice in each) for each in choices.values()), default=0)
+        flash_price = priorities.flash_price(Usage(cycles=fastest, flash=smallest, ram=0))
+        fronts = {}
+        for op, each in choices.items():
+            own_overlap_price = overlap_price if _must_overlap(op, least_peak) else 0
+            fronts[op] = _pareto_front([_priced(choice, flash_price, own_overlap_price) for choice in each])
+        return fronts
 
-    def select(self, ladders: Mapping[Op, list[Choice]], priorities: Priorities) -> dict[Op, Candidate]:
+    def select(self, fronts: Mapping[Op, ParetoFront], priorities: Priorities) -> dict[Op, Candidate]:
         """RAM is set by the op that needs the most, so only that one gives up speed for it."""
-        ceiling = _best_ceiling(list(ladders.values()), priorities, self._reserved)
-        return {
-            op: next(rung.candidate for rung in ladder if rung.pressure <= ceiling) for op, ladder in ladders.items()
-        }
+        ceiling = _best_ceiling(list(fronts.values()), priorities, self._reserved)
+        chosen = {}
+        for op, front in fronts.items():
+            fitting = [choice for choice in front if choice.pressure <= ceiling]
+            chosen[op] = fitting[0].candidate
+        return chosen
 
     def _choices(self, program: Program, points: Sequence[ProgramPoint]) -> dict[Op, list[Choice]]:
         ops = list(all_ops(program.steps))
-        times: defaultdict[Op, list[ProgramPoint]] = defaultdict(list)
+        points_of: defaultdict[Op, list[ProgramPoint]] = defaultdict(list)
         for point in points:
-            times[point.op].append(point)
-        totals = Counter[int]()
+            points_of[point.op].append(point)
+        layer_outputs = Counter[int]()
         for op, runs in ops:
-            totals[_layer(op)] += op.output.size * runs
+            layer_outputs[_layer(op)] += op.output.size * runs
         result = {}
         for op, runs in ops:
-            share, ends = op.output.size * runs / totals[_layer(op)], (times[op][0], times[op][-1])
+            share = op.output.size * runs / layer_outputs[_layer(op)]
+            # Tensors fill and empty evenly in a loop, so its first and last iterations stand for all.
+            first, last = points_of[op][0], points_of[op][-1]
             result[op] = [
                 Choice(
-                    each, each.cost.cycles * runs, each.cost.flash * share, max(pressure(m, each.needs) for m in ends)
+                    candidate,
+                    cycles=candidate.cost.cycles * runs,
+                    flash=candidate.cost.flash * share,
+                    pressure=max(pressure(first, candidate.needs), pressure(last, candidate.needs)),
                 )
-                for each in self._candidates_for(op)
+                for candidate in self._candidates_for(op)
             ]
         return result
 
@@ -103,30 +117,40 @@ def _must_overlap(op: Op, room: int) -> bool:
     return x.space is y.space is MemorySpace.ARENA and x.size + y.size > room
 
 
-def _ladder(choices: list[Choice], flash_price: float, lead_price: float) -> list[Choice]:
-    def priced(choice: Choice) -> Choice:
-        lead, whole = choice.candidate.needs.overlap_offsets[0], choice.candidate.kernel.op.output.nbytes
-        drift = whole if lead is None else min(max(lead, 0), whole)
-        return choice._replace(price=choice.cycles + flash_price * choice.flash + lead_price * drift)
-
-    ladder: list[Choice] = []
-    for choice in sorted(map(priced, choices), key=lambda choice: (choice.price, choice.pressure)):
-        if not ladder or choice.pressure < ladder[-1].pressure:
-            ladder.append(choice)
-    return ladder
+def _priced(choice: Choice, flash_price: float, overlap_price: float) -> Choice:
+    overlap_offset = choice.candidate.needs.overlap_offsets[0]
+    drift = choice.candidate.kernel.op.output.nbytes  # How far below its input the output has to start.
+    if overlap_offset is not None:
+        drift = min(max(overlap_offset, 0), drift)
+    return choice._replace(price=choice.cycles + flash_price * choice.flash + overlap_price * drift)
 
 
-def _best_ceiling(ladders: list[list[Choice]], priorities: Priorities, reserved: int) -> int:
-    """Steps the op with the highest pressure down its ladder until one cannot, and returns the best peak on the way."""
-    cycles, flash = sum(ladder[0].cycles for ladder in ladders), sum(ladder[0].flash for ladder in ladders)
-    highest = sorted((-ladder[0].pressure, number, 0) for number, ladder in enumerate(ladders))
-    tried = []
-    while highest:
-        _, number, rung = heapq.heappop(highest)
-        current, *lower = ladders[number][rung:]
-        tried.append((priorities.penalty(Usage(cycles, flash, current.pressure + reserved)), current.pressure))
-        if not lower:
+def _pareto_front(choices: list[Choice]) -> ParetoFront:
+    front: ParetoFront = []
+    for choice in sorted(choices, key=lambda choice: (choice.price, choice.pressure)):
+        if not front or choice.pressure < front[-1].pressure:
+            front.append(choice)
+    return front
+
+
+def _best_ceiling(fronts: list[ParetoFront], priorities: Priorities, reserved: int) -> int:
+    """Moves the op with the highest pressure along its front until one cannot, and returns the best peak on the way."""
+    cycles = sum(front[0].cycles for front in fronts)
+    flash = sum(front[0].flash for front in fronts)
+    positions = [0] * len(fronts)
+    by_pressure = [(-front[0].pressure, number) for number, front in enumerate(fronts)]
+    heapq.heapify(by_pressure)
+    penalties_and_peaks = []
+    while by_pressure:
+        _, number = heapq.heappop(by_pressure)
+        current, *leaner = fronts[number][positions[number] :]
+        penalty = priorities.penalty(Usage(cycles, flash, ram=current.pressure + reserved))
+        penalties_and_peaks.append((penalty, current.pressure))
+        if not leaner:
             break
-        cycles, flash = cycles + lower[0].cycles - current.cycles, flash + lower[0].flash - current.flash
-        heapq.heappush(highest, (-lower[0].pressure, number, rung + 1))
-    return min(tried, default=(0, 0))[1]
+        cycles = cycles + leaner[0].cycles - current.cycles
+        flash = flash + leaner[0].flash - current.flash
+        positions[number] += 1
+        heapq.heappush(by_pressure, (-leaner[0].pressure, number))
+    _, peak = min(penalties_and_peaks, default=(0, 0))
+    return peak
