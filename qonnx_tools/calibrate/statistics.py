@@ -151,6 +151,8 @@ class Statistics:
     """The fingerprint of the model that they were gathered on, and hold for."""
     tensors: dict[str, TensorStatistics]
     version: Literal[1] = 1
+    revision: int = 1
+    """That of the rewrites before they were gathered. Files of the first revision do not name it."""
 
     def of(self, names: Iterable[str]) -> list[TensorStatistics]:
         """Those of the tensors that were observed. One that is only moved was not."""
@@ -169,7 +171,7 @@ class Statistics:
         if other.model != self.model or other.tensors.keys() != self.tensors.keys():
             raise QonnxError("statistics of different models cannot be merged. Gather all of them on one model.")
         merged = {name: tensor + other.tensors[name] for name, tensor in self.tensors.items()}
-        return type(self)(self.model, merged)
+        return type(self)(self.model, merged, revision=min(self.revision, other.revision))
 
     def save(self, path: Path) -> None:
         try:

@@ -20,6 +20,7 @@ from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.log import PassLog
+from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.passes.surgery import Surgery
 from qonnx_tools.quantizer.check import Finding
 from qonnx_tools.quantizer.plan import PLAN_KEY, Plan
@@ -51,6 +52,8 @@ class Context:
     flash: int | None = None
     """The run's limits in bytes, for a `choose_widths` that names none of its own."""
     ram: int | None = None
+    revision: int = LATEST_REVISION
+    """That of the float rewrites. Stored statistics need the one that they were gathered after."""
     plan: Plan = field(default_factory=Plan)
     dataset: Dataset | None = None
     """The samples as the quantizing passes last prepared them."""

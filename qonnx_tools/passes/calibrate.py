@@ -1,6 +1,7 @@
 """Gathering statistics, and saying how ranges follow from them."""
 
 import operator
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -12,6 +13,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
 from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
+from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.quantizer.encodings import choose_encodings
 from qonnx_tools.quantizer.formats import RangeOptions, RangeOverride
 from qonnx_tools.quantizer.overrides import require_matches
@@ -32,33 +34,33 @@ class Calibrate(QuantizingPass, RangeOptions):
 
     def announce(self, context: Context) -> None:
         context.plan.keep_outliers = self.keep_outliers
+        for path in self._files:
+            # An earlier pass may yet write the file, and `apply` reports one that stays unreadable.
+            with suppress(QonnxError):
+                context.revision = min(context.revision, Statistics.load(context.folder / path).revision)
 
     def apply(self, model: Model, context: Context) -> None:
-        network, plan = network_of(model, context), context.plan
+        network = network_of(model, context)
+        plan = context.plan
         require_matches(network, self.overrides)
         plan.ranges = RangeOptions(method=self.method, percentile=self.percentile)
         plan.range_overrides = self.overrides
-        plan.statistics = self._loaded(network, context) if self.load else self._gathered(network, context)
+        if self.load:
+            plan.statistics = reduce(operator.add, (_loaded(path, network, context) for path in self._files))
+        else:
+            plan.statistics = replace(self._gathered(network, context), revision=context.revision)
         if self.save:
             plan.statistics.save(context.folder / self.save)
         count = max((tensor.extremes.samples for tensor in plan.statistics.tensors.values()), default=0)
         context.log.changed(f"{len(network.tensors)} tensors", f"{plan.ranges.method} ranges from {count} samples")
 
-    def _loaded(self, network: Network, context: Context) -> Statistics:
-        shards = []
-        for path in [self.load] if isinstance(self.load, Path) else self.load:
-            shards.append(shard := Statistics.load(context.folder / path))
-            if shard.model != network.fingerprint or shard.tensors.keys() != set(network.observed):
-                raise QonnxError(
-                    f"{path}: these statistics are of another model, or of this one after other passes. Passes that"
-                    " rewrite the model to suit the data, such as align_scales, must have seen the same data."
-                )
-            if context.plan.detail not in shard.detail:
-                raise QonnxError(f"{path}: these statistics were gathered for another method. Calibrate again.")
-        return reduce(operator.add, shards)
+    @property
+    def _files(self) -> tuple[Path, ...]:
+        return (self.load,) if isinstance(self.load, Path) else self.load
 
     def _gathered(self, network: Network, context: Context) -> Statistics:
-        plan, dataset = context.plan, dataset_of(network, context)
+        plan = context.plan
+        dataset = dataset_of(network, context)
         collector = Collector(network, plan.detail)
         if self.method != "output":
             return collector.collect(dataset.batches("Calibrating"))
@@ -76,3 +78,21 @@ class Calibrate(QuantizingPass, RangeOptions):
         else:
             context.log.changed("output-aware ranges", comparison(before, after))
         return fitted + collector.collect(dataset.batches("Calibrating", held_out=True))
+
+
+def _loaded(path: Path, network: Network, context: Context) -> Statistics:
+    shard = Statistics.load(context.folder / path)
+    if shard.model != network.fingerprint or shard.tensors.keys() != set(network.observed):
+        message = (
+            f"{path}: these statistics are of another model, or of this one after other passes. Passes that"
+            " rewrite the model to suit the data, such as align_scales, must have seen the same data."
+        )
+        if context.revision < LATEST_REVISION:
+            message += (
+                f" Some of the files date from revision {context.revision} of the rewrites. Where the model was"
+                f" simplified or calibrated in another run, give that run `simplify: {{revision: {context.revision}}}`."
+            )
+        raise QonnxError(message)
+    if context.plan.detail not in shard.detail:
+        raise QonnxError(f"{path}: these statistics were gathered for another method. Calibrate again.")
+    return shard

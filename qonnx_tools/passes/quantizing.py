@@ -1,5 +1,6 @@
 """What the quantizing passes share: the network, the data, and statistics that are never stale."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from qonnx_tools.calibrate.collect import Collector
@@ -61,5 +62,6 @@ def statistics_of(network: Network, context: Context, detail: Detail = Detail.NO
             " they were gathered for another method. Give the calibration data, so that they can be gathered again."
         )
     collector = Collector(network, detail)
-    plan.statistics = collector.collect(dataset_of(network, context).batches("Calibrating"))
+    gathered = collector.collect(dataset_of(network, context).batches("Calibrating"))
+    plan.statistics = replace(gathered, revision=context.revision)
     return plan.statistics

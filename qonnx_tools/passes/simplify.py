@@ -1,5 +1,9 @@
 """The `simplify` pass."""
 
+from functools import partial
+
+from pydantic import Field
+
 from qonnx_tools.graph import Model
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.rules import (
@@ -15,13 +19,23 @@ from qonnx_tools.passes.rules import (
     volumes,
 )
 from qonnx_tools.passes.rules.driver import Rule, rewrite
+from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.passes.rules.sets import FIND_LAYERS
 
 
 class Simplify(Pass):
     """Bring the graph to one canonical form, whichever exporter wrote it."""
 
+    revision: int | None = Field(default=None, ge=1, le=LATEST_REVISION)
+    """Rewrite as an earlier release did, to suit its stored statistics. By default the latest, or that of `load`."""
+
     def apply(self, model: Model, context: Context) -> None:
+        if self.revision:
+            context.revision = self.revision
+        elif context.plan.statistics:
+            context.revision = min(context.revision, context.plan.statistics.revision)
+        sink_axis_map = partial(layout.sink_axis_map, revision=context.revision)
+        foreign_rules: list[Rule] = []
         rules: list[Rule] = [
             *FIND_LAYERS,
             cleanup.EliminateCommonSubexpressions(),
@@ -44,6 +58,7 @@ class Simplify(Pass):
                 activations.hoist_clamp,
                 layout.merge_transposes,
                 layout.merge_reshapes,
-                layout.sink_axis_map,
+                sink_axis_map,
             ]
-        rewrite(model, rules, context.log)
+            foreign_rules.append(sink_axis_map)
+        rewrite(model, rules, context.log, foreign_rules)

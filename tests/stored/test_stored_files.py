@@ -10,9 +10,15 @@ import onnx
 import pytest
 
 from qonnx_tools import compile, quantize
+from qonnx_tools.calibrate.statistics import Statistics
+from qonnx_tools.errors import QonnxError
 from qonnx_tools.lower import lower
+from qonnx_tools.passes.simplify import Simplify
 from qonnx_tools.program import MemorySpace
-from tests.builder import run_onnx
+from tests.builder import random_data, run_onnx, sqnr
+from tests.plugins import Ripple, registered
+from tests.quantized import simulated
+from tests.rewriting import ops
 
 DIGITS = Path(__file__).parents[2] / "models/digits"
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/digits.qdq.onnx"))
@@ -43,3 +49,58 @@ def test_a_streamed_model_keeps_its_state(release):
     program = lower(onnx.load(release / "gestures.qdq.onnx"))
     assert program.buffers(MemorySpace.STATE)
     assert (len(program.inputs), len(program.outputs)) == (1, 1)
+
+
+OLD = Path(__file__).parent / "0.1.0"
+SMALL_MODELS = ["atan", "plugin"]
+"""Today's rewrites or thresholds treat these otherwise. Their statistics are of `calibration_data` after `optimize`."""
+
+
+def calibration_data(model):
+    return random_data(model, 32)
+
+
+def with_statistics(model, *files, before=("optimize",)):
+    return quantize(model, passes=[*before, {"calibrate": {"load": files}}, "insert_qdq"])
+
+
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_statistics_from_before_a_new_rewrite_still_quantize_their_model(name):
+    with registered(Ripple):
+        model = onnx.load(OLD / f"{name}.onnx")
+        data = calibration_data(model)
+        program = lower(with_statistics(model, OLD / f"{name}.statistics.json"))
+        assert sqnr(run_onnx(model, data)[0], simulated(program, data)[0]) > 25
+
+
+@pytest.mark.parametrize("name", SMALL_MODELS)
+def test_old_statistics_of_other_weights_are_refused(name):
+    model = onnx.load(OLD / f"{name}.onnx")
+    weights = model.graph.initializer[0]
+    weights.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weights) * 2, weights.name))
+    with registered(Ripple), pytest.raises(QonnxError, match="of another model"):
+        with_statistics(model, OLD / f"{name}.statistics.json")
+
+
+def test_old_statistics_stay_usable_once_merged_with_new_ones_and_saved(tmp_path):
+    model = onnx.load(OLD / "atan.onnx")
+    old, new, merged = OLD / "atan.statistics.json", tmp_path / "new.json", tmp_path / "merged.json"
+    rewrites = [{"simplify": {"revision": 1}}, "fold_rescaling", "fuse_batchnorm"]
+    quantize(model, random_data(model, 8, seed=1), passes=[*rewrites, {"calibrate": {"save": new}}, "insert_qdq"])
+    quantize(model, passes=["optimize", {"calibrate": {"load": [old, new], "save": merged}}, "insert_qdq"])
+    assert {tensor.extremes.samples for tensor in Statistics.load(merged).tensors.values()} == {40}
+    assert "Transpose" in ops(with_statistics(model, merged))
+
+
+def test_a_model_that_is_simplified_apart_is_told_which_revision_it_needs():
+    model = onnx.load(OLD / "atan.onnx")
+    with pytest.raises(QonnxError, match="revision: 1"):
+        with_statistics(Simplify()(model), OLD / "atan.statistics.json", before=())
+    assert "Atan" in ops(with_statistics(Simplify(revision=1)(model), OLD / "atan.statistics.json", before=()))
+
+
+def test_new_statistics_keep_the_new_rewrites(tmp_path):
+    model = onnx.load(OLD / "atan.onnx")
+    saving = {"calibrate": {"save": tmp_path / "new.json"}}
+    quantize(model, calibration_data(model), passes=["optimize", saving, "insert_qdq"])
+    assert "Transpose" not in ops(with_statistics(model, tmp_path / "new.json"))

@@ -21,24 +21,33 @@ Rule = Callable[[Model, Node], str | Kept | None]
 """Returns what it changed, why it changed nothing, or None for a node that is not its business."""
 
 
-def rewrite(model: Model, rules: Sequence[Rule], log: PassLog) -> None:
-    """Sweeps the graph in order, and then each body within it."""
+def rewrite(model: Model, rules: Sequence[Rule], log: PassLog, foreign_rules: Sequence[Rule] = ()) -> None:
+    """Sweeps the graph in order, and then each body within it.
+
+    A node of another domain than ONNX's meets only `foreign_rules`, which must not go by an operator's name.
+    """
     for _ in range(MAX_SWEEPS):
         model.tidy()
         before = len(log.changes)
-        refusals = [refusal for node in model.nodes for refusal in _visit(model, node, rules, log)]
+        refusals = []
+        for node in model.nodes:
+            refusals += _visit(model, node, foreign_rules if node.domain else rules, log)
         if len(log.changes) == before:
             for subject, reason in refusals:
                 log.kept(subject, reason)
             break
     for node in model.nodes:
         for body in model.bodies(node):
-            rewrite(body, rules, log)
+            rewrite(body, rules, log, foreign_rules)
 
 
 def _visit(model: Model, node: Node, rules: Sequence[Rule], log: PassLog) -> list[tuple[str, str]]:
-    refusals, subject = [], describe(node)
-    for rule in rules if _is_open_to_rules(node) else ():
+    """Returns the subject and the reason of each refusal."""
+    if not _is_open_to_rules(node):
+        return []
+    refusals = []
+    subject = describe(node)
+    for rule in rules:
         outcome = rule(model, node)
         if isinstance(outcome, Kept):
             refusals.append((subject, outcome.reason))
@@ -50,5 +59,5 @@ def _visit(model: Model, node: Node, rules: Sequence[Rule], log: PassLog) -> lis
 
 
 def _is_open_to_rules(node: Node) -> bool:
-    """Not a node that an earlier rule dropped, a foreign one, or one whose shapes depend on the data."""
-    return bool(node.outputs) and not node.domain and all(map(has_shape, present([*node.inputs, *node.outputs])))
+    """Not a node that an earlier rule dropped, or one whose shapes depend on the data."""
+    return bool(node.outputs) and all(map(has_shape, present([*node.inputs, *node.outputs])))

@@ -31,16 +31,16 @@ def merge_transposes(model: Model, node: Node) -> str | None:
     return f"merged with the {count - 1} before it" if count > 1 else "removed, as it changes nothing"
 
 
-def sink_axis_map(model: Model, node: Node) -> str | None:
+def sink_axis_map(model: Model, node: Node, revision: int) -> str | None:
     """Runs a node in the layout that its operands had before they were rearranged."""
-    operands = _operands(node) if may_change_layout(node) else []
+    operands = _operands(node, revision)
     variables = [node.inputs[index] for index in operands if constant_of(node.inputs[index]) is None]
     if not variables or len(node.outputs) != 1:
         return None
     rank = len(shape_of(node.inputs[0] if traits.reduces(node) else node.outputs[0]))
     if any(len(shape_of(value)) != rank for value in variables):
         return None
-    axes = _layout(variables)
+    axes = _layout(variables, revision)
     if axes is None or not _new_axes_stay_single(axes, [*variables, node.outputs[0]]):
         return None
     sunk = _in_source_layout(model, node, axes)
@@ -53,8 +53,10 @@ def sink_axis_map(model: Model, node: Node) -> str | None:
     return "runs before its input is rearranged"
 
 
-def _operands(node: Node) -> list[int]:
+def _operands(node: Node, revision: int) -> list[int]:
     """The inputs that change their layout with the node. Empty if it cannot run in another."""
+    if not may_change_layout(node, revision):
+        return []
     if is_op(node, "Concat"):
         return list(range(len(node.inputs)))
     if is_op(node, "Pad", "Slice") or traits.reduces(node):
@@ -68,23 +70,23 @@ def _new_axes_stay_single(axes: AxisMap, values: list[Value]) -> bool:
     return all(shape[axis] == 1 for shape in shapes for axis in new)
 
 
-def _layout(variables: list[Value]) -> AxisMap | None:
+def _layout(variables: list[Value], revision: int) -> AxisMap | None:
     """The map that all operands went through, or else the one that leads back to a convolution's layout."""
     traces = [trace(value) for value in variables]
     if all(each.node_count and each.axes == traces[0].axes for each in traces):
         return traces[0].axes
-    spatial = [each for each in traces if _is_channels_first(each.source)]
+    spatial = [each for each in traces if _is_channels_first(each.source, revision)]
     return spatial[0].axes if spatial and all(each.node_count for each in spatial) else None
 
 
-def _is_channels_first(value: Value) -> bool:
+def _is_channels_first(value: Value, revision: int) -> bool:
     for _ in range(MAX_DISTANCE):
         source = producer(value)
         if source is None:
             return False
         if traits.is_spatial(source) or is_op(source, "BatchNormalization"):
             return True
-        if traits.reduces(source) or not may_change_layout(source) or not _operands(source):
+        if traits.reduces(source) or not _operands(source, revision):
             return False
         computed = [operand for operand in source.inputs if producer(operand) and not AxisMap.of(producer(operand))]
         value = computed[0] if computed else source.inputs[0]

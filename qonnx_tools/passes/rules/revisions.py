@@ -6,6 +6,9 @@ would make them useless, so it belongs to a new revision, and a run that loads o
 
 from qonnx_tools.graph import Node, is_op
 
+LATEST_REVISION = 2
+"""Revision 2 runs every element-wise function, a user's too, in the layout that saves a Transpose."""
+
 _SUNK_IN_REVISION_1 = (
     *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Concat", "Cos", "Div", "Elu", "Equal", "Erf", "Exp"),
     *("Floor", "Gelu", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "LeakyRelu", "Less", "LessOrEqual"),
@@ -15,8 +18,8 @@ _SUNK_IN_REVISION_1 = (
 )
 
 
-def may_change_layout(node: Node) -> bool:
-    return is_op(node, *_SUNK_IN_REVISION_1)
+def may_change_layout(node: Node, revision: int) -> bool:
+    return revision >= 2 or is_op(node, *_SUNK_IN_REVISION_1)
 
 
 def stops_folding(node: Node) -> bool:
