@@ -13,10 +13,10 @@ from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.description import OutputKind
 from qonnx_tools.ops.elementwise import clamp_of, evaluate_elementwise, is_elementwise
 from qonnx_tools.ops.embedding import casts_to_indices
+from qonnx_tools.ops.masks import masked_softmax
 from qonnx_tools.ops.movement import is_permutation
 from qonnx_tools.ops.operator import Role, activations, is_float
 from qonnx_tools.ops.registry import operator_for, why_unsupported
-from qonnx_tools.ops.softmax import masked_softmax
 from qonnx_tools.ops.weights import LinearWeights
 
 

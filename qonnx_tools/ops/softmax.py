@@ -6,22 +6,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Encoding, Integers, Multipliers
-from qonnx_tools.graph import Model, Node, Value, is_op, producer
+from qonnx_tools.graph import Node, Value, producer
 from qonnx_tools.ops.description import AlongOneAxis, OutputKind, Vjp, axis_of
-from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, Stored, View
+from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, View
+from qonnx_tools.ops.masks import masked_scores, masked_softmax
 from qonnx_tools.ops.operator import Operator, Role
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor
 from qonnx_tools.program.ops import Exponentials, LogSoftmax, Softmax
 from qonnx_tools.program.ops.softmax import LOG_BITS
 
-MASKED = -1e9
-"""What a mask adds at the least. Exporters also write minus infinity, to the same effect."""
 _LONGEST_ROW = 1 << 16
-_LOWEST_SCORE = -2000.0
-"""Only a mask brings a score below this."""
-_MASKED_DEPTH = 32.0
-"""Masked scores saturate at least this far below all others, where they weigh nothing."""
 
 
 def _exponentials(x: Encoding, count: int, wanted_bits: int) -> Exponentials:
@@ -35,7 +30,8 @@ def _exponentials(x: Encoding, count: int, wanted_bits: int) -> Exponentials:
 
 
 def _softmax(name: str, x: Tensor, output: Tensor) -> Op:
-    steps, count = 1 / output.encoding.scale, x.shape[1]
+    steps = 1 / output.encoding.scale
+    count = x.shape[1]
     narrow = output.encoding.bits == 8 and steps <= 2048 and count <= 256  # Then 32 bits are enough throughout.
     product_bits = 31 if narrow else 61
     shift = min(math.floor(math.log2(((1 << product_bits) - 1) / steps)), product_bits)
@@ -48,34 +44,6 @@ def _log_softmax(name: str, x: Tensor, output: Tensor) -> Op:
     shift = math.floor(math.log2(2**44 / max(factors[0], factors[1] * 2**9)))  # Both products stay below 2**61.
     multipliers = Multipliers.at_shift(factors, min(shift, 61))
     return LogSoftmax(name, (x,), output, _exponentials(x.encoding, x.shape[1], 24), multipliers)
-
-
-def masked_softmax(model: Model, node: Node) -> Node | None:
-    """The Softmax that the node may be the mask of. No quantizer comes between them, so no mask sets a range."""
-    following = model.only_reader(node.outputs[0]) if is_op(node, "Add", "Where") else None
-    return following if is_op(following, "Softmax") else None
-
-
-def _bounds(view: View) -> tuple[float, float]:
-    ends = [end for source in view.sources for end in source.bounds]
-    return min(ends), max(ends)
-
-
-def _masked_scores(mask: Node, view: View, lowering: Lowering) -> View:
-    """In 16 bits that cover the scores, with what is masked at the lowest code."""
-    operands = [lowering.view(value) for value in (mask.inputs[1:] if mask.op == "Where" else mask.inputs)]
-    bounds = np.array([_bounds(operand) for operand in operands])
-    lowest = int(bounds[:, 0].argmin())
-    has_other_scores = any(not operand.is_constant for number, operand in enumerate(operands) if number != lowest)
-    if bounds[lowest, 0] < _LOWEST_SCORE and has_other_scores:
-        values = operands[lowest].constants()
-        unmasked = np.append(values[values >= _LOWEST_SCORE], max(bounds[lowest, 1], 0))
-        bounds[lowest] = min(unmasked.min(), 0) - _MASKED_DEPTH, unmasked.max()
-    scale = max(float(np.abs(bounds).max(axis=1).sum()), 1.0) / 32767
-    if steps := [x.source.tensor.encoding.scale for x in operands if isinstance(x.source, Stored)]:
-        # A power-of-two multiple of the scores' own step, so that only 16-bit ones lose a bit.
-        scale = min(steps) * 2.0 ** math.ceil(math.log2(scale / min(steps)))
-    return lowering.quantize(view, Encoding.of(float(np.float32(scale)), 0, np.int16))
 
 
 @register
@@ -102,9 +70,9 @@ class Normalizer(AlongOneAxis, Operator):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view = lowering.view(node.inputs[0])
-        if (mask := producer(node.inputs[0])) and masked_softmax(lowering.model, mask):
-            view = _masked_scores(mask, view, lowering)
         axis = axis_of(node, -1)
+        if (mask := producer(node.inputs[0])) and masked_softmax(lowering.model, mask):
+            view = masked_scores(mask, view, axis, lowering)
         order = [*(other for other in view.memory_order() if other != axis), axis]
         rows = view.transpose(order)
         x = lowering.tensor(rows.reshape(-1, view.shape[axis]))

@@ -7,11 +7,10 @@ import numpy as np
 from qonnx_tools.calibrate.grid import UNLIMITED, Range
 from qonnx_tools.calibrate.network import Network, only_moves
 from qonnx_tools.calibrate.ranges import observed_range
-from qonnx_tools.calibrate.statistics import Statistics
+from qonnx_tools.calibrate.statistics import Statistics, TensorStatistics
 from qonnx_tools.ops import Layer, Role, traits
+from qonnx_tools.ops.masks import MASK_THRESHOLD
 from qonnx_tools.quantizer import tuning
-
-MASKED = -5000.0
 
 
 def saturation_limits(
@@ -30,7 +29,7 @@ def saturation_limits(
         # What a loop or a movement reads turns up again as another tensor of the group.
         readers = [each for each in network.readers[name] if not only_moves(each) and each.role is not Role.LOOP]
         scores = statistics.of(value.name for reader in readers for value in reader.inputs if value.name != name)
-        if scores and own.low < MASKED and all(map(_adds_mask, readers)):
+        if scores and all(map(_adds_mask, readers)) and _is_mask(statistics.tensors[name]):
             # A mask need only take a score far enough below the others to vanish in the Softmax.
             depth = observed_range(scores).width + own.high + tuning.MASK_DEPTH
             needed = needed.union(Range(-depth, own.high))
@@ -46,6 +45,15 @@ def saturation_limits(
 
 def _adds_mask(layer: Layer) -> bool:
     return layer.mask is not None and traits.signs_of_sum(layer.mask) is not None
+
+
+def _is_mask(added: TensorStatistics) -> bool:
+    """Low scores, such as log-likelihoods, pass the threshold too. Unlike a mask's, their extremes never repeat."""
+    lows, highs = added.extremes.lows, added.extremes.highs
+    masked = lows[lows <= MASK_THRESHOLD]
+    unmasked = highs[highs > MASK_THRESHOLD]
+    has_two_levels = len(masked) > 1 and len(np.unique(masked)) == len(np.unique(unmasked)) == 1
+    return has_two_levels or added.low < tuning.UNEVEN_MASK_MARGIN * MASK_THRESHOLD
 
 
 def _with_margin(seen: Range) -> Range:

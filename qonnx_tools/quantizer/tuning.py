@@ -26,6 +26,8 @@ SATURATION_MARGIN = 2
 SATURATION_POINTS = 2049
 SATURATION_GUARD_BITS = 2
 """A function has saturated where it changes by less than a step of its output with this many more bits."""
+UNEVEN_MASK_MARGIN = 5
+"""A tensor with more than two levels is a mask if it goes this many times lower than one must. Less fits 16 bits."""
 MASK_DEPTH = 16.0
 """A score this far below all others has a probability of about 1e-7, less than a step of 16 bits."""
 

@@ -52,7 +52,7 @@ def test_a_streamed_model_keeps_its_state(release):
 
 
 OLD = Path(__file__).parent / "0.1.0"
-SMALL_MODELS = ["atan", "plugin"]
+SMALL_MODELS = ["atan", "mask", "plugin"]
 """Today's rewrites or thresholds treat these otherwise. Their statistics are of `calibration_data` after `optimize`."""
 
 

@@ -8,23 +8,24 @@ import numpy as np
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, shape_of
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.elementwise import scalar_of
+from qonnx_tools.ops.masks import MASK_THRESHOLD, masked_softmax
 from qonnx_tools.ops.movement import is_permutation
-from qonnx_tools.ops.softmax import MASKED, masked_softmax
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE, reshape
 
-_LEAST_MASK = 1000
+_FINITE_MASK = -1e9
+"""What stands in for minus infinity, to the same effect."""
 
 
 def finite_mask(model: Model, node: Node) -> str | None:
     if node.op != "Add" or not masked_softmax(model, node):
         return None
     constants = [value for value in node.inputs if constant_of(value) is not None]
-    if not constants or constants[0].values.min() >= MASKED:
+    if not constants or constants[0].values.min() >= _FINITE_MASK:
         return None
     mask = constants[0]
-    finite = model.constant(np.maximum(mask.values, np.float32(MASKED)), mask.name)
+    finite = model.constant(np.maximum(mask.values, np.float32(_FINITE_MASK)), mask.name)
     model.rewire(node, [finite if value is mask else value for value in node.inputs])
-    return f"its mask is cut off at {MASKED:g}"
+    return f"its mask is cut off at {_FINITE_MASK:g}"
 
 
 def plain_mask(model: Model, node: Node) -> str | None:
@@ -50,7 +51,7 @@ def _is_huge(value: Value) -> bool:
     """Whether the value is, or is multiplied by, a constant that only a mask would hold."""
     source = producer(value)
     arrays = map(constant_of, source.inputs if source and source.op == "Mul" else [value])
-    return any(array is not None and np.abs(array).max(initial=0) >= _LEAST_MASK for array in arrays)
+    return any(array is not None and np.abs(array).max(initial=0) >= -MASK_THRESHOLD for array in arrays)
 
 
 def softmax_to_mask(model: Model, node: Node) -> str | None:
