@@ -5,7 +5,7 @@
 - fold_rescaling
 - fuse_batchnorm
 - snap_inputs
-- align_scales
+- align_scales  # Cross-layer equalization.
 - calibrate
-- round_weights
+- round_weights  # GPTQ and bias correction.
 - insert_qdq: {activation_bits: 16}

@@ -6,7 +6,7 @@
 - fuse_batchnorm
 - snap_inputs
 - shift_means
-- align_scales
+- align_scales  # Cross-layer equalization.
 - calibrate: {method: output}
-- round_weights
+- round_weights  # GPTQ and bias correction.
 - insert_qdq: {weight_bits: 4}

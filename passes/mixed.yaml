@@ -6,8 +6,8 @@
 - fuse_batchnorm
 - snap_inputs
 - shift_means
-- align_scales
+- align_scales  # Cross-layer equalization.
 - calibrate: {method: output}
 - choose_widths: {cycles_growth: 1.2, ram_growth: 1.45}  # Short of those bounds, as the costs are estimates.
-- round_weights
+- round_weights  # GPTQ and bias correction.
 - insert_qdq

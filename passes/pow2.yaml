@@ -5,7 +5,7 @@
 - fold_rescaling
 - fuse_batchnorm
 - shift_means
-- align_scales
+- align_scales  # Cross-layer equalization.
 - calibrate: {method: output}
-- round_weights
+- round_weights  # GPTQ and bias correction.
 - insert_qdq: {power_of_two: true}

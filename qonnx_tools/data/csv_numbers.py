@@ -26,9 +26,11 @@ class NumberFormat:
     @classmethod
     def of(cls, cells: Sequence[str], stated: str | None) -> Self:
         """The decimal mark is a comma if some number has one that cannot group thousands, and none has a point."""
+        if stated:
+            return cls(stated)
         numbers = [cell for cell in cells if ("," in cell or "." in cell) and looks_numeric(cell)]
         commas = not any("." in cell for cell in numbers) and not all(map(_MAYBE_THOUSANDS.fullmatch, numbers))
-        return cls(stated or ("," if commas else "."))
+        return cls("," if commas else ".")
 
     def parse(self, cells: Sequence[str], place: str) -> Array:
         """Missing values become NaN, to be reported or skipped like any other."""
@@ -36,13 +38,14 @@ class NumberFormat:
             try:
                 return np.array(cells, np.float64)
             except ValueError:
-                pass
+                pass  # Cell by cell, it is either read or named.
         return np.array([self._parse_cell(cell.strip(), place) for cell in cells])
 
     def _parse_cell(self, cell: str, place: str) -> float:
         if cell.lower() in _MISSING:
             return np.nan
-        if looks_numeric(cell) and (("." if self.decimal == "," else ",") in cell or cell.count(self.decimal) > 1):
+        other_mark = "." if self.decimal == "," else ","
+        if looks_numeric(cell) and (other_mark in cell or cell.count(self.decimal) > 1):
             raise QonnxError(
                 f'{place}: "{cell}" is not a number with the decimal mark "{self.decimal}". '
                 'Remove thousands separators, or set "decimal".'

@@ -31,10 +31,11 @@ def read_path(path: Path, inputs: Sequence[Input], source: DataSource) -> Iterat
 def _read_files(
     files: dict[Path, str | None], inputs: Sequence[Input], source: DataSource, place: str
 ) -> Iterator[Table]:
-    if _kind(next(iter(files))) == "image":
+    if all(_kind(file) == "image" for file in files):
         yield read_images(dict(islice(files.items(), source.limit)), inputs, source, place)
         return
-    first, scratch = None, Scratch()
+    first = None
+    scratch = Scratch()
     for file, folder_class in files.items():
         table = _read_file(file, inputs, source, scratch)
         first = first or table
@@ -65,15 +66,15 @@ def _list_folder(folder: Path, source: DataSource) -> dict[Path, str | None]:
         raise QonnxError(f"{folder}: holds no {_READABLE} files.")
     usual = max(dict.fromkeys(kinds), key=kinds.count)
     if 2 * kinds.count(usual) <= len(kinds):
-        other = next(file for file in found if _kind(file) != usual)
-        raise QonnxError(f"{folder}: mixes {usual} files with others, such as {other.name}. Keep one kind in it.")
+        others = [file for file in found if _kind(file) != usual]
+        raise QonnxError(f"{folder}: mixes {usual} files with others, such as {others[0].name}. Keep one kind in it.")
     files = [file for file in found if _kind(file) == usual]
     classes = {file: name_text(file.relative_to(folder).parts[0]) for file in files if file.parent != folder}
     if not classes or (len(set(classes.values())) == 1 and not source.classes):
         return dict.fromkeys(files)
-    # Beside class folders, a loose file is a stray. The classes take turns, so that any first few are a fair sample.
+    # Beside class folders, a loose file is a stray. The classes alternate, so that any first few are a fair sample.
     members = [list(group) for _, group in groupby(classes, classes.get)]
-    return {file: classes[file] for turn in zip_longest(*members) for file in turn if file is not None}
+    return {file: classes[file] for one_of_each in zip_longest(*members) for file in one_of_each if file is not None}
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -95,7 +96,8 @@ def _is_visible(name: str) -> bool:
 
 def _natural(path: Path) -> list[tuple[list[str | int], str]]:
     """Sorts frame_2 before frame_10, which matters to a model with state."""
-    return [
-        ([int(run) if index % 2 else run for index, run in enumerate(re.split(r"(\d+)", part))], part)
-        for part in path.parts
-    ]
+    key = []
+    for part in path.parts:
+        runs = re.split(r"(\d+)", part)  # Text and digits alternate, so like is compared with like.
+        key.append(([int(run) if index % 2 else run for index, run in enumerate(runs)], part))
+    return key

@@ -52,11 +52,11 @@ def _frame(wanted: Input, source: DataSource, place: str) -> _Frame:
     if len(sizes) == 4 or (len(sizes) == 3 and sizes[0] == 3):
         first, middle, last = sizes[-3:]
         if first in _MODES and source.layout != "channels_last":
-            frames.append(_Frame(middle, last, first, channels_first=True))
+            frames.append(_Frame(height=middle, width=last, channels=first, channels_first=True))
         if last in _MODES and source.layout != "channels_first":
-            frames.append(_Frame(first, middle, last, channels_first=False))
+            frames.append(_Frame(height=first, width=middle, channels=last, channels_first=False))
     elif len(sizes) == 3:
-        frames.append(_Frame(sizes[1], sizes[2], 1, channels_first=True))
+        frames.append(_Frame(height=sizes[1], width=sizes[2], channels=1, channels_first=True))
     if len(frames) != 1:
         remedy = 'Say where its channels are with "layout".' if frames else "An image has 1, 3 or 4 channels."
         raise QonnxError(f'{place}: holds images, but input "{wanted.name}" takes {show_shape(sizes)}. {remedy}')

@@ -38,15 +38,20 @@ class Input:
 def model_inputs(proto: onnx.ModelProto, shapes: Mapping[str, Sequence[int]], state: set[str]) -> list[Input]:
     weights = {tensor.name for tensor in proto.graph.initializer}
     declared = {value.name: value.type.tensor_type for value in proto.graph.input if value.name not in weights}
-    for name in sorted({*shapes, *state} - declared.keys()):
+    if unknown := {*shapes, *state} - declared.keys():
+        name = min(unknown)
         raise QonnxError(f'the model has no input "{name}". {did_you_mean(name, declared)}')
     inputs = []
     for name, tensor in declared.items():
         if not tensor.elem_type:
             raise QonnxError(f'input "{name}" is not a tensor. Export the model with tensors as its inputs.')
-        sizes = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
-        known = tuple(shapes[name]) if name in shapes else sizes if tensor.HasField("shape") else None
-        inputs.append(Input(name, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), known, name in state))
+        sizes: Sizes | None = None
+        if name in shapes:
+            sizes = tuple(shapes[name])
+        elif tensor.HasField("shape"):
+            sizes = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        inputs.append(Input(name, dtype, sizes, is_state=name in state))
     return inputs
 
 
@@ -64,10 +69,13 @@ def show_shape(sizes: Sequence[int | None]) -> str:
 def _fit(stored: Shape, sizes: Sizes, flat_rows: bool) -> Shape | None:
     """The plain readings come first, as the lenient ones could take them for something else."""
     single = (sizes[0] or 1, *sizes[1:]) if sizes else ()
+    # Batches laid end to end.
     if single and _matches(stored[1:], sizes[1:]) and stored and stored[0] % (single[0] or 1) == 0:
         return (sizes[0] or 1, *stored[1:])
+    # A stack of whole feeds.
     if _matches(stored[1:], sizes):
         return stored[1:]
+    # One sample without its batch axis.
     if single[:1] == (1,) and _matches(stored, sizes[1:]):
         return (1, *stored)
     for sample in (stored[1:], stored):
@@ -109,7 +117,10 @@ def _advice(stored: Shape, sizes: Sizes, flat_rows: bool) -> str:
 def _transposition(shape: Shape, sizes: Sizes) -> Shape | None:
     """An order of the axes that would fit, trying channels first and last before the rest."""
     axes = tuple(range(len(shape)))
-    for order in (axes[-1:] + axes[:-1], axes[1:] + axes[:1], axes[::-1], axes[1::-1] + axes[2:]):
+    last_to_front = axes[-1:] + axes[:-1]
+    first_to_back = axes[1:] + axes[:1]
+    first_two_swapped = axes[1::-1] + axes[2:]
+    for order in (last_to_front, first_to_back, axes[::-1], first_two_swapped):
         if _matches(tuple(shape[axis] for axis in order), sizes):
             return order
     return None

@@ -15,9 +15,14 @@ def label_key(names: Collection[str], inputs: Sequence[Input], source: DataSourc
         if (key := find_name(source.labels, names)) is None:
             raise QonnxError(f'{place}: no labels named "{source.labels}". {did_you_mean(source.labels, names)}')
         return key
+    if len(names) == 1:  # A lone array is the input's, whatever its name.
+        return None
     taken = {source.keys.get(wanted.name, wanted.name) for wanted in inputs}
-    free = [name for name in names if name not in taken] if len(names) > 1 else []
-    return next(filter(None, (find_name(usual, free) for usual in _LABEL_NAMES)), None)
+    free = [name for name in names if name not in taken]
+    for usual in _LABEL_NAMES:
+        if key := find_name(usual, free):
+            return key
+    return None
 
 
 def input_keys(names: Collection[str], inputs: Sequence[Input], source: DataSource, place: str) -> dict[str, str]:

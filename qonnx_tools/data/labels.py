@@ -10,21 +10,30 @@ from qonnx_tools.data.tables import PIECE_VALUES, Stored
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Array
 
+_ONE_HOT_TOLERANCE = 0.01
+"""How far from 1 a row may sum, as rounded probabilities do."""
+
 
 def read_labels(stored: Stored, count: int) -> Array | None:
     """A class index or name for each sample, from indices, names or one-hot rows. None if it is none of these."""
     width, rest = divmod(stored.size, count)
-    if rest or not width or (count > 1 and stored.shape[0] != count) or (width > 1 and stored.shape[-1] != width):
+    if rest or not width:
+        return None
+    if (count > 1 and stored.shape[0] != count) or (width > 1 and stored.shape[-1] != width):
         return None
     pieces = (piece.reshape(-1, width) for piece in stored.pieces(max(1, PIECE_VALUES // width) * width))
     if stored.dtype.kind in "SU":
         return np.concatenate(list(pieces))[:, 0].astype(str) if width == 1 else None
     indices = []
     for rows in pieces:
-        whole = rows == np.round(rows.astype(np.float64)) if width == 1 else np.isclose(rows.sum(axis=1), 1, atol=0.01)
-        if not (whole.all() and (rows >= 0).all() and np.isfinite(rows).all()):
+        if not (np.isfinite(rows).all() and (rows >= 0).all()):
             return None
-        indices.append(rows[:, 0].astype(np.int64) if width == 1 else rows.argmax(axis=1))
+        if width == 1 and (rows == np.round(rows.astype(np.float64))).all():
+            indices.append(rows[:, 0].astype(np.int64))
+        elif width > 1 and np.isclose(rows.sum(axis=1), 1, atol=_ONE_HOT_TOLERANCE).all():
+            indices.append(rows.argmax(axis=1))
+        else:
+            return None
     return np.concatenate(indices)
 
 
@@ -53,5 +62,6 @@ def _refuse_doubtful_order(names: list[str], place: str) -> None:
     spellings: dict[str, str] = {}
     for name in names:
         plain = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .")
-        if (other := spellings.setdefault(plain, name)) != name:
+        other = spellings.setdefault(plain, name)
+        if other != name:
             raise QonnxError(f'{place}: "{other}" and "{name}" look like one class. Spell it one way. {remedy}')

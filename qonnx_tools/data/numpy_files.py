@@ -42,7 +42,8 @@ def _named_faults(path: Path) -> Iterator[None]:
 
 class _NpyArray(Stored):
     def __init__(self, path: Path, member: str | None) -> None:
-        self._path, self._member = path, member
+        self._path = path
+        self._member = member
         with self._open() as file:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             self.shape, self._column_major, self.dtype = read_header(file)

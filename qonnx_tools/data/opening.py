@@ -48,12 +48,18 @@ def open_samples(
     if isinstance(data, str | PathLike):
         data = DataSource(path=Path(data))
     if not isinstance(data, DataSource):
-        defaults, place = DataSource.model_construct(), f"the {role} data"
-        return TableSamples(place, [read_object(data, wanted, defaults, place)], wanted, defaults, role)
-    source, names = data.resolved(base), [each.name for each in wanted]
-    for name in sorted(source.keys.keys() - names):
+        defaults = DataSource.model_construct()
+        place = f"the {role} data"
+        table = read_object(data, wanted, defaults, place)
+        return TableSamples(place, [table], wanted, defaults, role)
+    source = data.resolved(base)
+    names = [each.name for each in wanted]
+    if unknown := source.keys.keys() - names:
+        name = min(unknown)
         raise QonnxError(f'{role}.keys: the model has no input "{name}". {did_you_mean(name, names)}')
     if source.path is not None:
-        return TableSamples(str(source.path), read_path(source.path, wanted, source), wanted, source, role)
+        tables = read_path(source.path, wanted, source)
+        return TableSamples(str(source.path), tables, wanted, source, role)
     place = str(source.generator)
-    return TableSamples(place, [read_object(import_generator(place), wanted, source, place)], wanted, source, role)
+    table = read_object(import_generator(place), wanted, source, place)
+    return TableSamples(place, [table], wanted, source, role)

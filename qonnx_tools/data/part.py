@@ -24,7 +24,9 @@ class Part:
 
     def __init__(self, table: Table, inputs: Sequence[Input], source: DataSource, role: str, limit: int | None) -> None:
         self.place = table.place
-        self._table, self._source, self._role = table, source, role
+        self._table = table
+        self._source = source
+        self._role = role
         keys = input_keys(table.arrays, inputs, source, self.place)
         self._arrays = {wanted: self._stored(keys[wanted.name]) for wanted in inputs if wanted.name in keys}
         self.shapes = {
@@ -41,7 +43,8 @@ class Part:
     def __iter__(self) -> Iterator[Feed]:
         for start, raw in self._blocks():
             block = {wanted.name: cast(feeds, wanted, self.place) for wanted, feeds in raw.items()}
-            first, last = np.searchsorted(self.kept, [start, start + len(next(iter(raw.values())))])
+            end = start + max(map(len, raw.values()))
+            first, last = np.searchsorted(self.kept, [start, end])
             for index in (self.kept[first:last] - start).tolist():
                 # Copies, because a view that is kept would hold its whole block in memory.
                 yield {name: feeds[index, ...].copy() for name, feeds in block.items()}
@@ -86,14 +89,16 @@ class Part:
         for start, block in self._blocks():
             finite = {wanted: self._finite(feeds, wanted) for wanted, feeds in block.items()}
             usable = np.logical_and.reduce(list(finite.values()))
-            needed = np.cumsum(usable) - usable < limit
+            usable_before = np.cumsum(usable) - usable
+            needed = usable_before < limit
             for index in np.flatnonzero(needed & ~usable).tolist():
                 if not self._source.skip_non_finite:
-                    wanted = next(wanted for wanted, flags in finite.items() if not flags[index])
-                    raise self._non_finite(wanted, start + index, block[wanted][index])
+                    faulty = [wanted for wanted, flags in finite.items() if not flags[index]]
+                    raise self._non_finite(faulty[0], start + index, block[faulty[0]][index])
                 skipped.append(start + index)
             kept.append(start + np.flatnonzero(needed & usable))
-            if not (limit := limit - len(kept[-1])):
+            limit -= len(kept[-1])
+            if not limit:
                 break
         return np.concatenate(kept), skipped
 
@@ -104,9 +109,14 @@ class Part:
 
     def _non_finite(self, wanted: Input, index: int, feed: Array) -> QonnxError:
         largest = np.abs(feed).max()
-        fault = "infinity" if np.isinf(largest) else f"a value too large to compute with ({largest:.3g})"
+        if np.isnan(feed).any():
+            fault = "NaN"
+        elif np.isinf(largest):
+            fault = "infinity"
+        else:
+            fault = f"a value too large to compute with ({largest:.3g})"
         return QonnxError(
-            f'{self.place}: input "{wanted.name}", sample {index} contains {"NaN" if np.isnan(feed).any() else fault}. '
+            f'{self.place}: input "{wanted.name}", sample {index} contains {fault}. '
             f"Remove it, or set {self._role}.skip_non_finite."
         )
 
@@ -121,9 +131,11 @@ class Part:
                 f'{self.place}: "{key}", of the shape {show_shape(self._table.arrays[key].shape)}, is not a class for '
                 f"each of the {self._count} samples. Give indices from 0, names or one-hot rows."
             )
-        if labels is not None and labels.dtype.kind == "U":
+        if labels is None:
+            return None
+        if labels.dtype.kind == "U":
             self.classes.update(labels.tolist())
-        return None if labels is None else labels[self.kept]
+        return np.asarray(labels[self.kept])
 
     def _recordings(self) -> Array | None:
         """The recording of each sample, counted from 0."""
@@ -133,4 +145,6 @@ class Part:
         if stored.size != self._count:
             raise QonnxError(f'{self.place}: "{RECORDINGS}" has {stored.size} values for {self._count} samples.')
         names = np.concatenate(list(stored.pieces(PIECE_VALUES)))[self.kept]
-        return np.cumsum(np.concatenate([names[:1] != names[:1], names[1:] != names[:-1]]))
+        is_new = np.zeros(len(names), bool)
+        is_new[1:] = names[1:] != names[:-1]
+        return np.cumsum(is_new)

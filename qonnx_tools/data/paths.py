@@ -11,8 +11,9 @@ def native_path(text: str) -> Path:
     """Takes both kinds of slash, and names in UTF-8 whatever the locale is."""
     if "\0" in text:
         raise ValueError("a path cannot hold the character \\0. Write a Windows path with / or in single quotes")
+    native = os.fsdecode(text.replace("\\", "/").encode(errors="surrogateescape"))
     # Not `Path.expanduser`, which raises for a file called "~old.npz".
-    return Path(os.path.expanduser(os.fsdecode(text.replace("\\", "/").encode(errors="surrogateescape"))))  # noqa: PTH111
+    return Path(os.path.expanduser(native))  # noqa: PTH111
 
 
 def name_text(name: str) -> str:

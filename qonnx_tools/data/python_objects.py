@@ -31,7 +31,8 @@ def import_generator(reference: str) -> Any:
 
 def _run_file(path: Path) -> dict[str, Any]:
     """As when it is run as a script, it can import the modules beside it."""
-    sys.path.insert(0, folder := str(path.parent.resolve()))
+    folder = str(path.parent.resolve())
+    sys.path.insert(0, folder)
     try:
         return runpy.run_path(str(path))
     finally:
@@ -62,7 +63,10 @@ def _items(data: Any, place: str) -> Iterator[Any]:
         made = data() if callable(data) and not isinstance(data, Iterable) else data
         if hasattr(made, "get_next"):
             made = iter(made.get_next, None)
-        yield from [made] if isinstance(made, Mapping) else made
+        if isinstance(made, Mapping):
+            yield made
+        else:
+            yield from made
     except Exception as error:  # It is the user's code, which may raise anything.
         raise QonnxError(f"{place}: cannot be read: {type(error).__name__}: {error}") from error
 
@@ -87,9 +91,11 @@ class _Stream:
     """Collects items, each of which is a sample or a batch of them."""
 
     def __init__(self, inputs: Sequence[Input], source: DataSource) -> None:
-        self._inputs, self._source = inputs, source
+        self._inputs = inputs
+        self._source = source
         self._spools: dict[str, Spool] = {}
         self._notes: dict[str, list[Array]] = {}
+        """The labels and recordings of each item."""
         self.count = 0
 
     def add(self, item: Mapping[str, Array], place: str) -> None:
@@ -102,7 +108,9 @@ class _Stream:
         for key in (label_key(item, self._inputs, self._source, place), RECORDINGS):
             if key is not None and key in item and count:
                 note = np.repeat(item[key], count) if item[key].size == 1 else item[key]
-                self._notes.setdefault(key, []).append(note.reshape(count if note.size % count == 0 else 1, -1))
+                # A size that does not fit is reported when the labels are read.
+                rows = count if note.size % count == 0 else 1
+                self._notes.setdefault(key, []).append(note.reshape(rows, -1))
 
     def _spool(self, key: str, item: Mapping[str, Array], wanted: Input, place: str) -> int:
         array = item[key]

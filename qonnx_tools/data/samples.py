@@ -53,7 +53,8 @@ class ArraySamples(Samples):
         self.source = source
 
     def __len__(self) -> int:
-        return len(next(iter(self._arrays.values())))
+        first, *_ = self._arrays.values()
+        return len(first)
 
     def __iter__(self) -> Iterator[Feed]:
         for index in range(len(self)):

@@ -9,6 +9,9 @@ from qonnx_tools.data.samples import Samples
 
 _SAMPLES_SEEN = 2000
 _CLEAR_RATIO = 4
+"""A typical sample must peak this many times higher than any of the other set."""
+_CLEARLY_NEGATIVE = 0.4
+"""As a share of the span of a set without negative values. Centring that set would take it to a half."""
 
 
 @dataclass(frozen=True)
@@ -21,21 +24,26 @@ class _Extent:
 
 def scale_mismatches(calibration: Samples, evaluation: Samples) -> list[str]:
     """A message for each input whose evaluation data is on a clearly different scale from its calibration data."""
-    expected, found = _extents(calibration), _extents(evaluation)
-    return [
-        f'{evaluation.source}: input "{name}" spans {got.low:.4g} to {got.high:.4g}, but {wanted.low:.4g} to '
-        f"{wanted.high:.4g} in {calibration.source}. Prepare both sets as the training data was prepared."
-        for name, wanted in expected.items()
-        if (got := found.get(name)) and (_is_beyond(got, wanted) or _is_beyond(wanted, got))
-    ]
+    expected = _extents(calibration)
+    found = _extents(evaluation)
+    messages = []
+    for name, wanted in expected.items():
+        got = found.get(name)
+        if got and (_is_beyond(got, wanted) or _is_beyond(wanted, got)):
+            messages.append(
+                f'{evaluation.source}: input "{name}" spans {got.low:.4g} to {got.high:.4g}, but {wanted.low:.4g} to '
+                f"{wanted.high:.4g} in {calibration.source}. Prepare both sets as the training data was prepared."
+            )
+    return messages
 
 
 def _is_beyond(one: _Extent, other: _Extent) -> bool:
     """Whether `one` is several times as large as `other` ever gets, or is shifted well outside it."""
-    reach, span = max(-other.low, other.high), other.high - other.low
-    if one.typical_peak > _CLEAR_RATIO * reach:
+    max_abs = max(-other.low, other.high)
+    span = other.high - other.low
+    if one.typical_peak > _CLEAR_RATIO * max_abs:
         return True
-    centred_against_positive = other.low >= 0 and one.low < -0.4 * span and one.high > 0
+    centred_against_positive = other.low >= 0 and one.low < -_CLEARLY_NEGATIVE * span and one.high > 0
     return centred_against_positive or one.low > other.high + span
 
 

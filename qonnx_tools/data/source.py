@@ -57,7 +57,7 @@ class DataSource(BaseModel):
     """Instead of a path, `module:function` or `file.py:function`: it is called, and yields the samples."""
 
     limit: PositiveInt | None = None
-    """Read only this many samples, from the start. Class folders take turns."""
+    """Read only this many samples, from the start. Class folders alternate."""
     skip_non_finite: bool = False
     """Leave out samples that contain NaN or infinity, with a warning, instead of stopping."""
     keys: dict[str, str] = {}

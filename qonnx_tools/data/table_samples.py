@@ -14,6 +14,8 @@ from qonnx_tools.data.tables import Table
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 
+_NAMED_SAMPLES = 10
+
 
 class TableSamples(Samples):
     def __init__(
@@ -24,7 +26,8 @@ class TableSamples(Samples):
         self._parts: list[Part] = []
         self._count = 0
         for table in tables:
-            self._add(Part(table, inputs, source, role, source.limit and source.limit - self._count))
+            remaining = source.limit - self._count if source.limit else None
+            self._add(Part(table, inputs, source, role, limit=remaining))
             if self._count == source.limit:
                 break
         if not self._count:
@@ -36,8 +39,8 @@ class TableSamples(Samples):
             seen = set().union(*(part.classes for part in self._parts))
             self._labels, self.class_names = number_classes(np.concatenate(labels), seen, source.classes, place)
         elif labels:
-            lacking = next(part for part in self._parts if part.labels is None)
-            raise QonnxError(f"{lacking.place}: has no labels, unlike other files in {place}. Label all or none.")
+            lacking = [part.place for part in self._parts if part.labels is None]
+            raise QonnxError(f"{lacking[0]}: has no labels, unlike other files in {place}. Label all or none.")
 
     def _add(self, part: Part) -> None:
         if self._parts and part.shapes != self._parts[0].shapes:
@@ -69,7 +72,8 @@ class TableSamples(Samples):
         # Files of one sample each are frames of one recording, not recordings of one frame.
         if all(part.recordings is None for part in self._parts) and len(self._parts) in (1, self._count):
             return None
-        numbered, first = [], 0
+        numbered = []
+        first = 0
         for part in self._parts:
             own = np.zeros(len(part.kept), np.int64) if part.recordings is None else part.recordings
             numbered.append(first + own)
@@ -82,5 +86,7 @@ def _describe(part: Part) -> str:
 
 
 def _skipped(part: Part) -> str:
-    listed = ", ".join(map(str, part.skipped[:10])) + (", ..." if len(part.skipped) > 10 else "")
+    listed = ", ".join(map(str, part.skipped[:_NAMED_SAMPLES]))
+    if len(part.skipped) > _NAMED_SAMPLES:
+        listed += ", ..."
     return f"{part.place}: left out {len(part.skipped)} sample(s) with NaN or infinity: {listed}."

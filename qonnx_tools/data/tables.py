@@ -52,7 +52,9 @@ class Table:
 
 class InMemory(Stored):
     def __init__(self, array: Array) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+        self._array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
 
     def pieces(self, size: int) -> Iterator[Array]:
         flat = self._array.reshape(-1) if self._array.flags.c_contiguous else self._array.flat
@@ -64,7 +66,7 @@ class Scratch:
     """A temporary file, which stays in memory while it is small and goes when nothing refers to it."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(max_size=1 << 20)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.size = 0
 
@@ -86,7 +88,8 @@ class Spool(Stored):
     """Rows that are costly or impossible to make twice. Spools that are filled one after another can share a file."""
 
     def __init__(self, row: Shape, dtype: np.typing.DTypeLike, scratch: Scratch | None = None) -> None:
-        self.shape, self.dtype = (0, *row), np.dtype(dtype)
+        self.shape = (0, *row)
+        self.dtype = np.dtype(dtype)
         self._scratch = scratch or Scratch()
         self._start = self._scratch.size
 

@@ -40,4 +40,5 @@ def _along_channels(values: tuple[float, ...], shape: tuple[int, ...], source: D
     if len(axes) != 1:
         remedy = 'Say where its channels are with "layout".' if axes else "Give one number, or one for each channel."
         raise QonnxError(f"{place}: {len(values)} numbers to scale an input of the shape {show_shape(shape)}. {remedy}")
-    return np.reshape(values, (-1, *[1] * (len(shape) - 1 - axes.pop())))
+    later_axes = len(shape) - 1 - axes.pop()
+    return np.reshape(values, (-1, *[1] * later_axes))

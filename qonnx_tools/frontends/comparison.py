@@ -17,7 +17,11 @@ _RANGES = ((-2, 2), (0, 1), (0, 255))
 """The range that a model was trained on is unknown, and far from it many models give a constant."""
 
 _FLOAT_TOLERANCE = 2e-3
+"""Of an output's largest value."""
+_ABSOLUTE_TOLERANCE = 1e-6
+"""For an output that is zero throughout."""
 _DYNAMIC_SIZE = 128
+"""For a dynamic axis other than the batch."""
 
 
 def probes(shapes: Sequence[Sequence[int | None]], dtypes: Sequence[np.typing.DTypeLike]) -> list[Step]:
@@ -25,10 +29,12 @@ def probes(shapes: Sequence[Sequence[int | None]], dtypes: Sequence[np.typing.DT
     random = np.random.default_rng(0)
 
     def probe(shape: Sequence[int | None], dtype: np.dtype[np.generic], low: int, high: int) -> Array:
-        sizes = [size or (_DYNAMIC_SIZE if axis else 1) for axis, size in enumerate(shape)]
+        batch = [size or 1 for size in shape[:1]]
+        sizes = batch + [size or _DYNAMIC_SIZE for size in shape[1:]]
         if dtype.kind == "f":
             return random.uniform(low, high, sizes).astype(dtype)
-        return random.integers(0, 256 if dtype.name in ("int8", "uint8", "int16") else 2, sizes).astype(dtype)
+        levels = 256 if dtype.name in ("int8", "uint8", "int16") else 2
+        return random.integers(0, levels, sizes).astype(dtype)
 
     return [
         [probe(shape, np.dtype(dtype), low, high) for shape, dtype in zip(shapes, dtypes, strict=True)]
@@ -65,8 +71,9 @@ def confirm_export(proto: onnx.ModelProto, steps: Sequence[Step], wanted: Sequen
                 raise mismatch(place, value.name, f"has the shape {list(export.shape)}, not {list(source.shape)}")
             defined = np.isfinite(source)
             expected = source[defined].astype(np.float64)
-            error, peak = np.abs(export[defined] - expected).max(initial=0), np.abs(expected).max(initial=0)
-            if not error <= _FLOAT_TOLERANCE * peak + 1e-6:
+            error = np.abs(export[defined] - expected).max(initial=0)
+            peak = np.abs(expected).max(initial=0)
+            if not error <= _FLOAT_TOLERANCE * peak + _ABSOLUTE_TOLERANCE:
                 raise mismatch(place, value.name, f"is off by {error:.3g}, where values reach {peak:.3g}")
 
 
@@ -79,6 +86,5 @@ def mismatch(place: str, output: str, difference: str) -> QonnxError:
 
 def _zeros(value: onnx.ValueInfoProto) -> Array:
     tensor = value.type.tensor_type
-    return np.zeros(
-        [size.dim_value for size in tensor.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    )
+    shape = [size.dim_value for size in tensor.shape.dim]
+    return np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))

@@ -7,6 +7,7 @@ import onnx
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph.names import Names
+from qonnx_tools.graph.reader import all_graphs, bodies_of
 
 _PLUMBING = re.compile(
     "Cast|Concat|DequantizeLinear|Expand|Gather|Identity|QuantizeLinear|Reshape|Shape|Slice|Squeeze|Transpose|Unsqueeze"
@@ -21,10 +22,10 @@ def tidy(proto: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str], 
     """
     _refuse_unconverted(proto, place)
     names = Names()
-    ends = dict(
-        zip((value.name for value in (*proto.graph.input, *proto.graph.output)), [*inputs, *outputs], strict=True)
-    )
-    _tidy_graph(proto.graph, {old: names.fresh(new) for old, new in ends.items()}, names, "model")
+    ends = zip((*proto.graph.input, *proto.graph.output), (*inputs, *outputs), strict=True)
+    wanted = {value.name: name for value, name in ends}
+    renamed = {old: names.fresh(new) for old, new in wanted.items()}
+    _tidy_graph(proto.graph, renamed, names, "model")
     _name_dynamic_sizes(proto.graph)
     used = {node.domain for node in _nodes(proto.graph)}
     imports = sorted((each for each in proto.opset_import if each.domain in used | {""}), key=lambda each: each.domain)
@@ -32,14 +33,10 @@ def tidy(proto: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str], 
     proto.opset_import.extend(imports)
 
 
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
-        for body in _bodies(node):
+        for body in bodies_of(node):
             yield from _nodes(body)
 
 
@@ -73,7 +70,7 @@ def _tidy_graph(graph: onnx.GraphProto, renamed: dict[str, str], names: Names, t
         node.input[:] = [rename(name, f"{node.name}/constant{index}") for index, name in enumerate(node.input)]
         node.output[:] = [rename(name, f"{node.name}:{index}") for index, name in enumerate(node.output)]
         node.attribute.sort(key=lambda attribute: attribute.name)
-        for body in _bodies(node):
+        for body in bodies_of(node):
             _tidy_graph(body, renamed, names, f"{node.name}/body")
     del graph.node[:]
     graph.node.extend(nodes)
@@ -93,8 +90,8 @@ def _in_order_of_use(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     seen = set()
     stack = [(value.name, False) for value in reversed(graph.output)]
     while stack:
-        name, ready = stack.pop()
-        if ready:
+        name, inputs_are_placed = stack.pop()
+        if inputs_are_placed:
             order.append(graph.node[producers[name]])
         elif name in producers and producers[name] not in seen:
             seen.add(producers[name])
@@ -104,16 +101,17 @@ def _in_order_of_use(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def _reads(node: onnx.NodeProto) -> list[str]:
-    return [
-        *node.input,
-        *(name for body in _bodies(node) for inner in _in_order_of_use(body) for name in _reads(inner)),
-    ]
+    """By the node and by its bodies."""
+    names = list(node.input)
+    for body in bodies_of(node):
+        for inner in _in_order_of_use(body):
+            names += _reads(inner)
+    return names
 
 
 def _name_dynamic_sizes(graph: onnx.GraphProto) -> None:
     """tf2onnx numbers them with a counter that runs on from one export to the next."""
-    graphs = [graph, *(body for node in _nodes(graph) for body in _bodies(node))]
-    for each in graphs:
+    for each in all_graphs(graph):
         for value in (*each.input, *each.output):
             for axis, size in enumerate(value.type.tensor_type.shape.dim):
                 if size.dim_param.startswith("unk__"):

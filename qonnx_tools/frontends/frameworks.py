@@ -14,6 +14,8 @@ from pathlib import Path
 from qonnx_tools.errors import QonnxError
 
 _STDERR = 2
+_QUOTED_CHARACTERS = 400
+"""Of a framework's message, which may hold a whole graph."""
 
 
 def require(place: str, extra: str, *modules: str) -> None:
@@ -38,14 +40,15 @@ def explained(place: str, failure: str, remedy: str) -> Iterator[None]:
         # Keras colours its messages, and TensorFlow starts them with a traceback.
         plain = re.sub(r"(?s)\x1b\[[\d;]*m|^in user code:.*?\n +\w+Error: ", "", str(cause))
         text = " ".join(plain.split()) or type(cause).__name__
-        raise QonnxError(f"{place}: {failure}: {text[:400].rstrip('.')}. {remedy}") from error
+        raise QonnxError(f"{place}: {failure}: {text[:_QUOTED_CHARACTERS].rstrip('.')}. {remedy}") from error
 
 
 @contextmanager
 def quiet() -> Iterator[None]:
     """Silence the frameworks. TensorFlow's C++ writes to the file descriptor, whatever its log level."""
     sys.stderr.flush()
-    disabled, saved = logging.root.manager.disable, os.dup(_STDERR)
+    disabled = logging.root.manager.disable
+    saved = os.dup(_STDERR)
     logging.disable()
     try:
         with Path(os.devnull).open("wb") as null:

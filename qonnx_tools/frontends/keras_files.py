@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.frameworks import explained, require
@@ -18,13 +18,18 @@ _SIDE_EFFECTS = re.compile(
 )
 
 
+class _Saved(NamedTuple):
+    keras_version: str
+    config: Any
+
+
 def load_keras(path: Path) -> Any:
     place = str(path)
     require(place, "keras", "tensorflow", "tf2onnx", "h5py")
     with explained(place, "not a Keras model, or a truncated one", "Save it again with model.save()."):
-        version, config = _read_archive(path) if path.suffix.lower() == ".keras" else _read_hdf5(path)
-    legacy = not version.startswith("3")
-    if layers := sorted(set(_layers_with_code(config, legacy))):
+        saved = _read_archive(path) if path.suffix.lower() == ".keras" else _read_hdf5(path)
+    legacy = not saved.keras_version.startswith("3")
+    if layers := sorted(set(_layers_with_code(saved.config, legacy))):
         listed = ", ".join(f'"{name}"' for name in layers)
         raise QonnxError(f"{place}: loading would run code from the file, in the layer {listed}. {_LIVE_MODEL}")
     require(place, "keras", "tf_keras" if legacy else "keras")
@@ -37,29 +42,33 @@ def load_keras(path: Path) -> Any:
         return keras.models.load_model(place, compile=False, safe_mode=True)
 
 
-def _read_archive(path: Path) -> tuple[str, Any]:
+def _read_archive(path: Path) -> _Saved:
     with zipfile.ZipFile(path) as archive:
-        return json.loads(archive.read("metadata.json"))["keras_version"], json.loads(archive.read("config.json"))
+        metadata = json.loads(archive.read("metadata.json"))
+        return _Saved(metadata["keras_version"], json.loads(archive.read("config.json")))
 
 
-def _read_hdf5(path: Path) -> tuple[str, Any]:
+def _read_hdf5(path: Path) -> _Saved:
     import h5py
     import numpy as np
 
     with h5py.File(path, "r") as file:
         if "model_config" not in file.attrs:
             raise QonnxError(f"{path}: holds weights but no model. Save it with model.save(), not save_weights().")
-        return str(np.array(file.attrs.get("keras_version", "2"), str)), json.loads(file.attrs["model_config"])
+        version = str(np.array(file.attrs.get("keras_version", "2"), str))  # It may be stored as bytes.
+        return _Saved(version, json.loads(file.attrs["model_config"]))
 
 
 def _layers_with_code(config: Any, legacy: bool, layer: str = "") -> Iterator[str]:
     """Keras 2 has no safe mode for .h5 files, and Keras 3's does not name the layer."""
     if isinstance(config, dict):
-        kind, layer = config.get("class_name"), config.get("name", layer)
+        kind = config.get("class_name")
+        layer = config.get("name", layer)
         own: dict[str, Any] = config["config"] if isinstance(config.get("config"), dict) else {}
         operation = own.get("function") if kind == "TFOpLambda" else own.get("node_def", {}).get("op")
-        python = kind == "__lambda__" or "lambda" in (value for key, value in own.items() if key.endswith("_type"))
-        if python or (legacy and kind == "Lambda") or _SIDE_EFFECTS.search(str(operation)):
+        has_lambda_field = any(value == "lambda" for key, value in own.items() if key.endswith("_type"))
+        holds_python = kind == "__lambda__" or has_lambda_field or (legacy and kind == "Lambda")
+        if holds_python or _SIDE_EFFECTS.search(str(operation)):
             yield str(own.get("name", layer))
         config = list(config.values())
     if isinstance(config, list):

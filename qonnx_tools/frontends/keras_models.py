@@ -55,7 +55,8 @@ def _export_from_tensorflow(model: Any, place: str) -> onnx.ModelProto:
     with plain_layer_normalization(model):
         proto = export_function(call_with_state, signature)
     inputs = [*_input_names(model), *(f"{name}_in" for name in stateful.names)]
-    tidy(proto, inputs, [*_output_names(model), *(f"{name}_out" for name in stateful.names)], place)
+    outputs = [*_output_names(model), *(f"{name}_out" for name in stateful.names)]
+    tidy(proto, inputs, outputs, place)
     pairs = zip(proto.graph.input[len(model.inputs) :], proto.graph.output[len(model.outputs) :], strict=True)
     metadata = metadata_of(proto)
     record_state(metadata, {before.name: after.name for before, after in pairs})
@@ -84,7 +85,8 @@ def _export_from_other_backend(keras: Any, model: Any, place: str) -> onnx.Model
     steps = probes([tensor.shape for tensor in model.inputs], [np.dtype(tensor.dtype) for tensor in model.inputs])
     wanted = [run(step) for step in steps]
     with tempfile.TemporaryDirectory() as folder:
-        model.export(str(path := Path(folder) / "model.onnx"), format="onnx", verbose=False)
+        path = Path(folder) / "model.onnx"
+        model.export(str(path), format="onnx", verbose=False)
         proto = onnx.load(path)
     tidy(proto, _input_names(model), _output_names(model), place)
     confirm_export(proto, steps, wanted, place)

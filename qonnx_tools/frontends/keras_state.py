@@ -35,10 +35,12 @@ class StatefulLayers:
     @contextmanager
     def explicit(self, tensors: Sequence[Any]) -> Iterator[list[Any]]:
         """Make the layers read their state from the list given out, and write it there, instead of their variables."""
-        state, start = list(tensors), 0
+        state = list(tensors)
+        start = 0
         with ExitStack() as stack:
             for layer, variables in self._layers:
-                own = slice(start, start := start + len(variables))
+                own = slice(start, start + len(variables))
+                start = own.stop
                 # Keras 2 keeps the training batch size in the input spec.
                 stack.enter_context(replaced(layer, input_spec=None, call=_call_with_state(layer, state, own)))
             yield state

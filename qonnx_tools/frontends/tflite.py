@@ -20,6 +20,8 @@ _KEEPING_STATE = re.compile(r"VAR_HANDLE|SVDF|(\w+_)?(LSTM|RNN)")
 
 _QUANTIZED_TOLERANCE = 0.2
 """Relative RMS error. TFLite's kernels round twice where ONNX rounds once, and a deep model amplifies that."""
+_DAMPING_FACTORS = (1, 2, 4, 8, 16)
+"""Quantized models get noise of several strengths, as saturated layers hide faults."""
 
 
 def convert_tflite(path: Path) -> onnx.ModelProto:
@@ -38,7 +40,9 @@ def convert_tflite(path: Path) -> onnx.ModelProto:
         _refuse_unconvertible(interpreter, place)
         proto: onnx.ModelProto = tf2onnx.convert.from_tflite(place, opset=OPSET, custom_op_handlers=MISSING_OPS)[0]
         expand_quantized_weights(proto)
-        tidy(proto, *_names(interpreter), place)
+        inputs = _names(interpreter, interpreter.get_input_details())
+        outputs = _names(interpreter, interpreter.get_output_details())
+        tidy(proto, inputs, outputs, place)
         _confirm(proto, interpreter, place)
     return proto
 
@@ -51,19 +55,18 @@ def _refuse_unconvertible(interpreter: Any, place: str) -> None:
                 f"is reset. {_FROM_SOURCE}"
             )
     for tensor in interpreter.get_tensor_details():
-        if tensor["dtype"] == np.int16 and tensor["quantization"][0]:
+        if tensor["dtype"] == np.int16 and _scale(tensor):
             raise QonnxError(f'{place}: "{tensor["name"]}" is int16, which tf2onnx cannot convert. {_FROM_SOURCE}')
 
 
-def _names(interpreter: Any) -> tuple[list[str], list[str]]:
+def _names(interpreter: Any, tensors: list[dict[str, Any]]) -> list[str]:
     """The signature has the names from the source model; the tensors' own are like `serving_default_x:0`."""
     known = {}
     if len(interpreter.get_signature_list()) == 1:
         runner = interpreter.get_signature_runner()
         details = [*runner.get_input_details().items(), *runner.get_output_details().items()]
         known = {tensor["index"]: name for name, tensor in details}
-    inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
-    return [known.get(t["index"], t["name"]) for t in inputs], [known.get(t["index"], t["name"]) for t in outputs]
+    return [known.get(tensor["index"], tensor["name"]) for tensor in tensors]
 
 
 def _confirm(proto: onnx.ModelProto, interpreter: Any, place: str) -> None:
@@ -79,25 +82,35 @@ def _confirm(proto: onnx.ModelProto, interpreter: Any, place: str) -> None:
     if not any(tensor["quantization_parameters"]["scales"].size for tensor in interpreter.get_tensor_details()):
         confirm_export(proto, steps, [run(step) for step in steps], place)
         return
-    # Noise of several strengths, as saturated layers hide faults.
-    steps = [[_damped(array, factor) for array in step] for step in steps for factor in (1, 2, 4, 8, 16)]
-    wanted, got = [run(step) for step in steps], run_export(proto, steps, place)
+    steps = [[_damped(array, factor) for array in step] for step in steps for factor in _DAMPING_FACTORS]
+    wanted = [run(step) for step in steps]
+    got = run_export(proto, steps, place)
     for index, (value, tensor) in enumerate(zip(proto.graph.output, outputs, strict=True)):
         source, export = (np.stack([step[index] for step in side]).astype(np.float64) for side in (wanted, got))
         if source.shape != export.shape:
             raise mismatch(place, value.name, "has another shape")
-        error, size = _rms(export - source), _rms(source - tensor["quantization"][1])
+        _, zero_point = tensor["quantization"]
+        error = _rms(export - source)
+        size = _rms(source - zero_point)
         if not error <= _QUANTIZED_TOLERANCE * size + _step(interpreter, tensor):
             raise mismatch(place, value.name, f"is off by {error:.3g} in the RMS, where values are about {size:.3g}")
 
 
 def _step(interpreter: Any, output: dict[str, Any]) -> float:
     """The distance between two values of an output, which may be codes or dequantized ones."""
-    if output["quantization"][0]:
+    if _scale(output):
         return 1
-    last = next(op for op in interpreter._get_ops_details() if output["index"] in op["outputs"])
     tensors = {tensor["index"]: tensor for tensor in interpreter.get_tensor_details()}
-    return float(tensors[last["inputs"][0]]["quantization"][0]) if last["op_name"] == "DEQUANTIZE" else 0
+    for op in interpreter._get_ops_details():
+        if op["op_name"] == "DEQUANTIZE" and output["index"] in op["outputs"]:
+            return _scale(tensors[op["inputs"][0]])
+    return 0
+
+
+def _scale(tensor: dict[str, Any]) -> float:
+    """0 for a tensor that is not quantized."""
+    scale, _ = tensor["quantization"]
+    return float(scale)
 
 
 def _damped(array: Array, factor: int) -> Array:

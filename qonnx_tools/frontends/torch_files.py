@@ -25,12 +25,13 @@ def load_pt2(path: Path) -> Any:
 
     with explained(place, "not an exported PyTorch program, or a truncated one", "Write it with torch.export.save()."):
         with zipfile.ZipFile(path) as archive:
-            unsafe = next((name for name in archive.namelist() if not _is_plain_data(archive, name)), None)
-        if unsafe is not None:
-            raise QonnxError(
-                f'{place}: loading "{unsafe}" could run code from the file. Write it with torch.export.save() of a '
-                "current PyTorch or, if you trust it, load it in Python and pass that to qonnx_tools.quantizer."
-            )
+            for name in archive.namelist():
+                if not _is_plain_data(archive, name):
+                    raise QonnxError(
+                        f'{place}: loading "{name}" could run code from the file. Write it with torch.export.save() of '
+                        "a current PyTorch or, if you trust it, load it in Python and pass that to "
+                        "qonnx_tools.quantizer."
+                    )
         with path.open("rb") as file:
             program = torch.export.load(file)
     # These checks on the inputs are Python source, which PyTorch would run.
@@ -43,8 +44,9 @@ def _is_plain_data(archive: zipfile.ZipFile, name: str) -> bool:
 
     member = name.partition("/")[2]
     if re.fullmatch(r"data/sample_inputs/\w+\.pt", member):
+        data = archive.read(name)
         try:
-            return not archive.read(name) or torch.load(io.BytesIO(archive.read(name)), weights_only=True) is not None
+            return not data or torch.load(io.BytesIO(data), weights_only=True) is not None
         except pickle.UnpicklingError:
             return False
     if re.fullmatch(r"(models|data/weights|data/constants)/\w+\.json", member):

@@ -12,7 +12,8 @@ from qonnx_tools.frontends.comparison import Step, confirm_export, probes
 from qonnx_tools.frontends.exported import tidy
 from qonnx_tools.frontends.frameworks import explained, require
 
-_FAILURE = "cannot be exported to ONNX", "Replace the layer at fault, or compute it outside the model."
+_FAILURE = "cannot be exported to ONNX"
+_REMEDY = "Replace the layer at fault, or compute it outside the model."
 
 
 def export_module(module: Any, example_inputs: Any, place: str) -> onnx.ModelProto:
@@ -27,19 +28,23 @@ def export_module(module: Any, example_inputs: Any, place: str) -> onnx.ModelPro
         lambda array: torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None),
         example_inputs,
     )
+    arguments: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = {}
     if isinstance(given, Mapping):
-        arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), dict(given)
+        keywords = dict(given)
+    elif isinstance(given, tuple | list):
+        arguments = tuple(given)
     else:
-        arguments = tuple(given) if isinstance(given, tuple | list) else (given,), {}
-    with explained(place, *_FAILURE), _evaluating(module):
-        return _export(torch.export.export(module, *arguments), module, place)
+        arguments = (given,)
+    with explained(place, _FAILURE, _REMEDY), _evaluating(module):
+        return _export(torch.export.export(module, arguments, keywords), module, place)
 
 
 def export_program(program: Any, place: str) -> onnx.ModelProto:
     require(place, "torch", "onnxscript")
     if program.example_inputs is None:
         raise QonnxError(f"{place}: has no example inputs to check its export with. Save it with them.")
-    with explained(place, *_FAILURE):
+    with explained(place, _FAILURE, _REMEDY):
         return _export(program, program.module(), place)
 
 
@@ -83,7 +88,8 @@ def _evaluating(module: Any) -> Iterator[None]:
 def _refuse_training(program: Any, place: str) -> None:
     """The export of a program traced in training mode would match it, and be of no use."""
     for node in program.graph.nodes:
-        names = [argument.name for argument in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+        schema = getattr(node.target, "_schema", None)
+        names = [argument.name for argument in getattr(schema, "arguments", ())]
         given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
         if given.get("train") or (given.get("training") and given.get("running_mean") is not None):
             raise QonnxError(

@@ -18,7 +18,9 @@ def expand_quantized_weights(proto: onnx.ModelProto) -> None:
         if node.input[0] in dynamic:
             plain = onnx.helper.make_node("Identity", [dynamic[node.input[0]]], node.output, node.name)
         else:
-            alone = onnx.helper.make_graph([node], "weight", [], [], [weights[name] for name in node.input])
+            alone = onnx.helper.make_graph(
+                [node], "weight", inputs=[], outputs=[], initializer=[weights[name] for name in node.input]
+            )
             model = onnx.helper.make_model(alone, opset_imports=proto.opset_import, ir_version=proto.ir_version)
             value = numpy_helper.from_array(Session(model, node.output).run({})[node.output[0]])
             plain = onnx.helper.make_node("Constant", [], node.output, node.name, value=value)

@@ -102,8 +102,7 @@ class Pass(BaseModel):
 
     def __call__(self, proto: onnx.ModelProto, data: Data | None = None) -> onnx.ModelProto:
         """Returns the rewritten model, and leaves the argument as it was. `data` is for calibration."""
-        state = list(recorded_state(proto))
-        samples = None if data is None else open_samples(data, proto, state=state)
+        samples = None if data is None else open_samples(data, proto, state=recorded_state(proto))
         model = Model.from_proto(proto, samples.shapes if samples else None)
         run_passes(model, [self], Context(samples))
         return model.export(mixes_axis)

@@ -16,12 +16,17 @@ Arrays = dict[str, Array]
 
 _TOLERANCE = 2e-5
 """Of an output's largest value. Anything more must be explained by the model's own sensitivity to rounding."""
-_NUDGE = 2.0**-21
+_PERTURBATION = 2.0**-21
 """A few float32 roundings."""
-_NUDGED_COPIES = 3
+_PERTURBED_COPIES = 3
 _MARGIN = 8
-"""How many times the effect of nudging every weight a rewrite may have."""
-_SECOND_OPINIONS = 12
+"""How many times the effect of perturbing every weight a rewrite may have."""
+_FEEDS = 3
+_REAL_FEEDS = 2
+"""At most so many of those are calibration samples, and the others noise."""
+_RETRY_FEEDS = 12
+"""For a model with thresholds that fails on the first few. Half of them may be real."""
+_LEAST_PROBABILITY = 1e-30
 
 _ROUNDING_OPS = (
     "Add",
@@ -49,7 +54,8 @@ class Reference:
     """A model as it is now. It runs only once there is something to compare, and then serves any number of passes."""
 
     def __init__(self, model: Model, samples: Samples | None) -> None:
-        self._model, self._samples = model.copy(), samples
+        self._model = model.copy()
+        self._samples = samples
         # A confident Softmax hides all but its largest input.
         self._as_logarithms = {value.name for value in model.outputs if is_op(producer(value), "Softmax")}
 
@@ -68,15 +74,17 @@ class Reference:
         faults = self._faults(self._feeds, wanted, got)
         if faults and any(node.op in _JUMPING_OPS for node in walk(self._model.graph)):
             # Rounding may tip a value over a threshold in the odd sample, but not in a third of them.
-            feeds = self._make_feeds(_SECOND_OPINIONS, _SECOND_OPINIONS // 2)
-            faults = self._faults(feeds, self._run(Session(self._model.to_proto()), feeds), self._run(session, feeds))
-            faults = faults if len(faults) * 3 >= len(feeds) else []
+            feeds = self._make_feeds(_RETRY_FEEDS, most_real=_RETRY_FEEDS // 2)
+            wanted = self._run(Session(self._model.to_proto()), feeds)
+            faults = self._faults(feeds, wanted, self._run(session, feeds))
+            if len(faults) < len(feeds) / 3:
+                return
         if faults:
             raise QonnxError(f'the pass "{culprit}" changed {faults[0]}. Leave that pass out.')
 
     @cached_property
     def _feeds(self) -> list[Arrays]:
-        return self._make_feeds(3, 2)
+        return self._make_feeds(_FEEDS, most_real=_REAL_FEEDS)
 
     @cached_property
     def _outputs(self) -> list[Arrays]:
@@ -93,7 +101,8 @@ class Reference:
         results = [{name: np.asarray(array, np.float64) for name, array in session.run(feed).items()} for feed in feeds]
         for result in results:
             for name in self._as_logarithms & set(result):
-                result[name] = np.log(np.maximum(result[name], 1e-30)) - 1
+                # Less 1, so that a probability near 1 does not make the relative tolerance vanish.
+                result[name] = np.log(np.maximum(result[name], _LEAST_PROBABILITY)) - 1
         return results
 
     def _faults(self, feeds: list[Arrays], wanted: list[Arrays], got: list[Arrays]) -> list[str]:
@@ -102,9 +111,9 @@ class Reference:
         if not _excesses(wanted, got, [allowed] * len(feeds)):
             return []
         limits = [dict(allowed) for _ in feeds]
-        for seed in range(_NUDGED_COPIES):
-            nudged = self._run(Session(_nudged(self._model, seed).to_proto()), feeds)
-            for limit, old, new in zip(limits, wanted, nudged, strict=True):
+        for seed in range(_PERTURBED_COPIES):
+            perturbed = self._run(Session(_perturbed(self._model, seed).to_proto()), feeds)
+            for limit, old, new in zip(limits, wanted, perturbed, strict=True):
                 for name in limit:
                     limit[name] = max(limit[name], _MARGIN * _distance(old[name], new[name]))
         return _excesses(wanted, got, limits)
@@ -126,22 +135,27 @@ def _excesses(wanted: list[Arrays], got: list[Arrays], limits: list[dict[str, fl
     found = []
     for old, new, limit in zip(wanted, got, limits, strict=True):
         for name in old:
-            if (distance := _distance(old[name], new[name])) > limit[name]:
-                resized = old[name].shape != new[name].shape
-                found.append(
-                    f'the output "{name}" '
-                    + ("in shape" if resized else f"by {distance:.3g}, where rounding explains {limit[name]:.3g}")
-                )
-                break
+            distance = _distance(old[name], new[name])
+            if distance <= limit[name]:
+                continue
+            if old[name].shape != new[name].shape:
+                found.append(f'the output "{name}" in shape')
+            else:
+                found.append(f'the output "{name}" by {distance:.3g}, where rounding explains {limit[name]:.3g}')
+            break
     return found
 
 
-def _nudged(model: Model, seed: int) -> Model:
+def _perturbed(model: Model, seed: int) -> Model:
     """The model with its arithmetic constants rounded another way."""
-    twin, random = model.copy(), np.random.default_rng(seed)
+    twin = model.copy()
+    random = np.random.default_rng(seed)
     for node in walk(twin.graph):
-        for index, value in enumerate(node.inputs if node.op in _ROUNDING_OPS else []):
-            if (array := constant_of(value)) is not None and array.dtype == np.float32:
-                factors = 1 + _NUDGE * random.choice(np.array([-1, 1], np.float32), array.shape)
+        if node.op not in _ROUNDING_OPS:
+            continue
+        for index, value in enumerate(node.inputs):
+            array = constant_of(value)
+            if array is not None and array.dtype == np.float32:
+                factors = 1 + _PERTURBATION * random.choice(np.array([-1, 1], np.float32), array.shape)
                 node.inputs[index] = twin.constant(np.asarray(array * factors, np.float32), value.name)
     return twin

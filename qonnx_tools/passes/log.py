@@ -18,7 +18,8 @@ class PassLog:
         self.changes.append(_line(subject, what))
 
     def kept(self, subject: Node | str, reason: str) -> None:
-        if (line := _line(subject, reason)) not in self._refused:
+        line = _line(subject, reason)
+        if line not in self._refused:
             self._refused.add(line)
             self.refusals.append(line)
 
@@ -28,4 +29,5 @@ class PassLog:
 
 
 def _line(subject: Node | str, text: str) -> str:
-    return f"{subject if isinstance(subject, str) else describe(subject)}: {text}"
+    name = subject if isinstance(subject, str) else describe(subject)
+    return f"{name}: {text}"

@@ -6,7 +6,7 @@ import pkgutil
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from pydantic import ValidationError
 from ruamel.yaml import YAML
@@ -38,11 +38,13 @@ def _builtin(name: str) -> type[Pass] | None:
     if name not in _builtin_names():
         return None
     module = importlib.import_module(f"{passes.__name__}.{name}")
-    classes = (item for item in vars(module).values() if _is_pass(item) and item.__module__ == module.__name__)
-    return next(classes, None)
+    for item in vars(module).values():
+        if _is_pass(item) and item.__module__ == module.__name__:
+            return item
+    return None
 
 
-def _is_pass(item: object) -> bool:
+def _is_pass(item: object) -> TypeGuard[type[Pass]]:
     return isinstance(item, type) and issubclass(item, Pass) and not inspect.isabstract(item)
 
 
@@ -72,15 +74,16 @@ def find_pass(name: str) -> type[Pass]:
     target = name if ":" in name else installed_passes().get(name)
     if target is None:
         hint = did_you_mean(name, [*builtin_passes(), *installed_passes(), *recipes()])
-        recipe = f'"{name}" is a recipe, which takes no options. List its passes instead.'
-        raise QonnxError(f'unknown pass "{name}". {recipe if name in recipes() else hint}')
+        if name in recipes():
+            hint = f'"{name}" is a recipe, which takes no options. List its passes instead.'
+        raise QonnxError(f'unknown pass "{name}". {hint}')
     try:
         item = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise QonnxError(f'cannot load the pass "{name}": {error}. Its module must be importable.') from error
     if not _is_pass(item):
         raise QonnxError(f'"{name}" is not a pass. Derive it from qonnx_tools.passes.base.Pass and define `apply`.')
-    return item  # type: ignore[no-any-return]
+    return item
 
 
 def load_passes(listed: str | Sequence[PassEntry]) -> list[Pass]:
@@ -97,10 +100,12 @@ def _load_entry(entry: PassEntry, index: int) -> list[Pass]:
         return [entry]
     if isinstance(entry, str) and entry in recipes():
         return load_passes(entry)
-    items = list(entry.items()) if isinstance(entry, Mapping) else [(entry, None)]
-    if len(items) != 1 or not isinstance(items[0][0], str) or not isinstance(items[0][1], Mapping | None):
+    name: object = entry
+    options: object = None
+    if isinstance(entry, Mapping) and len(entry) == 1:
+        ((name, options),) = entry.items()
+    if not isinstance(name, str) or not isinstance(options, Mapping | None):
         raise PassListError("write each pass as `- name` or as `- name: {option: value}`.", [index])
-    name, options = items[0]
     try:
         kind = find_pass(name)
     except QonnxError as error:
@@ -116,6 +121,7 @@ def _explain(kind: type[Pass], name: str, fault: Mapping[str, Any]) -> str:
     option = ".".join(map(str, fault["loc"]))
     if fault["type"] != "extra_forbidden":
         reason = fault["msg"].removeprefix("Value error, ")
-        return f'the pass "{name}"' + f', option "{option}"' * bool(option) + f": {reason[0].lower()}{reason[1:]}."
+        place = f'the pass "{name}", option "{option}"' if option else f'the pass "{name}"'
+        return f"{place}: {reason[0].lower()}{reason[1:]}."
     hint = did_you_mean(str(fault["loc"][-1]), kind.model_fields) if kind.model_fields else "It takes none."
     return f'the pass "{name}" has no option "{option}". {hint}'
