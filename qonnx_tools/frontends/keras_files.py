@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.frameworks import explained, require
 
-_LIVE_MODEL = "If you trust the file, load it in Python and pass the model to qonnx_tools.quantizer."
+_LIVE_MODEL = "If you trust the file, load it in Python and pass the model to qonnx_tools.quantize."
 _SIDE_EFFECTS = re.compile(
     r"(^|\.)(io|raw_ops|data|saved_model|summary|train|print|load_\w+|\w+_file|py_func\w*|numpy_function)(\.|$)"
     r"|File|PyFunc|Print|Save|Restore"

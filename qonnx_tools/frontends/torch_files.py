@@ -30,7 +30,7 @@ def load_pt2(path: Path) -> Any:
                     raise QonnxError(
                         f'{place}: loading "{name}" could run code from the file. Write it with torch.export.save() of '
                         "a current PyTorch or, if you trust it, load it in Python and pass that to "
-                        "qonnx_tools.quantizer."
+                        "qonnx_tools.quantize."
                     )
         with path.open("rb") as file:
             program = torch.export.load(file)

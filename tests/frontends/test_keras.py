@@ -104,7 +104,9 @@ def test_stateful_layers_follow_one_stream_with_explicit_state(keras):
 def test_code_in_a_file_is_not_run_but_the_live_model_converts(keras, tmp_path, suffix):
     model = chain(keras, (3,), keras.layers.Lambda(lambda x: x * 2, name="double"))
     model.save(path := str(tmp_path / f"model{suffix}"))
-    with pytest.raises(QonnxError, match='would run code from the file, in the layer "double"'):
+    with pytest.raises(
+        QonnxError, match=r'would run code from the file, in the layer "double".* qonnx_tools\.quantize\.'
+    ):
         load_model(path)
     assert_same(model, load_model(model))
 

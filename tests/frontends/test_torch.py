@@ -83,7 +83,7 @@ def test_pickles_and_expressions_in_a_file_are_not_loaded(saved, tmp_path, old, 
     with zipfile.ZipFile(saved) as original, zipfile.ZipFile(tmp_path / "net.pt2", "w") as changed:
         for name in original.namelist():
             changed.writestr(name, original.read(name).replace(old, new))
-    with pytest.raises(QonnxError, match="could run code from the file"):
+    with pytest.raises(QonnxError, match=r"could run code from the file.* qonnx_tools\.quantize\."):
         load_model(tmp_path / "net.pt2")
 
 
