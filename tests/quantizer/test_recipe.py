@@ -169,3 +169,17 @@ def test_the_size_of_activations_does_not_matter(size):
     model = b.model(b.Gemm(b.Gemm(b.input(1, 4), b.weights(4, 4) * np.float32(size)), b.weights(4, 4)))
     data = random_data(model, 32)
     assert level(model, run(model, data, "int8")[0], data) > 35
+
+
+@pytest.mark.parametrize(
+    ("options", "methods"),
+    [
+        ({}, "refitting, GPTQ and bias correction"),
+        ({"refit": False}, "GPTQ and bias correction"),
+        ({"refit": False, "compensate": False}, "bias correction"),
+    ],
+)
+def test_the_log_names_the_methods_of_rounding(options, methods):
+    model = small_cnn()
+    _, context = run(model, random_data(model, 64), ["calibrate", {"round_weights": options}])
+    assert f"get {methods}, which takes" in changes(context, "round_weights")
