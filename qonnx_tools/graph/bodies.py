@@ -26,10 +26,12 @@ def end_body(body: Model, results: Sequence[Value]) -> gs.Graph:
 
 def copy_node(scope: Model, node: Node, inputs: Sequence[Value], **changes: Any) -> list[Value]:
     """Appends a node of the same name and kind with other inputs, and returns its outputs. The old node must go."""
-    given, attributes = [value if value.name else None for value in inputs], {**node.attrs, **changes}
+    given = [value if value.name else None for value in inputs]
+    attributes = {**node.attrs, **changes}
     outputs = [scope.variable(value.name) if value.name else gs.Variable.empty() for value in node.outputs]
     twin = scope.add_node(node.op, given, outputs, node.name, **attributes)
-    twin.name, twin.domain = node.name, node.domain
+    twin.name = node.name
+    twin.domain = node.domain
     Inference().visit(twin)
     return outputs
 

@@ -23,6 +23,7 @@ from qonnx_tools.graph.nodes import (
     position_of,
     present,
     producer,
+    producers,
     readers,
     subgraphs,
     walk,
@@ -196,7 +197,7 @@ class Editor:
                 body.tidy()
         done: dict[int, Node] = {}
         entered: set[int] = set()
-        stack = [(node, False) for value in reversed(self.graph.outputs) if (node := producer(value))]
+        stack = [(node, False) for node in reversed(producers(self.graph.outputs))]
         while stack:
             node, leaving = stack.pop()
             if leaving:
@@ -206,7 +207,7 @@ class Editor:
                     raise QonnxError(f"{describe(node)} depends on its own output. The graph must have no cycle.")
                 entered.add(id(node))
                 stack.append((node, True))
-                stack += [(source, False) for value in reversed(dependencies(node)) if (source := producer(value))]
+                stack += [(source, False) for source in reversed(producers(dependencies(node)))]
         for node in self.graph.nodes:
             if id(node) not in done:
                 for inner in [node, *(inner for body in subgraphs(node) for inner in walk(body))]:

@@ -38,9 +38,12 @@ def _repair_text(message: Any) -> None:
     for field in message.DESCRIPTOR.fields:
         if field.type == field.TYPE_MESSAGE:
             content = getattr(message, field.name)
-            is_single = hasattr(content, "DESCRIPTOR")
-            for child in ([content] if message.HasField(field.name) else []) if is_single else content:
-                _repair_text(child)
+            is_repeated = not hasattr(content, "DESCRIPTOR")
+            if is_repeated:
+                for child in content:
+                    _repair_text(child)
+            elif message.HasField(field.name):
+                _repair_text(content)
         elif field.type == field.TYPE_STRING:
             content = getattr(message, field.name)
             if isinstance(content, bytes):
@@ -68,15 +71,19 @@ def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 def _load_external(path: Path, tensor: onnx.TensorProto, room: int) -> int:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, subject = entries.get("location", ""), f'{path}: the data of "{tensor.name}"'
-    if "\0" in location or not (file := (path.parent / location).resolve()).is_relative_to(path.parent.resolve()):
+    location = entries.get("location", "")
+    subject = f'{path}: the data of "{tensor.name}"'
+    file = None if "\0" in location else (path.parent / location).resolve()
+    if file is None or not file.is_relative_to(path.parent.resolve()):
         raise QonnxError(
             f'{subject} is in "{location}", outside the model\'s folder. Save the model with its data beside it.'
         )
     if not file.is_file():
         raise QonnxError(f'{subject} is in "{location}", which is missing. Copy that file next to the model.')
     check_readable(file)
-    size, start, length = file.stat().st_size, entries.get("offset", "0"), entries.get("length")
+    size = file.stat().st_size
+    start = entries.get("offset", "0")
+    length = entries.get("length")
     if not (start.isdecimal() and (length or "0").isdecimal()) or int(start) + int(length or 0) > size:
         raise QonnxError(f'{subject} does not lie within "{location}", which may be truncated. Copy that file again.')
     count = int(length) if length else size - int(start)

@@ -117,7 +117,8 @@ def fix_inputs(model: Editor, proto: onnx.ModelProto, shapes: Mapping[str, Seque
         value.shape = _fixed_shape(value, shapes.get(value.name), is_batch)
         check_size(value)
         if found := [axis for axis, size in enumerate(value.shape[: len(declared)]) if is_batch[axis] and size == 1]:
-            axes[value.name] = next((axis for axis in found if "batch" in str(declared[axis]).lower()), found[0])
+            named = [axis for axis in found if "batch" in str(declared[axis]).lower()]
+            axes[value.name] = (named or found)[0]
     # Values behind an operator that we do not know have only their declared shapes.
     for node in walk(model.graph):
         for value in node.outputs:

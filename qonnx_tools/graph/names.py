@@ -19,7 +19,8 @@ class Names:
 
     def copy(self) -> "Names":
         twin = Names()
-        twin._values, twin._nodes = self._values.copy(), self._nodes.copy()
+        twin._values = self._values.copy()
+        twin._nodes = self._nodes.copy()
         return twin
 
 

@@ -34,6 +34,11 @@ def producer(value: Value) -> Node | None:
     return value.inputs[0] if value.inputs else None
 
 
+def producers(values: Iterable[Value]) -> list[Node]:
+    """Those of the values that a node computes, in order."""
+    return [value.inputs[0] for value in values if value.inputs]
+
+
 def readers(value: Value) -> list[Node]:
     """Each node that reads the value, once. Nodes inside the bodies of loops count."""
     return list({id(node): node for node in value.outputs}.values())

@@ -39,10 +39,9 @@ _ONLY_PRECISION = ("output_dtype", "precision", "round_mode", "stash_type")
 
 
 def opset_of(proto: onnx.ModelProto) -> int:
-    version = next(
-        (entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")),
-        OPSET if proto.opset_import else 1,
-    )
+    versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+    unstated = OPSET if proto.opset_import else 1
+    version = versions[0] if versions else unstated
     if version < OLDEST_OPSET:
         raise QonnxError(f"the model has opset {version}, and the oldest supported is {OLDEST_OPSET}. Export it again.")
     if version > onnx.defs.onnx_opset_version():
@@ -76,7 +75,7 @@ def convert(model: Editor, node: Node, opset: int) -> None:
         case "Split" if opset < 18 and input_at(node, 1) is None:
             node.attrs["num_outputs"] = len(node.outputs)
         case "BatchNormalization" if not node.attrs.pop("spatial", 1):
-            _spell_out_normalization(model, node)
+            _expand_normalization(model, node)
         case "BatchNormalization" if opset < 14:
             statistics = [value for value in node.outputs[1:] if value.outputs or model.is_output(value)]
             node.outputs = node.outputs[:1] + statistics
@@ -113,30 +112,34 @@ def _convert_newer(model: Editor, node: Node, opset: int) -> None:
     match node.op:
         case "Log1p":
             one = model.constant(np.float32(1), f"{node.name}_one")
-            node.op, node.inputs = "Log", [model.add("Add", [node.inputs[0], one], node.name)]
+            node.op = "Log"
+            node.inputs = [model.add("Add", [node.inputs[0], one], node.name)]
         case "Expm1":
             one = model.constant(np.float32(1), f"{node.name}_one")
-            node.op, node.inputs = "Sub", [model.add("Exp", node.inputs, node.name), one]
+            node.op = "Sub"
+            node.inputs = [model.add("Exp", node.inputs, node.name), one]
         case "Gemm" if node.inputs[0].shape is not None and len(node.inputs[0].shape) != 2:
-            _spell_out_gemm(model, node)
+            _expand_gemm(model, node)
         case "ScatterElements" | "ScatterND" if node.attrs.get("reduction") == "mean":
             raise QonnxError(f'{describe(node)}: opset {OPSET} has no reduction "mean". Export with that opset.')
         case "HammingWindow" if opset >= 29:
             raise QonnxError(f"{describe(node)} has other coefficients in opset {OPSET}. Export with that opset.")
 
 
-def _spell_out_gemm(model: Editor, node: Node) -> None:
+def _expand_gemm(model: Editor, node: Node) -> None:
     """The newest Gemm takes an input of any rank."""
 
     def times(value: Value, key: str) -> Value:
         factor = np.float32(node.attrs.get(key, 1))
         return value if factor == 1 else model.add("Mul", [value, model.constant(factor, key)], node.name)
 
-    rows, rank = node.inputs[0], len(node.inputs[0].shape)
+    rows = node.inputs[0]
+    rank = len(node.inputs[0].shape)
     if node.attrs.get("transA") and rank > 1:
         rows = model.add("Transpose", [rows], node.name, perm=[*range(rank - 2), rank - 1, rank - 2])
     weights = model.add("Transpose", node.inputs[1:2], node.name) if node.attrs.get("transB") else node.inputs[1]
-    product, bias = times(model.add("MatMul", [rows, weights], node.name), "alpha"), input_at(node, 2)
+    product = times(model.add("MatMul", [rows, weights], node.name), "alpha")
+    bias = input_at(node, 2)
     node.op, node.inputs = ("Identity", [product]) if bias is None else ("Add", [product, times(bias, "beta")])
     node.attrs = {}
 
@@ -173,19 +176,24 @@ def _resize_without_placeholders(model: Editor, node: Node) -> None:
     model.rewire(node, inputs)
 
 
-def _spell_out_normalization(model: Editor, node: Node) -> None:
+def _expand_normalization(model: Editor, node: Node) -> None:
     """With `spatial=0` the statistics have the shape of a whole sample."""
     source, gamma, beta, mean, variance = node.inputs
     epsilon = model.constant(np.float32(node.attrs.get("epsilon", 1e-5)), f"{node.name}_epsilon")
     deviation = model.add("Sqrt", [model.add("Add", [variance, epsilon], node.name)], node.name)
     centered = model.add("Sub", [source, mean], node.name)
     scaled = model.add("Mul", [centered, model.add("Div", [gamma, deviation], node.name)], node.name)
-    node.op, node.attrs, node.inputs, node.outputs = "Add", {}, [scaled, beta], node.outputs[:1]
+    node.op = "Add"
+    node.attrs = {}
+    node.inputs = [scaled, beta]
+    node.outputs = node.outputs[:1]
 
 
 def _span_trailing_axes(model: Editor, node: Node) -> None:
     """Before opset 13, these operators work on all axes from `axis` on, as one."""
-    source, result, axis = node.inputs[0], node.outputs[0], node.attrs["axis"]
+    source = node.inputs[0]
+    result = node.outputs[0]
+    axis = node.attrs["axis"]
     if source.shape is not None and (axis == -1 or set(source.shape[axis:][1:]) <= {1}):
         return
     if has_shape(source):
@@ -194,5 +202,7 @@ def _span_trailing_axes(model: Editor, node: Node) -> None:
     else:
         flat = model.add("Flatten", [source], f"{node.name}_rows", axis=axis)
     inner = model.variable(f"{node.name}_output")
-    node.attrs["axis"], node.inputs, node.outputs = -1, [flat], [inner]
+    node.attrs["axis"] = -1
+    node.inputs = [flat]
+    node.outputs = [inner]
     model.add_node("Reshape", [inner, model.add("Shape", [source], node.name)], [result], f"{node.name}_shape")

@@ -32,5 +32,6 @@ def to_float32(model: Editor) -> None:
 
 def _narrow(array: Any) -> Any:
     """The lowest float64, as masks use it, must not become an infinity."""
-    wide, largest = array.astype(np.float64), float(np.finfo(np.float32).max)
+    wide = array.astype(np.float64)
+    largest = float(np.finfo(np.float32).max)
     return np.where(np.isinf(wide), wide, wide.clip(-largest, largest)).astype(np.float32)

@@ -26,7 +26,8 @@ def write_as_qdq(model: Editor, node: Node) -> None:
 
 class _Rewrite:
     def __init__(self, model: Editor, node: Node) -> None:
-        self.model, self.node = model, node
+        self.model = model
+        self.node = node
 
     def real(self, first: int, axis: int = 1) -> Value:
         """The float meaning of the integers, scale and zero point that start at this input."""
@@ -37,7 +38,8 @@ class _Rewrite:
         """An int32 bias counts in steps of input scale times weight scale."""
         if (bias := input_at(self.node, index)) is None:
             return []
-        scales, hint = (self.node.inputs[1], self.node.inputs[4]), f"{self.node.name}_bias_scale"
+        scales = (self.node.inputs[1], self.node.inputs[4])
+        hint = f"{self.node.name}_bias_scale"
         first, second = map(constant_of, scales)
         if first is None or second is None:
             scale = self.model.add(
@@ -52,10 +54,12 @@ class _Rewrite:
 
     def in_layout(self, op: str, others: list[Value]) -> Value:
         """For the operators that may have their channels last."""
-        source, attributes = self.real(0), dict(self.node.attrs)
+        source = self.real(0)
+        attributes = dict(self.node.attrs)
         if not attributes.pop("channels_last", 0):
             return self.compute(op, [source, *others], **attributes)
-        last, hint = len(shape_of(source)) - 1, f"{self.node.name}_layout"
+        last = len(shape_of(source)) - 1
+        hint = f"{self.node.name}_layout"
         source = self.model.add("Transpose", [source], hint, perm=[0, last, *range(1, last)])
         return self.model.add(
             "Transpose", [self.compute(op, [source, *others], **attributes)], hint, perm=[0, *range(2, last + 1), 1]
@@ -63,9 +67,11 @@ class _Rewrite:
 
     def finish(self, result: Value, scale_index: int) -> None:
         """Makes the quantized result the node's output."""
-        output, name = self.node.outputs[0], self.node.name
+        output = self.node.outputs[0]
+        name = self.node.name
         self.node.outputs.clear()
-        scale, zero_point = input_at(self.node, scale_index), input_at(self.node, scale_index + 1)
+        scale = input_at(self.node, scale_index)
+        zero_point = input_at(self.node, scale_index + 1)
         if scale is None:
             result.inputs[0].outputs = [output]
             return

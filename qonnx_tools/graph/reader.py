@@ -80,7 +80,9 @@ def _read_tensor(tensor: onnx.TensorProto) -> Array:
 
 
 def _read_sparse(tensor: onnx.SparseTensorProto) -> Array:
-    values, indices, shape = _read_tensor(tensor.values), _read_tensor(tensor.indices), tuple(tensor.dims)
+    values = _read_tensor(tensor.values)
+    indices = _read_tensor(tensor.indices)
+    shape = tuple(tensor.dims)
     if not 0 <= math.prod(shape) <= MAX_ELEMENTS:
         raise QonnxError(f'"{tensor.values.name}" has the shape {list(shape)}, above {MAX_ELEMENTS:,} elements.')
     try:
@@ -137,7 +139,8 @@ class _Reader:
             raise QonnxError(f'the model defines "{name}" twice. Export it again.')
         scope[name] = value = gs.Variable(self.names.fresh(name))
         if name in declared:
-            value.dtype, value.shape = declared_dtype(declared[name]), declared_shape(declared[name])
+            value.dtype = declared_dtype(declared[name])
+            value.shape = declared_shape(declared[name])
         return value
 
     def _define_constant(self, node: onnx.NodeProto, scope: Scope) -> bool:
@@ -148,7 +151,8 @@ class _Reader:
             or len(node.output) != 1
         ):
             return False
-        value = read_attribute(attribute := node.attribute[0])
+        (attribute,) = node.attribute
+        value = read_attribute(attribute)
         array = (
             value.values
             if isinstance(value, gs.Constant)
@@ -204,6 +208,8 @@ def copy_graph(graph: gs.Graph, twins: dict[int, Value] | None = None) -> gs.Gra
             key: copy_graph(item, known) if isinstance(item, gs.Graph) else item for key, item in node.attrs.items()
         }
         inputs, outputs = list(map(twin, node.inputs)), list(map(twin, node.outputs))
-        copied.nodes.append(new := GraphNode(node.op, node.name, attributes, inputs, outputs, node.domain))
-        new.owner, new.notes = copied, getattr(node, "notes", None)
+        new = GraphNode(node.op, node.name, attributes, inputs, outputs, node.domain)
+        copied.nodes.append(new)
+        new.owner = copied
+        new.notes = getattr(node, "notes", None)
     return copied

@@ -52,7 +52,8 @@ class Session:
 
 class _Runtime:
     def __init__(self, proto: onnx.ModelProto, optimize: bool) -> None:
-        options, levels = ort.SessionOptions(), ort.GraphOptimizationLevel
+        options = ort.SessionOptions()
+        levels = ort.GraphOptimizationLevel
         options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
         options.log_severity_level = 4
@@ -104,7 +105,8 @@ class _Stages:
     """Runs users' operators in numpy, and the stretches between them in onnxruntime."""
 
     def __init__(self, proto: onnx.ModelProto, optimize: bool) -> None:
-        self._proto, self._optimize = proto, optimize
+        self._proto = proto
+        self._optimize = optimize
         self._outputs = [value.name for value in proto.graph.output]
         self._stretches = [list(nodes) for _, nodes in groupby(proto.graph.node, _is_custom)]
         self._sessions: dict[int, tuple[list[str], _Runtime | None]] = {}
@@ -134,7 +136,8 @@ class _Stages:
 
     def _open(self, index: int, values: Mapping[str, Array]) -> tuple[list[str], _Runtime | None]:
         """Types are known only once the stretches before have run."""
-        nodes, read = self._stretches[index], names_read(self._stretches[index])
+        nodes = self._stretches[index]
+        read = names_read(self._stretches[index])
         later = names_read(node for stretch in self._stretches[index + 1 :] for node in stretch) | set(self._outputs)
         inputs = sorted(name for name in read if name in values and name not in self._constants)
         graph = helper.make_graph(
@@ -150,9 +153,11 @@ class _Stages:
 
 def noise_for(inputs: Iterable[Value], seed: int) -> dict[str, Array]:
     """A random feed. Indices are 0 or 1, and so are wide integers, which may be indices."""
-    random, feed = np.random.default_rng(seed), {}
+    random = np.random.default_rng(seed)
+    feed = {}
     for value in inputs:
-        dtype, shape = np.dtype(value.dtype), shape_of(value)
+        dtype = np.dtype(value.dtype)
+        shape = shape_of(value)
         if dtype.kind in "iu" and dtype.itemsize <= 2 and not _is_index(value):
             feed[value.name] = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
         else:

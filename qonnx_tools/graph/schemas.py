@@ -12,6 +12,7 @@ from qonnx_tools.graph.nodes import (
     Node,
     Value,
 )
+from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type, schema_of
 
 SCHEMA_ERRORS = (
@@ -30,8 +31,10 @@ class TensorType(NamedTuple):
 
 
 def type_of(value: Value) -> TensorType:
-    shape = None if value.shape is None else tuple(size if isinstance(size, int) else None for size in value.shape)
-    return TensorType(None if value.dtype is None else np.dtype(value.dtype), shape)
+    dtype = None if value.dtype is None else np.dtype(value.dtype)
+    if value.shape is None:
+        return TensorType(dtype)
+    return TensorType(dtype, tuple(size if isinstance(size, int) else None for size in value.shape))
 
 
 def _read_type(proto: onnx.TypeProto) -> TensorType:
@@ -45,13 +48,14 @@ def _read_type(proto: onnx.TypeProto) -> TensorType:
 
 
 def set_type(value: Value, kind: TensorType) -> None:
-    value.dtype, value.shape = kind.dtype, None if kind.shape is None else list(kind.shape)
+    value.dtype = kind.dtype
+    value.shape = None if kind.shape is None else list(kind.shape)
 
 
 def schema_is_unreliable(node: Node) -> bool:
     """onnx and onnxruntime disagree on windows that start in the padding, and some operators have no inference."""
     schema = schema_of(node.op)
-    automatic = node.attrs.get("auto_pad", "NOTSET") != "NOTSET" and node.op != "Conv"
+    automatic = WindowAttributes(node).has_auto_pad and node.op != "Conv"
     return bool(
         node.attrs.get("ceil_mode") or automatic or not (schema and schema.has_type_and_shape_inference_function)
     )
@@ -66,7 +70,8 @@ def infer_by_schema(serialized: bytes, facts: tuple[tuple[str, TensorType, bytes
         for name, kind, raw in facts
         if raw is not None
     }
-    schema, imports = onnx.defs.get_schema(node.op_type, OPSET), [helper.make_opsetid("", OPSET)]
+    schema = onnx.defs.get_schema(node.op_type, OPSET)
+    imports = [helper.make_opsetid("", OPSET)]
     found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports, IR_VERSION)
     if any(size.dim_value < 0 for kind in found.values() for size in kind.tensor_type.shape.dim):
         raise ValueError("its output would have a negative size")

@@ -15,7 +15,8 @@ def remove_sequence(model: Editor, node: Node) -> None:
             _join(model, node, items)
     elif (position := constant_of(node.inputs[1])) is not None:
         if (items := _items(maker)) is not None and -len(items) <= position.item() < len(items):
-            node.op, node.inputs = "Identity", [items[position.item()]]
+            node.op = "Identity"
+            node.inputs = [items[position.item()]]
         elif is_op(maker, "SplitToSequence"):
             _take_part(model, node, maker, position.item())
 
@@ -34,14 +35,19 @@ def _join(model: Editor, node: Node, items: list[Value]) -> None:
     if node.attrs.pop("new_axis", 0):
         axes = model.integers([node.attrs["axis"]], f"{node.name}_axes")
         items = [model.add("Unsqueeze", [item, axes], node.name) for item in items]
-    node.op, node.inputs = "Concat", items
+    node.op = "Concat"
+    node.inputs = items
 
 
 def _take_part(model: Editor, node: Node, split: Node, position: int) -> None:
-    source, axis, sizes = split.inputs[0], split.attrs.get("axis", 0), constant_of(input_at(split, 1))
+    source = split.inputs[0]
+    axis = split.attrs.get("axis", 0)
+    sizes = constant_of(input_at(split, 1))
     if input_at(split, 1) is None:
         index = model.integers([position] if split.attrs.get("keepdims", 1) else position, f"{node.name}_index")
-        node.op, node.attrs, node.inputs = "Gather", {"axis": axis}, [source, index]
+        node.op = "Gather"
+        node.attrs = {"axis": axis}
+        node.inputs = [source, index]
     elif sizes is not None and (-len(sizes) <= position < len(sizes) if sizes.ndim else position >= 0):
         size = sizes[position] if sizes.ndim else sizes
         end = np.cumsum(sizes)[position] if sizes.ndim else size * (position + 1)

@@ -173,7 +173,8 @@ class Inference:
 
     def _scan(self, node: Node) -> list[TensorType]:
         states = len(node.inputs) - node.attrs["num_scan_inputs"]
-        inputs, steps = [type_of(value) for value in node.inputs], None
+        inputs = [type_of(value) for value in node.inputs]
+        steps = None
         for index, axis in enumerate(node.attrs.get("scan_input_axes") or [0] * (len(inputs) - states), states):
             if (shape := inputs[index].shape) is not None:
                 sizes = list(shape)
@@ -186,9 +187,11 @@ class Inference:
         ]
 
     def _loop(self, node: Node) -> list[TensorType]:
-        body, carried = node.attrs["body"], [type_of(value) for value in node.inputs[2:]]
+        body = node.attrs["body"]
+        carried = [type_of(value) for value in node.inputs[2:]]
         counter = TensorType(np.dtype(np.int64), type_of(body.inputs[0]).shape or ())
-        condition = type_of(given) if (given := input_at(node, 1)) else TensorType(np.dtype(bool), ())
+        given = input_at(node, 1)
+        condition = type_of(given) if given else TensorType(np.dtype(bool), ())
         while True:
             results = self._visit_body(node, body, [counter, condition, *carried])[1:]
             stable = [old if old == new else TensorType(old.dtype) for old, new in zip(carried, results, strict=False)]
@@ -200,7 +203,8 @@ class Inference:
 
     def trip_count(self, node: Node) -> int | None:
         """How often a Loop runs, if no data decides that. Only the nodes that steer it are evaluated."""
-        body, given = node.attrs["body"], [input_at(node, 0), input_at(node, 1)]
+        body = node.attrs["body"]
+        given = [input_at(node, 0), input_at(node, 1)]
         limit, going = (self.value_of(value) for value in given)
         if (given[0] and limit is None) or (given[1] and going is None):
             return None
@@ -226,7 +230,9 @@ class Inference:
     def _steering(self, body: gs.Graph) -> tuple[list[Node], set[int]]:
         """The nodes that a Loop's condition depends on, and the places of the body's outputs that it does."""
         feeds = {id(value): place for place, value in enumerate(body.inputs[1:])}
-        needed, places, stack = set(), {0}, [body.outputs[0]]
+        needed = set()
+        places = {0}
+        stack = [body.outputs[0]]
         while stack:
             value = stack.pop()
             if (place := feeds.get(id(value))) is not None and place not in places:

@@ -76,7 +76,8 @@ class WindowAttributes:
 
 def pad_widths(node: Node) -> Array | None:
     """What a Pad adds before (row 0) and after (row 1) each axis."""
-    pads, given = constant_of(node.inputs[1]), input_at(node, 3)
+    pads = constant_of(node.inputs[1])
+    given = input_at(node, 3)
     if not has_shape(node.inputs[0]):
         return None
     rank = len(shape_of(node.inputs[0]))

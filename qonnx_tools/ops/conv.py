@@ -120,7 +120,8 @@ class TransposedConvolution(Spatial, Operator):
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         geometry = Geometry(node)
         images = geometry.channels_last(lowering.view(node.inputs[0]))
-        groups, stride = node.attrs.get("group", 1), geometry.window.stride
+        groups = node.attrs.get("group", 1)
+        stride = geometry.window.stride
         phases = _phase_filters(geometry.channels_last(lowering.view(node.inputs[1])), groups, geometry.window)
         weights, steps = integer_weights(phases)
         grouped_bias = _bias(node, lowering, shape_of(node.outputs[0])[1]).reshape(groups, 1, -1)

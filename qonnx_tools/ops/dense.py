@@ -52,14 +52,17 @@ class Dense(Operator):
         return lambda _, given: [(node.inputs[0], np.tensordot(given[0], rows, 1))]
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        x, matrix = lowering.view(node.inputs[0]), lowering.view(node.inputs[1])
+        x = lowering.view(node.inputs[0])
+        matrix = lowering.view(node.inputs[1])
         weights, steps = integer_weights(matrix if node.attrs.get("transB") else matrix.transpose([1, 0]))
         x = x.transpose([1, 0]) if node.attrs.get("transA") else x.reshape(-1, weights.shape[1])
         # Features and rows are taken in the order in which they lie in memory, and the weights follow.
-        features, rows = np.argsort(x.index[0], kind="stable"), np.argsort(x.index[:, 0], kind="stable")
+        features = np.argsort(x.index[0], kind="stable")
+        rows = np.argsort(x.index[:, 0], kind="stable")
         tensor = lowering.tensor(x[np.ix_(rows, features)].reshape(len(rows), 1, len(features)))
 
-        given, alpha = input_at(node, 2), node.attrs.get("alpha", 1.0)
+        given = input_at(node, 2)
+        alpha = node.attrs.get("alpha", 1.0)
         added = np.zeros(()) if given is None else lowering.view(given).constants() * node.attrs.get("beta", 1.0)
         bias = compress(np.broadcast_to(added, (len(rows), len(weights))))
         if len(bias) > 1:

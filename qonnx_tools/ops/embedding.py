@@ -20,7 +20,8 @@ def is_embedding(node: Node) -> bool:
 
 def index_encoding(value: Value) -> Encoding | None:
     """For integers that are only moved about and looked up: one that spans the longest of their tables."""
-    rows, waiting = 0, [value]
+    rows = 0
+    waiting = [value]
     while waiting:
         for node in readers(waiting.pop()):
             if is_embedding(node):
@@ -55,7 +56,8 @@ class Embedding(Operator):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         table = lowering.view(node.inputs[0]).constants()
-        rows, indices = table.reshape(len(table), -1), lowering.tensor(lowering.view(node.inputs[1]).reshape(-1))
+        rows = table.reshape(len(table), -1)
+        indices = lowering.tensor(lowering.view(node.inputs[1]).reshape(-1))
 
         def build(output: Tensor) -> Op:
             return Embed(node.name, (indices,), output, output.encoding.centre(output.encoding.quantize(rows)))

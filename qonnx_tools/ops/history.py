@@ -7,6 +7,7 @@ import numpy as np
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Model, Node, Value, is_op, producer, readers
 from qonnx_tools.graph.bodies import without_identities
+from qonnx_tools.graph.nodes import position_of
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops.lowering import Lowering, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role
@@ -20,29 +21,41 @@ _RENAMING = ("DequantizeLinear", "Identity", "QuantizeLinear")
 
 def _private_state(previous: Value, following: Value, lowering: Lowering) -> Tensor | None:
     """The state that `previous` shows, if `following` is its next value and nothing else needs the old one."""
-    origin, model = previous, lowering.model
-    while (source := producer(origin)) and is_op(source, *_RENAMING) and len(readers(source.inputs[0])) == 1:
-        if model.is_output(origin := source.inputs[0]):
-            return None
-    name = state_pairs(model.metadata).get(origin.name)
-    value = next((value for value in model.outputs if value.name == name), None)
-    while value is not None and value is not following and (source := producer(value)):
-        if is_op(source, "If"):
-            value = next(
-                b for a, b in zip(source.outputs, source.attrs["then_branch"].outputs, strict=True) if a is value
-            )
-        else:
-            value = source.inputs[0] if is_op(source, *_RENAMING) else None
+    model = lowering.model
+    origin = _origin(previous, model)
+    if origin is None or not _is_next_value(following, origin, model):
+        return None
     # A branch that keeps the state as it is reads it too, but never in the same call.
     others = [
         node for node in readers(previous) if node.op != "Identity" or model.owns(node) or node.outputs[0].outputs
     ]
-    if value is not following or model.is_output(previous) or len(others) > 1:
+    if len(others) > 1 or (others and not _only_shifts(others[0], model)):
         return None
-    view, port = lowering.view(previous), lowering.ports.get(origin.name)
-    if others and not _only_shifts(others[0], model):
-        return None
+    view = lowering.view(previous)
+    port = lowering.ports.get(origin.name)
     return view.source.tensor if port and isinstance(view.source, Stored) and is_in_place(view, port.tensor) else None
+
+
+def _origin(value: Value, model: Model) -> Value | None:
+    """What a value only renames. None if an output shows it on the way."""
+    while not model.is_output(value):
+        source = producer(value)
+        if source is None or not is_op(source, *_RENAMING) or len(readers(source.inputs[0])) > 1:
+            return value
+        value = source.inputs[0]
+    return None
+
+
+def _is_next_value(following: Value, state: Value, model: Model) -> bool:
+    """Whether the output that updates a state input is `following`, renamed or handed out of a branch."""
+    outputs = {value.name: value for value in model.outputs}
+    value = outputs.get(state_pairs(model.metadata).get(state.name))
+    while value is not None and value is not following and (source := producer(value)):
+        if is_op(source, "If"):
+            value = source.attrs["then_branch"].outputs[position_of(value, source.outputs)]
+        else:
+            value = source.inputs[0] if is_op(source, *_RENAMING) else None
+    return value is following
 
 
 def _only_shifts(node: Node, model: Model) -> bool:
@@ -56,7 +69,8 @@ def _holding(state: Tensor, frames: View) -> Tensor:
     """The state with the limits of the frames that it holds, so that layers see it just as they would see those."""
     if not isinstance(frames.source, Stored):
         return state
-    given, zero = frames.source.tensor.encoding, state.encoding.zero_point
+    given = frames.source.tensor.encoding
+    zero = state.encoding.zero_point
     return replace(state, type=replace(state.encoding, low=min(given.low, zero), high=max(given.high, zero)))
 
 

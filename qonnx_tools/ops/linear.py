@@ -63,7 +63,8 @@ class PendingConv:
         offsets = self.bias / output.encoding.scale
         # Once one unit of the sum saturates the output, a larger factor only costs other channels their precision.
         excess = np.maximum(factors / (2 * output.encoding.reach + 2), 1)
-        factors, offsets = factors / excess, offsets / excess
+        factors = factors / excess
+        offsets = offsets / excess
         low, high = (np.clip(sums * factors + offsets, *span) for sums in op.sum_range)
         # Channels that training killed have tiny weights and biases near 2**30, which would spoil the multipliers.
         constant = (np.floor(low + 0.5) == np.floor(high + 0.5)) | (high - low < _UNSEEN_SWING)
@@ -91,7 +92,8 @@ def _grid_of(rows: Array) -> Array:
 
 def integer_weights(view: View) -> tuple[Integers, Array]:
     """Weights whose axis 0 counts output channels: their centred codes, and each channel's scale."""
-    values, steps = view.constants(), view.constants("steps").reshape(view.shape[0], -1)
+    values = view.constants()
+    steps = view.constants("steps").reshape(view.shape[0], -1)
     if np.isnan(steps).all():
         steps = _grid_of(values.reshape(steps.shape))
     scale = np.nanmax(steps, axis=1, initial=0)

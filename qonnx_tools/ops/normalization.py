@@ -39,7 +39,9 @@ class _Norm:
         return replace(self, gain=self.gain * gain[0], offset=self.offset * gain[0] + offset[0]).result()
 
     def _build(self, output: Tensor) -> Op:
-        count, given, step = self.x.shape[1], self.x.encoding, output.encoding.scale
+        count = self.x.shape[1]
+        given = self.x.encoding
+        step = output.encoding.scale
         epsilon = self.epsilon * (count / given.scale) ** 2
         largest = (count * given.reach) ** 2 + epsilon
         if largest >= 2**61:
@@ -57,7 +59,8 @@ class _Norm:
 def _normalized(node: Node, lowering: Lowering, axes: list[int], epsilon: float, gain: Array, offset: Array) -> View:
     view = lowering.view(node.inputs[0])
     order = sorted(view.memory_order(), key=lambda axis: axis in axes)
-    rows, count = view.transpose(order), math.prod(view.shape[axis] for axis in axes)
+    rows = view.transpose(order)
+    count = math.prod(view.shape[axis] for axis in axes)
     if count > _LONGEST_ROW:
         raise RefusalError(f"it spans more than {_LONGEST_ROW} elements. Normalize over fewer axes")
     x = lowering.tensor(rows.reshape(-1, count))
@@ -89,7 +92,8 @@ class LayerNormalization(Operator):
         return True
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        rank, bias = len(shape_of(node.inputs[0])), input_at(node, 2)
+        rank = len(shape_of(node.inputs[0]))
+        bias = input_at(node, 2)
         axes = list(range(axis_of(node, -1), rank))
         gain = lowering.view(node.inputs[1]).constants()
         offset = np.zeros(()) if bias is None else lowering.view(bias).constants()

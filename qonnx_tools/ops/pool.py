@@ -53,7 +53,8 @@ class _Pool(Spatial, Operator):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         geometry = Geometry(node)
-        batch, window = geometry.channels_last(lowering.view(node.inputs[0])), geometry.window
+        batch = geometry.channels_last(lowering.view(node.inputs[0]))
+        window = geometry.window
         images = [batch[index] for index in range(batch.shape[0])]
         if node.op == "MaxPool":
             results = [_max_pool(node, lowering, image, window, geometry.result) for image in images]
@@ -128,7 +129,8 @@ def gather_axes(view: View, axes: list[int]) -> tuple[View, list[int]]:
     order = [axis for axis in view.memory_order() if view.shape[axis] > 1 or axis not in axes]
     chosen = [axis for axis in order if axis in axes]
     cut = order.index(chosen[0]) if chosen else len(order)
-    outer, inner = order[:cut], [axis for axis in order[cut:] if axis not in axes]
+    outer = order[:cut]
+    inner = [axis for axis in order[cut:] if axis not in axes]
     trivial = [axis for axis in axes if axis not in chosen]
     sizes = (math.prod(view.shape[axis] for axis in part) for part in (outer, chosen, inner))
     return view.transpose(outer + chosen + trivial + inner).reshape(*sizes), outer + inner

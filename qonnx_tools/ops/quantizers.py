@@ -108,7 +108,8 @@ class Quantize(_Quantizer):
     types = ("QuantizeLinear",)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        view, codes = lowering.view(node.inputs[0]), integer_encoding(node.outputs[0])
+        view = lowering.view(node.inputs[0])
+        codes = integer_encoding(node.outputs[0])
         parameters = QuantizerParameters.of(node)
         parameters.require_lowerable()
         if view.is_constant:
@@ -131,7 +132,8 @@ class Dequantize(_Quantizer):
     types = ("DequantizeLinear",)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        view, codes = lowering.view(node.inputs[0]), integer_encoding(node.inputs[0])
+        view = lowering.view(node.inputs[0])
+        codes = integer_encoding(node.inputs[0])
         parameters = QuantizerParameters.of(node)
         parameters.require_lowerable()
         if view.is_constant:

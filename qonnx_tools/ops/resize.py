@@ -82,13 +82,15 @@ class BlendingResize(Operator):
         return not _why_not_resize(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
-        view, axes = lowering.view(node.inputs[0]), _resized_axes(node)
+        view = lowering.view(node.inputs[0])
+        axes = _resized_axes(node)
         order = [*axes, *(axis for axis in view.memory_order() if axis not in axes)]
         sizes = [*(view.shape[axis] for axis in axes), 1, 1]
         x = lowering.tensor(view.transpose(order).reshape(sizes[0], sizes[1], -1))
         bits = 11 if x.encoding.bits == 8 else 15
         rows, columns = (_taps(node, axis, bits) for axis in [*axes, None, None][:2])
-        unit, gain = x.encoding.scale / 4**bits, rows.gain * columns.gain
+        unit = x.encoding.scale / 4**bits
+        gain = rows.gain * columns.gain
 
         def build(output: Tensor) -> Op:
             multipliers = multipliers_into(output.encoding, unit, gain * x.encoding.reach)

@@ -193,7 +193,8 @@ def _moving(sequence: View, encoding: Encoding | None, lowering: Lowering) -> Vi
     is_stored = all(isinstance(source, Stored) for source in sequence.sources)
     sequence = lowering.settle(sequence) if is_stored or not encoding else lowering.quantize(sequence, encoding)
     rows = sequence.index.reshape(sequence.shape[0], -1)
-    stride, first = int(rows[1, 0] - rows[0, 0]), int(rows[0].min())
+    stride = int(rows[1, 0] - rows[0, 0])
+    first = int(rows[0].min())
     if not isinstance(sequence.source, Stored) or (np.diff(rows, axis=0) != stride).any():
         return _moving(View.of(Stored(_whole(sequence, encoding, lowering))), encoding, lowering)
     whole = sequence.source.tensor

@@ -41,7 +41,8 @@ class FoldRescaling(Pass):
                     self._normalize(model, source, extents[value.name], context.log)
 
     def _fold(self, model: Model, source: Value, extent: Extent | None, log: PassLog) -> None:
-        rescaling, carry = Rescaling.behind(model, source), Carry(model)
+        rescaling = Rescaling.behind(model, source)
+        carry = Carry(model)
         carry.follow(source, Affine.identity(source))
         loss = (extent or Extent.assume(rescaling.affine)).loss_if_raw(rescaling.affine, carry.fills)
         if not rescaling.nodes or (carry.layers and loss <= self.max_loss_db):

@@ -1,6 +1,6 @@
 """The `stream` pass."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, describe, shape_of
@@ -50,23 +50,32 @@ def _long_axes(model: Model) -> list[int]:
     return [axis for axis, lengths in enumerate(sizes) if min(lengths) == max(lengths) > 1]
 
 
+class _Failure(NamedTuple):
+    axis: int
+    streamed_layers: int
+    error: CannotStreamError
+
+
 def _find_axis(model: Model) -> int:
-    fitting, failures = [], []
+    fitting = []
+    failures = []
     for axis in _long_axes(model):
         streamer = Streamer(model.copy(), axis)
         try:
             streamer.run()
             fitting.append(axis)
         except CannotStreamError as error:
-            failures.append((len(streamer.layers), -axis, error))
+            failures.append(_Failure(axis, len(streamer.layers), error))
     if len(fitting) > 1:
         raise QonnxError(f"stream: time could be any of the axes {fitting}. Name it: `stream: {{axis: {fitting[0]}}}`.")
     if fitting:
         return fitting[0]
     if not failures:
         raise QonnxError("stream: the inputs share no axis that is longer than 1, so there is no window to stream.")
-    _, axis, furthest = max(failures, key=lambda failure: failure[:2])
-    raise QonnxError(f"{furthest} (Time was taken to be axis {-axis}; `stream: {{axis: ...}}` names another.)")
+    furthest = max(failures, key=lambda failure: failure.streamed_layers)
+    raise QonnxError(
+        f"{furthest.error} (Time was taken to be axis {furthest.axis}; `stream: {{axis: ...}}` names another.)"
+    )
 
 
 def _stream(model: Model, axis: int) -> tuple[Streamer, Cadence]:

@@ -43,7 +43,8 @@ class UnifyRecurrence(Pass):
 def _replace_each(model: Model, rule: Rule, log: PassLog) -> None:
     """Unlike `rewrite`, this also takes nodes whose results have a shape only once they are replaced."""
     for node in model.nodes:
-        subject, outcome = describe(node), rule(model, node) if not node.domain else None
+        subject = describe(node)
+        outcome = rule(model, node) if not node.domain else None
         if isinstance(outcome, Kept):
             log.kept(subject, outcome.reason)
         elif outcome:

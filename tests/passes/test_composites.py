@@ -1,4 +1,4 @@
-"""Operators without a kernel, and spellings that `simplify` must see through, from float model to integers."""
+"""Operators without a kernel, and forms that `simplify` must see through, from float model to integers."""
 
 import numpy as np
 import pytest
@@ -96,7 +96,7 @@ def test_scaling_to_unit_length_becomes_one_node(build):
 
 
 @pytest.mark.parametrize("build", [layer_norm_of_tf2onnx, group_norm_of_keras])
-def test_spelled_out_statistics_become_a_layer_normalization(build):
+def test_written_out_statistics_become_a_layer_normalization(build):
     found = ops(rewritten(built(IMAGE, build), Simplify())[0])
     assert "LayerNormalization" in found and "Reduce" not in found
 

@@ -17,7 +17,7 @@ def conv(b, x, **settings):
     return b.Conv(x, b.weights(4, 4, 2, 2), **settings)
 
 
-def spelled_out(b, x):
+def written_out(b, x):
     return b.Sub(b.weights(4), b.Div(b.Mul(b.weights(4), b.Sub(x, b.weights(4))), 3.0))
 
 
@@ -34,7 +34,7 @@ FOLDED = {
     ),
     "dense": (lambda b, x: norm(b, b.MatMul(b.Flatten(x), b.weights(64, 4))), "Flatten Gemm"),
     "chain behind a transpose": (
-        lambda b, x: spelled_out(b, b.Transpose(conv(b, x), perm=[0, 2, 3, 1])),
+        lambda b, x: written_out(b, b.Transpose(conv(b, x), perm=[0, 2, 3, 1])),
         "Conv Transpose",
     ),
     "behind a reshape": (lambda b, x: norm(b, b.Reshape(conv(b, x), [-1, 4, 9])), "Conv Reshape"),
@@ -48,7 +48,7 @@ FOLDED = {
         lambda b, x: conv(b, b.Mul(b.Tanh(x), b.weights(4, 1, 1)), pads=[1] * 4),
         "Tanh Conv",
     ),
-    "merged where nothing takes it": (lambda b, x: spelled_out(b, b.Tanh(x)), "Tanh Mul Add"),
+    "merged where nothing takes it": (lambda b, x: written_out(b, b.Tanh(x)), "Tanh Mul Add"),
 }
 
 

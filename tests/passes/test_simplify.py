@@ -34,7 +34,7 @@ def residual(b, x):
 
 
 CASES = {
-    "idle nodes": (lambda b, x: b.Identity(b.Dropout(b.Mul(b.Tanh(b.Reshape(x, [-1, 3, 3, 3])), 1.0))), "Tanh"),
+    "no-ops": (lambda b, x: b.Identity(b.Dropout(b.Mul(b.Tanh(b.Reshape(x, [-1, 3, 3, 3])), 1.0))), "Tanh"),
     "bias": (lambda b, x: b.Add(conv(b, x), b.weights(3, 1, 1)), "Conv"),
     "addend along the width": (lambda b, x: b.Add(conv(b, x), b.weights(3)), "Conv Add"),
     "dense on a sequence": (

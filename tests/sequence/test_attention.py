@@ -108,7 +108,7 @@ def root_mean_square(b, x):
 
 
 @pytest.mark.parametrize(
-    ("spelling", "node"),
+    ("form", "node"),
     [
         (by_deviation, "LayerNormalization"),
         (by_moments, "LayerNormalization"),
@@ -117,9 +117,9 @@ def root_mean_square(b, x):
         (root_mean_square, "LpNormalization"),
     ],
 )
-def test_a_spelled_out_normalization_becomes_one_node(spelling, node):
+def test_a_written_out_normalization_becomes_one_node(form, node):
     b = Builder()
-    model = b.model(spelling(b, b.Add(b.input(1, 5, 8), b.weights(8))))
+    model = b.model(form(b, b.Add(b.input(1, 5, 8), b.weights(8))))
     found = ops(rewritten(model, Simplify())[0])
     assert node in found
     assert "Reduce" not in found

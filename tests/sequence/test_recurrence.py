@@ -1,4 +1,4 @@
-"""Every spelling of recurrence becomes one Scan, and that a loop in integers."""
+"""Every form of recurrence becomes one Scan, and that a loop in integers."""
 
 import numpy as np
 import onnx
@@ -109,7 +109,7 @@ def test_code_size_does_not_grow_with_the_sequence(name):
     assert {step.count for step in long.steps if isinstance(step, Loop)} == {9}
 
 
-def test_all_spellings_of_a_cell_become_the_same_few_operators():
+def test_all_forms_of_a_cell_become_the_same_few_operators():
     def cell(model):
         (scan,) = (node for node in unified(model).graph.node if node.op_type == "Scan")
         return sorted(ops(onnx.helper.get_node_attr_value(scan, "body")).split())

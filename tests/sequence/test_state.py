@@ -40,14 +40,14 @@ def predicted(program, frames):
     return next(iter(Simulator(program).predict({"frame": frames}).values()))
 
 
-def spelled_out_step():
+def written_out_step():
     b = Builder()
     frame, states = b.input(1, FEATURES, name="frame"), [b.input(1, UNITS), b.input(1, UNITS)]
     ends = Cell(b)(b, frame, *states)
     return b.model(b.MatMul(ends[0], b.weights(UNITS, 2)), *ends), dict(zip(states, ends, strict=True))
 
 
-@pytest.mark.parametrize("make", [lambda: one_step_model("GRU"), lambda: one_step_model("LSTM"), spelled_out_step])
+@pytest.mark.parametrize("make", [lambda: one_step_model("GRU"), lambda: one_step_model("LSTM"), written_out_step])
 def test_state_is_carried_in_16_bits_without_state_samples(make):
     model, pairs = make()
     frames = frames_for(model)

@@ -68,7 +68,8 @@ class Lowering:
     def block(self) -> Iterator[list[Step]]:
         """Collects the steps of a body. What is emitted inside it is not reused outside."""
         outer = self.steps, self._emitted
-        self.steps, self._emitted = [], dict(self._emitted)
+        self.steps = []
+        self._emitted = dict(self._emitted)
         try:
             yield self.steps
         finally:
@@ -121,7 +122,8 @@ class Lowering:
             else Tensor.holding(self.name, encoding.quantize(View.of(source).constants()), encoding)
             for source in view.sources
         )
-        flat, owners = view.index.ravel(), view.owners.ravel()
+        flat = view.index.ravel()
+        owners = view.owners.ravel()
         cuts = [0, *(np.flatnonzero((np.diff(flat) != 1) | (np.diff(owners) != 0)) + 1).tolist(), len(flat)]
         if len(cuts) - 1 > len(tensors):
             self.steps.append(Rearrange(self.name, tensors, destination, np.ascontiguousarray(view.index)))

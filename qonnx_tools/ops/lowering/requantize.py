@@ -21,8 +21,8 @@ def compress(array: ArrayLike) -> Array:
     """The smallest array of the same rank that broadcasts to this one."""
     result = np.asarray(array)
     for axis in range(result.ndim):
-        if result.shape[axis] and (result == (first := result.take([0], axis))).all():
-            result = first
+        if result.shape[axis] and (result == result.take([0], axis)).all():
+            result = result.take([0], axis)
     return result
 
 

@@ -88,7 +88,7 @@ class View:
             return view
         owners = view.owners
         shown = np.bincount(owners.ravel(), minlength=len(self.sources)) > 0
-        dropped = np.cumsum(np.diff(self.starts) * ~shown, dtype=np.int32)
+        dropped = np.cumsum(np.where(shown, 0, np.diff(self.starts)), dtype=np.int32)
         kept = tuple(source for source, is_shown in zip(self.sources, shown, strict=True) if is_shown)
         return type(self)(kept, np.asarray(view.index - dropped[owners]))
 

@@ -1,1 +1,1 @@
-"""Bringing every spelling of recurrence to one `Scan`, whose body is the cell in primitive operators."""
+"""Bringing every form of recurrence to one `Scan`, whose body is the cell in primitive operators."""

@@ -20,7 +20,9 @@ class Cell:
 
     def __init__(self, model: Model, name: str, steps: int) -> None:
         self.body = new_body(model, name)
-        self._model, self._name, self._steps = model, name, steps
+        self._model = model
+        self._name = name
+        self._steps = steps
         self._states: list[_Input] = []
         self._scanned: list[_Input] = []
 
@@ -40,7 +42,8 @@ class Cell:
         self, updates: Sequence[Value], results: Sequence[Value], backwards: Sequence[bool] = ()
     ) -> tuple[list[Value], list[Value]]:
         """Given each state's next value and what to collect from each step: the final states, and the sequences."""
-        model, name = self._model, self._name
+        model = self._model
+        name = self._name
         if not self._scanned:  # A Scan counts its steps by its inputs.
             self.scanned(model.constant(np.zeros((self._steps, 1), np.float32), f"{name}_steps"), f"{name}_step")
         inputs = [*self._states, *self._scanned]

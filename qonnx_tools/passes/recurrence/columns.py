@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, present, producer
-from qonnx_tools.graph.nodes import dependencies
+from qonnx_tools.graph.nodes import dependencies, producers
 from qonnx_tools.graph.shapes import is_pure
 
 Column = tuple[Value, ...]
@@ -31,13 +31,14 @@ def outputs_of(nodes: Sequence[Node]) -> list[Column]:
 
 
 def _is_one_value(column: Column) -> bool:
-    first = constant_of(column[0])
-    return all(
-        value is column[0]
-        or not (value.name or column[0].name)
-        or (first is not None and (array := constant_of(value)) is not None and np.array_equal(array, first))
-        for value in column
-    )
+    return all(_is_same(value, column[0]) for value in column)
+
+
+def _is_same(value: Value, other: Value) -> bool:
+    if value is other or not (value.name or other.name):
+        return True
+    first, second = constant_of(value), constant_of(other)
+    return first is not None and second is not None and np.array_equal(first, second)
 
 
 def alike(nodes: Sequence[Node]) -> bool:
@@ -64,7 +65,9 @@ class Steps:
     @classmethod
     def behind(cls, roots: Sequence[Column], order: Mapping[int, int]) -> Self | None:
         """Everything that these values are computed from, as far back as the steps are alike."""
-        steps, waiting, seen = cls(), list[tuple[int, Key, Column]](), set[Key]()
+        steps = cls()
+        waiting: list[tuple[int, Key, Column]] = []
+        seen = set[Key]()
         leading: dict[Key, Column] = {}
 
         def expect(columns: Sequence[Column]) -> None:
@@ -77,7 +80,7 @@ class Steps:
         # The latest comes first, so that a state's next value is known by the time that its previous one is met.
         while waiting and len(steps.nodes) <= _MOST_NODES:
             _, key, column = heapq.heappop(waiting)
-            nodes = [node for value in column if (node := producer(value))]
+            nodes = producers(column)
             if any(not has_shape(value) or list(value.shape) != list(column[0].shape) for value in column):
                 return None
             if key[:-1] in leading and key_of(leading[key[:-1]]) == key:
@@ -95,7 +98,8 @@ class Steps:
     @property
     def recurrent(self) -> list[tuple[Node, ...]]:
         """The nodes that depend on the state."""
-        reached, found = {key_of(before) for before, _ in self.carried}, []
+        reached = {key_of(before) for before, _ in self.carried}
+        found = []
         for nodes in self.nodes:
             if reached.intersection(map(key_of, inputs_of(nodes))):
                 reached.update(map(key_of, outputs_of(nodes)))

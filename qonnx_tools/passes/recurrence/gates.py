@@ -1,5 +1,7 @@
 """Rules for the body of a Scan that leave few, long, cheap operations, whichever way the cell was written."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, present, producer, readers, shape_of
@@ -15,13 +17,20 @@ def _dense(node: Node | None) -> LinearLayer | None:
     return LinearLayer.of(node) if is_op(node, "Gemm") else None
 
 
+def _dense_layers(nodes: Iterable[Node]) -> list[LinearLayer]:
+    return [layer for layer in map(_dense, nodes) if layer]
+
+
 def split_product(body: Model, node: Node) -> str | None:
     """Gives each gate that is cut out of one wide product a product of its own."""
-    layer, result = _dense(node), node.outputs[0]
+    layer = _dense(node)
+    result = node.outputs[0]
     cuts = readers(result)
     if not layer or body.is_output(result) or not all(is_op(cut, "Slice", "Split") and selects(cut) for cut in cuts):
         return None
-    tracer, whole, parts = Tracer(), positions(shape_of(result)), []
+    tracer = Tracer()
+    whole = positions(shape_of(result))
+    parts = []
     for value in (value for cut in cuts for value in cut.outputs if value.outputs or body.is_output(value)):
         selection = tracer.trace(value)
         if not selection or not np.array_equal(selection.index, whole[:, selection.index[0] % whole.shape[1]]):
@@ -40,7 +49,8 @@ def join_products(body: Model, node: Node) -> str | None:
     first, second = (_dense(producer(value)) for value in node.inputs)
     if not first or not second or first.node is second.node:
         return None
-    name, weights = first.node.name, np.hstack([first.weights, second.weights])
+    name = first.node.name
+    weights = np.hstack([first.weights, second.weights])
     joined = body.add("Concat", [first.node.inputs[0], second.node.inputs[0]], f"{name}_inputs", axis=1)
     product = add_gemm(body, joined, weights, first.bias + second.bias, name, node_name=name)
     body.substitute(node.outputs[0], product)
@@ -75,7 +85,7 @@ def stack_gates(body: Model, node: Node) -> str | None:
     """Gates with one input and one activation function become one product and one table."""
     if not _dense(node) or not (chain := _activation(body, node)):
         return None
-    layers = [layer for reader in readers(node.inputs[0]) if body.owns(reader) and (layer := _dense(reader))]
+    layers = _dense_layers(filter(body.owns, readers(node.inputs[0])))
     chains = [(layer, _activation(body, layer.node)) for layer in layers]
     alike = [(layer, other[-1].outputs[0]) for layer, other in chains if _signature(other) == _signature(chain)]
     if len(alike) < 2:
@@ -95,7 +105,8 @@ def stack_gates(body: Model, node: Node) -> str | None:
 
 
 def _activation(body: Model, product: Node) -> list[Node]:
-    chain, value = [], product.outputs[0]
+    chain = []
+    value = product.outputs[0]
     while (node := body.only_reader(value)) and is_elementwise(node) and len(activations(node)) == 1:
         if any(array is not None and (array.size > 1 or array.ndim > 2) for array in map(constant_of, node.inputs)):
             break
@@ -113,7 +124,7 @@ def balance_inputs(body: Model, node: Node) -> str | None:
 
     A row of weights has one scale, and so has the joined vector. Both then suit every part, whatever its unit.
     """
-    layers = [layer for reader in readers(node.outputs[0]) if (layer := _dense(reader))]
+    layers = _dense_layers(readers(node.outputs[0]))
     if node.op != "Concat" or not layers or len(layers) < len(readers(node.outputs[0])) or node.attrs["axis"] % 2 != 1:
         return None
     parts = present(node.inputs)

@@ -83,7 +83,8 @@ class _Loop:
         """Finds the carried values that no data affects, and runs them through all steps."""
         counters = [entry for entry in candidates if entry.previous.name not in self._mapped]
         while True:
-            known, nodes = {*self._counted, *(entry.previous.name for entry in counters)}, []
+            known = {*self._counted, *(entry.previous.name for entry in counters)}
+            nodes = []
             for node in self._body.nodes:
                 unknown = [value for value in present(node.inputs) if self._fixed(value) is None]
                 if is_pure(node) and all(value.name in known for value in unknown):
@@ -132,13 +133,16 @@ class _Loop:
         return [entry for entry in states if entry.previous.name in needed], needed
 
     def rebuild(self) -> None:
-        model, node = self._model, self._node
+        model = self._model
+        node = self._node
         cell = Cell(model, node.name, self._steps)
         self._mapped |= {entry.previous.name: cell.state(entry.initial, entry.previous.name) for entry in self._states}
-        axes, backwards = [0] * len(self._collected), [False] * len(self._collected)
+        axes = [0] * len(self._collected)
+        backwards = [False] * len(self._collected)
         if node.op == "Scan":
             form = ScanForm(node)
-            axes, backwards = form.output_axes, form.outputs_backwards
+            axes = form.output_axes
+            backwards = form.outputs_backwards
             scanned = node.inputs[form.states :], self._body.inputs[form.states :]
             for outer, inner, axis, reverse in zip(*scanned, form.input_axes, form.inputs_backwards, strict=True):
                 self._mapped[inner.name] = cell.scanned(_move_axis(model, outer, axis, 0), inner.name, reverse)

@@ -55,7 +55,10 @@ class _Gates:
     """The parameters of one direction, and the nodes that apply them."""
 
     def __init__(self, body: Model, node: Node, direction: int, x: Value, activations: list[_Activation]) -> None:
-        self.node, self._body, self._x, self._activations = node, body, x, activations
+        self.node = node
+        self._body = body
+        self._x = x
+        self._activations = activations
         size = shape_of(node.inputs[2])[2]
 
         def parameter(index: int, *shape: int) -> Array:
@@ -64,14 +67,16 @@ class _Gates:
 
         count = shape_of(node.inputs[2])[1] // size
         self._weights = parameter(1, count, size, -1), parameter(2, count, size, size)
-        self._biases, self._peepholes = parameter(3, 2, count, size), parameter(7, 3, size)
+        self._biases = parameter(3, 2, count, size)
+        self._peepholes = parameter(7, 3, size)
 
     def add(self, op: str, name: str, *inputs: Value) -> Value:
         return self._body.add(op, inputs, f"{self.node.name}/{name}")
 
     def product(self, gate: int, name: str, hidden: Value | None = None) -> Value:
         """With the hidden state, or else with the input."""
-        side, hint = int(hidden is not None), f"{self.node.name}/{name}"
+        side = int(hidden is not None)
+        hint = f"{self.node.name}/{name}"
         weights = self._body.constant(self._weights[side][gate], f"{hint}_weights")
         bias = self._body.constant(self._biases[side, gate], f"{hint}_bias")
         return self._body.add("Gemm", [self._x if hidden is None else hidden, weights, bias], hint, transB=1)
@@ -113,7 +118,8 @@ def _gru(gates: _Gates, hidden: Value) -> list[Value]:
 
 
 def _lstm(gates: _Gates, hidden: Value, cell: Value) -> list[Value]:
-    taken, candidate = gates.gate(0, "input", hidden, cell), gates.gate(3, "candidate", hidden, activation=1)
+    taken = gates.gate(0, "input", hidden, cell)
+    candidate = gates.gate(3, "candidate", hidden, activation=1)
     if gates.node.attrs.get("input_forget"):
         cell = gates.mix("cell", taken, candidate, cell)
     else:
@@ -133,7 +139,9 @@ def layer_to_scan(model: Model, node: Node) -> str | Kept | None:
         return Kept(reason)
     if unknown := [name for name in node.attrs.get("activations", ()) if name.lower() not in _BY_LOWER_CASE]:
         raise QonnxError(f'{describe(node)} has no activation "{unknown[0]}". {did_you_mean(unknown[0], _PARAMETERS)}')
-    x, name, directions = node.inputs[0], node.name, shape_of(node.inputs[1])[0]
+    x = node.inputs[0]
+    name = node.name
+    directions = shape_of(node.inputs[1])[0]
     lengths = constant_of(input_at(node, 4))
     unused = 0 if lengths is None else shape_of(x)[0] - int(lengths[0])
     if unused:

@@ -11,7 +11,8 @@ from qonnx_tools.passes.rules.selections import Selection, Tracer, selects
 
 def read_final_states(model: Model) -> list[Node]:
     """Makes whatever selects only the last step of a sequence read the final state. Returns the Scans concerned."""
-    tracer, found = Tracer(), []
+    tracer = Tracer()
+    found = []
     reached = {value.name for node in model.nodes if is_op(node, "Scan") for value in node.outputs}
     for node in model.nodes:
         if selects(node) and any(value.name in reached for value in node.inputs):
@@ -36,7 +37,8 @@ def _final(model: Model, scan: Node, selection: Selection) -> Selection | None:
     """The same elements as a selection from a final state."""
     if not is_op(scan, "Scan"):
         return None
-    form, (body,) = ScanForm(scan), model.bodies(scan)
+    form = ScanForm(scan)
+    (body,) = model.bodies(scan)
     place = position_of(selection.source, scan.outputs)
     if place < form.states or any(form.output_axes):
         return None

@@ -18,7 +18,8 @@ def wrap_single_step(model: Model, log: PassLog) -> None:
     is_cell = "Gemm" in ops and ops & {"HardSigmoid", "Sigmoid", "Tanh"} and "Conv" not in ops
     if not is_cell or not all(map(is_pure, nodes)) or any(shape_of(a) != shape_of(b) for a, b in pairs):
         return
-    inside, name = set(map(id, nodes)), model.names.fresh_node("step")
+    inside = set(map(id, nodes))
+    name = model.names.fresh_node("step")
     cell = Cell(model, name, 1)
     inner = {given.name: cell.state(given, given.name) for given, _ in pairs}
     for node in nodes:
@@ -43,7 +44,8 @@ def wrap_single_step(model: Model, log: PassLog) -> None:
 
 def _between(model: Model, pairs: list[tuple[Value, Value]]) -> list[Node]:
     """The nodes on the way from old state to new, and the products of the input that are added on that way."""
-    after, before = {given.name for given, _ in pairs}, {source.name for _, source in pairs}
+    after = {given.name for given, _ in pairs}
+    before = {source.name for _, source in pairs}
     for node in model.nodes:
         if any(value.name in after for value in node.inputs):
             after.update(value.name for value in present(node.outputs))

@@ -48,7 +48,8 @@ def _chains(model: Model) -> Iterator[tuple[list[Node], dict[str, int]]]:
     order = _order(model)
     # A layer's last step comes before the last step of whatever reads it.
     for group in sorted((x for x in groups.values() if len(x) >= _FEWEST_STEPS), key=lambda x: order[id(x[-1])]):
-        members, depth = set(map(id, group)), defaultdict[str, int](int)
+        members = set(map(id, group))
+        depth = defaultdict[str, int](int)
         for node in model.nodes:
             level = max((depth[value.name] for value in dependencies(node)), default=0)
             if id(node) in members:
@@ -64,7 +65,8 @@ def _order(model: Model) -> dict[int, int]:
 
 def _match(model: Model, chain: list[Node], depth: dict[str, int]) -> tuple[Node, Steps, dict[Key, Value]] | None:
     """Each product shows the state that the step before it left. The last state has to be looked for."""
-    states, order = [_state_behind(node.inputs[0], depth) for node in chain[1:]], _order(model)
+    states = [_state_behind(node.inputs[0], depth) for node in chain[1:]]
+    order = _order(model)
     if (sample := producer(states[-1])) is None:
         return None
     ends = [x.outputs[0] for x in model.nodes if depth[x.outputs[0].name] == len(chain) and alike([sample, x])]
@@ -93,14 +95,16 @@ def _with_stacked_results(
     model: Model, steps: Steps, roots: list[Column], depth: dict[str, int]
 ) -> tuple[Steps, dict[Key, Value]]:
     """Takes in what follows each step before the results are joined. Also returns those of a step before the first."""
-    count, earlier = len(roots[0]), dict[Key, Value]()
+    count = len(roots[0])
+    earlier: dict[Key, Value] = {}
     for node in model.nodes:
         if is_op(node, "Concat") and len(node.inputs) - count in (0, 1) and depth[node.outputs[0].name]:
             rising = sorted(node.inputs, key=lambda value: depth[value.name])
             column = tuple(rising[-count:])
             wider = Steps.behind([*roots, column], _order(model))
             if wider and len(wider.carried) == len(steps.carried) and wider.is_closed(model):
-                steps, roots = wider, [*roots, column]
+                steps = wider
+                roots = [*roots, column]
                 if len(rising) > count:
                     earlier[key_of(column)] = rising[0]
     return steps, earlier
@@ -128,7 +132,8 @@ class _FirstStep:
         made = {key_of(column): column[-1] for nodes in steps.nodes for column in outputs_of(nodes)}
 
         def agrees(key: Key, value: Value) -> bool:
-            wanted, got = _evaluate(value, known), _evaluate(made[key], last) if key in made else None
+            wanted = _evaluate(value, known)
+            got = _evaluate(made[key], last) if key in made else None
             return wanted is not None and got is not None and np.allclose(got, wanted, rtol=1e-4, atol=1e-6)
 
         states = {key_of(after): before[0] for before, after in steps.carried}
@@ -171,7 +176,8 @@ def _roll(model: Model, steps: Steps, first: _FirstStep | None, name: str) -> in
         if (first and key_of(column) in first.results)
         or any(model.is_output(x) or any(id(node) not in inside for node in readers(x)) for x in column)
     }
-    cell, inner = Cell(model, f"{name}_steps", count), {}
+    cell = Cell(model, f"{name}_steps", count)
+    inner = {}
     for before, _ in steps.carried:
         zeros = np.zeros(shape_of(before[0]), before[0].dtype)
         inner[key_of(before)] = cell.state(model.constant(zeros, name) if first else before[0], before[-1].name)

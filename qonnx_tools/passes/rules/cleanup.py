@@ -2,6 +2,7 @@
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, input_at, is_op, present, producer
 from qonnx_tools.graph.shapes import SMALL, is_foldable, is_pure
+from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
 
@@ -64,7 +65,8 @@ def _keeps_values(node: Node) -> bool:
         case "Transpose":
             return "perm" in node.attrs and node.attrs["perm"] == sorted(node.attrs["perm"])
         case "MaxPool" | "AveragePool":
-            return set(node.attrs["kernel_shape"]) == {1} and not any(node.attrs.get("pads", []))
+            window = WindowAttributes(node)
+            return set(window.kernel) == {1} and window.pads.max() <= 0
         case "Cast" | "CastLike" | "Expand" | "Split" | "Tile":
             return True
     return traits.moves(node, Motion.COPY, Motion.RESHAPE, Motion.JOIN)

@@ -34,7 +34,8 @@ def expand_computed_statistics(model: Model, node: Node) -> str | None:
         return None
     if all(map(is_constant, node.inputs[1:])):
         return None
-    x, name = node.inputs[0], node.name
+    x = node.inputs[0]
+    name = node.name
     shape = (1, shape_of(x)[1], *[1] * (len(shape_of(x)) - 2))
     scale, bias, mean, variance = (reshape(model, value, shape, name) for value in node.inputs[1:])
     deviation = model.add("Sqrt", [_with_number(model, "Add", variance, node.attrs.get("epsilon", 1e-5), name)], name)
@@ -54,7 +55,8 @@ def _magnitude(model: Model, x: Value, power: float, hint: str) -> Value:
 
 def _group_normalization(model: Model, node: Node) -> Value:
     """An instance normalization has a group for each channel."""
-    (x, scale, bias), name = node.inputs, node.name
+    (x, scale, bias) = node.inputs
+    name = node.name
     shape = shape_of(x)
     groups = node.attrs.get("num_groups", shape[1])
     rows = reshape(model, x, (shape[0], groups, shape[1] // groups, math.prod(shape[2:])), f"{name}_groups")
@@ -67,7 +69,9 @@ def _group_normalization(model: Model, node: Node) -> Value:
 
 
 def _local_response(model: Model, node: Node) -> Value:
-    x, name, size = node.inputs[0], node.name, node.attrs["size"]
+    x = node.inputs[0]
+    name = node.name
+    size = node.attrs["size"]
     shape = shape_of(x)
     squares = reshape(model, _magnitude(model, x, 2, name), (shape[0], 1, shape[1], math.prod(shape[2:])), name)
     window: dict[str, Any] = {
@@ -82,7 +86,8 @@ def _local_response(model: Model, node: Node) -> Value:
 
 
 def _power_pool(model: Model, node: Node) -> Value | None:
-    window, name = dict(node.attrs), node.name
+    window = dict(node.attrs)
+    name = node.name
     power = window.pop("p", 2)
     if window.get("ceil_mode"):  # An average would divide the last window by fewer cells.
         return None
@@ -96,23 +101,27 @@ def _power_pool(model: Model, node: Node) -> Value | None:
 
 
 def _reduction(model: Model, node: Node) -> Value | None:
-    x, name = node.inputs[0], node.name
+    x = node.inputs[0]
+    name = node.name
     if not (axes := reduced_axes(node)):
         return None
-    along, keep = model.integers(axes, f"{name}_axes"), node.attrs.get("keepdims", 1)
+    along = model.integers(axes, f"{name}_axes")
+    keep = node.attrs.get("keepdims", 1)
     if node.op == "ReduceLogSumExp":
         top = model.add("ReduceMax", [x, along], name)
         total = model.add("ReduceSum", [model.add("Exp", [model.add("Sub", [x, top], name)], name), along], name)
         y = model.add("Add", [model.add("Log", [total], name), top], name)
         return reshape(model, y, shape_of(node.outputs[0]), f"{name}_shape")
-    terms = x if node.op == "ReduceLogSum" else _magnitude(model, x, 1 if node.op == "ReduceL1" else 2, name)
+    power = 1 if node.op == "ReduceL1" else 2
+    terms = x if node.op == "ReduceLogSum" else _magnitude(model, x, power, name)
     total = model.add("ReduceSum", [terms, along], name, keepdims=keep)
     last = {"ReduceL2": "Sqrt", "ReduceLogSum": "Log"}.get(node.op)
     return model.add(last, [total], name) if last else total
 
 
 def _running_sum(model: Model, node: Node) -> Value | None:
-    x, name = node.inputs[0], node.name
+    x = node.inputs[0]
+    name = node.name
     shape = shape_of(x)
     axis = node.inputs[1].values.item() % len(shape)
     if shape[axis] > _LONGEST_RUNNING_SUM:

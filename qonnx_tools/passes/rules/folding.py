@@ -40,7 +40,8 @@ def _layer_before(model: Model, value: Value, affine: Affine) -> tuple[LinearLay
             return layer, affine
         if (moved := affine.across(source, forward=False)) is None:
             return Kept(f"it cannot move into or past {describe(source)}")
-        value, affine = source.inputs[0], moved
+        value = source.inputs[0]
+        affine = moved
     return Kept("no linear layer comes before it")
 
 

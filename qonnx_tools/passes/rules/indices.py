@@ -15,7 +15,8 @@ def plain_indices(model: Model, node: Node) -> str | None:
     if not is_embedding(node):
         return None
     table, indices = node.inputs
-    rows, source = shape_of(table)[0], indices
+    rows = shape_of(table)[0]
+    source = indices
     for _ in range(MAX_DISTANCE):
         if not (maker := producer(source)) or not is_elementwise(maker) or not activations(maker):
             break

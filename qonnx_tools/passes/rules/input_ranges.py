@@ -13,7 +13,7 @@ from qonnx_tools.passes.rules.affine import Affine
 from qonnx_tools.passes.rules.carrying import Carry
 
 _SAMPLES_READ = 256
-_ASSUMED_REACH = 3.0
+_ASSUMED_MAX_ABS = 3.0
 """Without data, rescaled values are taken to lie this far from zero, as standardized ones do."""
 
 
@@ -40,7 +40,7 @@ class Extent:
     @classmethod
     def assume(cls, affine: Affine) -> Self:
         scale = np.where(affine.scale == 0, np.inf, affine.scale)
-        return cls((-_ASSUMED_REACH - affine.shift) / scale, (_ASSUMED_REACH - affine.shift) / scale)
+        return cls((-_ASSUMED_MAX_ABS - affine.shift) / scale, (_ASSUMED_MAX_ABS - affine.shift) / scale)
 
     def is_lossless(self, fills: list[Array]) -> bool:
         """Whether 8 bits hold every value as it is, with these border values in their range."""
@@ -60,8 +60,8 @@ class Extent:
         """From -1..1 to the range of each channel along an axis. One that never varies takes the widest."""
         others = tuple(other for other in range(self.low.ndim) if other != axis)
         low, high = self.low.min(others, keepdims=True).astype(np.float64), self.high.max(others, keepdims=True)
-        reach = (high - low) / 2
-        return Affine.make(np.where(reach > 0, reach, reach.max() or 1), (high + low) / 2, low.ndim)
+        half_width = (high - low) / 2
+        return Affine.make(np.where(half_width > 0, half_width, half_width.max() or 1), (high + low) / 2, low.ndim)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,8 @@ class Normalization:
     def best(cls, model: Model, source: Value, extent: Extent) -> Self | None:
         options = []
         for axis in sorted({1, extent.low.ndim - 1}) if extent.low.ndim > 1 and not extent.is_lossless([]) else []:
-            undo, carry = extent.from_unit_range(axis), Carry(model)
+            undo = extent.from_unit_range(axis)
+            carry = Carry(model)
             carry.follow(source, undo)
             if carry.layers and not carry.stops and not carry.dropped:
                 before = np.linalg.norm([np.linalg.norm(layer.node.inputs[1].values) for layer, _ in carry.layers])

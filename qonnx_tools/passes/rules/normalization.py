@@ -89,7 +89,8 @@ def _axes(reduction: Node) -> list[int]:
 
 def _functions_of(model: Model, x: Value) -> list[Node]:
     """In running order, the nearby nodes that read nothing but `x`, each other and constants."""
-    known, found = [x], list[Node]()
+    known = [x]
+    found: list[Node] = []
     for value in known:
         for node in readers(value):
             is_new = len(found) < _MOST_NODES and model.owns(node) and not _among(node, found)
@@ -132,7 +133,8 @@ class _Norm:
 
     def _root_mean_square(self, model: Model, x: Value, gain: Value, offset: Value, name: str) -> Value:
         """This opset has no node for it. Epsilon becomes one more element of the vector that is brought to length 1."""
-        count, last = shape_of(x)[-1], model.integers([-1], f"{name}_axis")
+        count = shape_of(x)[-1]
+        last = model.integers([-1], f"{name}_axis")
         if self.epsilon:
             extra = model.constant(np.float32(math.sqrt(count * self.epsilon)), f"{name}_epsilon")
             x = model.add("Pad", [x, model.integers([0, 1], f"{name}_pads"), extra, last], f"{name}_epsilon")
@@ -150,7 +152,8 @@ def _candidates(model: Model, x: Value, root: Node, axes: list[int], epsilon: fl
     nodes = _functions_of(model, x)
     if not _among(root, nodes) or epsilon < 0:
         return
-    random, shape = np.random.default_rng(0), shape_of(x)
+    random = np.random.default_rng(0)
+    shape = shape_of(x)
     sizes = [1.0, 3.0, 10.0, 0.3, math.sqrt(epsilon) or 10 * _TINY, 2 * math.sqrt(epsilon) or 1.0] * 2
     probes = np.array([size * random.normal(0.5, 1, shape) for size in sizes], np.float32)
     results = [_run(nodes, x, probe) for probe in probes]

@@ -10,7 +10,8 @@ from qonnx_tools.passes.rules.axes import AxisMap, reshape
 def weights_to_the_right(model: Model, node: Node) -> str | None:
     if node.op != "MatMul" or (weights := constant_of(node.inputs[0])) is None or weights.ndim > 2:
         return None
-    source, name = node.inputs[1], node.name
+    source = node.inputs[1]
+    name = node.name
     if constant_of(source) is not None:
         return None
     product = model.add(
@@ -39,7 +40,8 @@ def einsum_to_matmul(model: Model, node: Node) -> str | None:
     rows, columns = ([label for label in term if label not in (*shared, *summed)] for term in (first, second))
     if sorted([*shared, *rows, *columns]) != sorted(result) or not all(sizes.values()):
         return None
-    name, outer = node.name, [[label] for label in shared]
+    name = node.name
+    outer = [[label] for label in shared]
     left = _group(model, left, first, [*outer, rows, summed], sizes, name)
     product = model.add(
         "MatMul", [left, _group(model, right, second, [*outer, summed, columns], sizes, name)], name, node_name=name

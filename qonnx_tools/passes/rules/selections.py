@@ -58,7 +58,8 @@ class Selection:
 
     def build(self, model: Model, hint: str) -> Value:
         """With a Gather along one axis and a Transpose where that is enough, which keeps a batch axis intact."""
-        whole, flat = positions(shape_of(self.source)), self.index.ravel()
+        whole = positions(shape_of(self.source))
+        flat = self.index.ravel()
         coordinates = np.unravel_index(flat, whole.shape or (1,))
         first_change = [np.append(np.flatnonzero(axis != axis[0]), flat.size)[0] for axis in coordinates]
         order = np.argsort(np.negative(first_change), kind="stable").tolist()

@@ -54,7 +54,9 @@ def _convolution(model: Model, node: Node) -> Value:
 
 def _pool(model: Model, node: Node) -> Value:
     """Within each slice, and then across the slices."""
-    x, name, result = node.inputs[0], node.name, shape_of(node.outputs[0])
+    x = node.inputs[0]
+    name = node.name
+    result = shape_of(node.outputs[0])
     count, channels, depth, *plane = shape_of(x)
     y = reshape(model, x, (count, channels * depth, *plane), f"{name}_slices")
     y = model.add(node.op, [y], name, **_window(node, slice(1, 3)))

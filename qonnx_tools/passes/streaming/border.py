@@ -31,7 +31,8 @@ class Border:
 
     def first_frames(self, wanted: Value, count: int, nodes: list[Node]) -> Value:
         """`nodes` are those of the windowed model, in running order."""
-        counts, steps = {id(wanted): count}, []
+        counts = {id(wanted): count}
+        steps = []
         for node in reversed(nodes):
             for value in (x for x in node.outputs if id(x) in counts and self._signals[id(x)].timing.clean.start):
                 steps.append(value)
@@ -39,9 +40,11 @@ class Border:
                     counts[id(source)] = max(counts.get(id(source), 0), self._needed(value, counts[id(value)], source))
         made: dict[int, Value] = {}
         for value in reversed(steps):
-            node, given = value.inputs[0], {}
+            node = value.inputs[0]
+            given = {}
             for source in self._sources(node):
-                needed, signal = self._needed(value, counts[id(value)], source), self._signals[id(source)]
+                needed = self._needed(value, counts[id(value)], source)
+                signal = self._signals[id(source)]
                 earlier = made.get(id(source))
                 given[id(source)] = self._cut(earlier, signal, needed) if earlier else self._kept(signal, needed)
             made[id(value)] = self._again(node, value, counts[id(value)], given)
@@ -53,7 +56,8 @@ class Border:
     def _needed(self, value: Value, count: int, source: Value) -> int:
         """How many frames of a source it takes to make so many of the value."""
         node = value.inputs[0]
-        result, given = self._signals[id(value)].timing, self._signals[id(source)].timing
+        result = self._signals[id(value)].timing
+        given = self._signals[id(source)].timing
         if len(self._sources(node)) > 1:
             return count
         if node.op == "Pad" and node.attrs.get("mode") == "wrap":

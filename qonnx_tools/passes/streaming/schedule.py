@@ -57,7 +57,9 @@ class Schedule:
         """These frames along the time axis. The newest has the age 0."""
         if list(ages) == [0] and signal.block in (block, self.every_call):
             return signal.frame
-        history, scope, hint = self._history(signal), block.scope, f"{signal.frame.name}_past"
+        history = self._history(signal)
+        scope = block.scope
+        hint = f"{signal.frame.name}_past"
         history.depth = max(history.depth, max(ages) + 1)
         history.inside.shape[0] = history.outside.shape[0] = history.depth
         stored = history.inside if signal.block is block else history.outside
@@ -109,8 +111,11 @@ class Schedule:
 
     def _remember(self, history: _History) -> Value:
         """Adds a frame to the history, and returns the history as the call before left it."""
-        signal, model, name = history.signal, self._model, history.inside.name
-        scope, shape = signal.block.scope, shape_of(history.inside)
+        signal = history.signal
+        model = self._model
+        name = history.inside.name
+        scope = signal.block.scope
+        shape = shape_of(history.inside)
         given = model.variable(f"{name}_in", shape, signal.frame.dtype)
         previous = on_grid(model, given, signal)
         rows = reshape(scope, _transpose(scope, signal.frame, history.order), [1, *shape[1:]], name)

@@ -57,7 +57,9 @@ class Timing:
         """For a result that takes each frame from both."""
         first, last = max(self, other, key=lambda x: x.clean.start), min(self, other, key=lambda x: x.clean.stop)
         clean = range(first.clean.start, last.clean.stop)
-        delay, before, after = max(self.delay, other.delay), first.padded_before, last.padded_after
+        delay = max(self.delay, other.delay)
+        before = first.padded_before
+        after = last.padded_after
         return replace(self, delay=delay, clean=clean, padded_before=before, padded_after=after)
 
     def require_clean_end(self) -> None:

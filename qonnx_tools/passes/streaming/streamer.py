@@ -50,7 +50,8 @@ class Streamer:
         self._signals: dict[int, Signal] = {}
 
     def run(self) -> None:
-        model, inputs = self._model, []
+        model = self._model
+        inputs = []
         for value in model.inputs:
             shape = [1 if axis == self._axis else size for axis, size in enumerate(shape_of(value))]
             inputs.append(model.variable(value.name, shape, value.dtype))
@@ -77,7 +78,8 @@ class Streamer:
             if (last := self._signals.get(id(old))) and last.frame.name == old.name:
                 last.frame.name = model.names.fresh(old.name)
             new.name = old.name
-        model.graph.inputs, model.graph.outputs = inputs, outputs
+        model.graph.inputs = inputs
+        model.graph.outputs = outputs
         self.schedule.finish()
 
     def _bind(self, value: Value, signal: Signal) -> None:
@@ -140,7 +142,8 @@ class Streamer:
             signal.timing.require_clean_end()
         call = max(signal.timing.time(signal.timing.length - 1) for signal in signals)
         timing = Timing(1, math.lcm(*(signal.timing.rate for signal in signals)), call, range(1))
-        block, inputs = self.schedule.block(timing.rate, call, signals), list(node.inputs)
+        block = self.schedule.block(timing.rate, call, signals)
+        inputs = list(node.inputs)
         for index, value in enumerate(node.inputs):
             if id(value) in self._signals:
                 inputs[index] = self._whole_window(value, call, block)
@@ -186,7 +189,9 @@ class Streamer:
         if window.is_same:
             raise CannotStreamError(node, "runtimes differ on its automatic padding. Write the padding out")
         time = axis - 2
-        strides, dilations, pads = window.strides, window.dilations, window.pads
+        strides = window.strides
+        dilations = window.dilations
+        pads = window.pads
         start = -int(pads[0, time])
         span = window.spans[time]
         taps = range(start, start + span, dilations[time])
@@ -204,7 +209,8 @@ class Streamer:
 
     def _pad(self, node: Node, signal: Signal, axis: int) -> Signal:
         """Frames of padding are never computed. They only shift the count."""
-        frame, quantizer = signal.frame, signal.quantizer
+        frame = signal.frame
+        quantizer = signal.quantizer
         length = shape_of(node.outputs[0])[axis]
         if node.op == "Concat":
             place = [id(value) in self._signals for value in node.inputs].index(True)
