@@ -182,3 +182,20 @@ def test_transposes_cancel_round_a_users_function():
         data = random_data(model)
         assert ops(simplified) == "Conv Ripple Conv"
         np.testing.assert_allclose(run_onnx(simplified, data)[0], run_onnx(model, data)[0], atol=1e-5)
+
+
+def test_a_product_of_two_tensors_streams_along_a_leading_axis():
+    b = Builder()
+    model = b.model(b.MatMul(b.input(1, 5, 3, 4), b.input(1, 5, 4, 2)))
+    data = random_data(model)
+    windowed = quantize(model, data, passes="fast")
+    frames = {name: array[0][:, None] for name, array in data.items()}
+    streamed = simulated(lower(Stream()(windowed)), frames)[0]
+    np.testing.assert_array_equal(streamed.ravel(), simulated(lower(windowed), data)[0][0].ravel())
+
+
+def test_the_channels_of_a_resize_are_not_taken_for_time():
+    b = Builder()
+    model = b.model(b.Resize(b.input(1, 3, 8), None, [1.0, 1.0, 2.0], mode="linear"))
+    with pytest.raises(QonnxError, match="mixes frames"):
+        Stream()(model)

@@ -15,8 +15,8 @@ from qonnx_tools.passes.streaming.signals import CannotStreamError, Signal
 
 def time_axis_after(node: Node, signals: Mapping[int, Signal]) -> int | None:
     """Where time lies in the result of a node that reads signals. None unless it treats each frame on its own."""
-    # Time is never the batch or the channels of a convolution, a pool or a recurrent layer.
-    if len(node.outputs) != 1 or traits.is_spatial(node) or role_of(node) is Role.LOOP:
+    # Time is never the batch or the channels of a convolution, a pool, a Resize or a recurrent layer.
+    if len(node.outputs) != 1 or traits.is_spatial(node) or is_op(node, "Resize") or role_of(node) is Role.LOOP:
         return None
     found = set()
     for index, value in enumerate(node.inputs):

@@ -176,7 +176,7 @@ class Streamer:
                 inputs.append(for_frames(self._model, node, index, axis))
         (frame,) = copy_node(block.scope, node, inputs)
         if shape_of(frame)[axis] != 1:
-            raise CannotStreamError(node, "its settings fix the number of frames. Give it scales in place of sizes")
+            raise CannotStreamError(node, "its attributes or constants fix the number of frames")
         if role_of(node) is Role.LINEAR:
             self.layers.append(node)
         return self._result(node, frame, block, axis, timing)
