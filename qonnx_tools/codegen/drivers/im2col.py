@@ -14,11 +14,11 @@ from qonnx_tools.codegen.drivers.border import fill_table, stage
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.kernel import Call, _kernels
 from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Conv
-from qonnx_tools.targets import Work
+from qonnx_tools.targets import Core, Work
 
 IM2COL = ("const void *x", "void *patches", "int32_t pixels")
 GEMM = ("const void *patches", "void *y", "const void *weights", "int32_t tiles")
@@ -186,7 +186,7 @@ class PatchKernel(Tuned[Conv]):
         if self.op.groups > 1:
             return None
         # A block is gathered before any of it is written. The last one may therefore overwrite all of the input.
-        return window_overlap_offset(self.op, self.op.window, self.block, whole_blocks=True)
+        return window_overlap_offset(self.op, self.op.window, self.block, reads_first=True)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         op, image = self.op, self.image
@@ -264,3 +264,14 @@ def roomy_block(patch_bytes: int, tile: int, budget: int = _BLOCK_BYTES) -> int:
 def can_gather(op: Conv) -> bool:
     """Whether the input's type holds any padding that the patches need."""
     return not Image.of(op, op.window).is_padded or fill_codes(op) is not None
+
+
+def is_better_depthwise(op: Conv, core: Core) -> bool:
+    """With few outputs for each input channel, a GEMM's tile is mostly empty."""
+    if not op.is_depthwise or len(op.weights) >= 4 * op.groups:
+        return False
+    return any(
+        not issubclass(kind, PatchKernel) and any(kind.candidates(op, core))
+        for isa in core.isas
+        for kind in _kernels[isa, Conv]
+    )

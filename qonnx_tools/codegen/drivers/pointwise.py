@@ -4,11 +4,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
+
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call
-from qonnx_tools.codegen.overlap import window_overlap_offset
+from qonnx_tools.codegen.overlap import blocks_overlap_offset
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Work
@@ -45,16 +47,19 @@ class DirectKernel(Tuned[Conv]):
 
     @property
     def work(self) -> Work:
-        return Work.total(routine.work(count) for routine, _, count in self._calls)
+        return Work.total(routine.work(count) + Work(operations=4) for routine, _, count in self._calls)
 
     def overlap_offset(self, index: int) -> int | None:
-        return window_overlap_offset(self.op, self.op.window, self.tiles[0][0])
+        sizes = {routine: size for size, routine in self.tiles}
+        starts = [first + sizes[routine] * np.arange(count) for routine, first, count in self._calls]
+        return blocks_overlap_offset(self.op, self.op.window, np.concatenate(starts))
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         outputs, _, _, depth = self.op.weights.shape
         weights = unit.constant("weights", self.weights)
+        x_step, y_step = depth * self.op.inputs[0].dtype.itemsize, outputs * self.op.output.dtype.itemsize
         return "\n".join(
-            f"{routine.add_to(unit)}({call.inputs[0]} + {first * depth}, {call.output} + {first * outputs}, "
-            f"{weights}, {count});"
+            f"{routine.add_to(unit)}({byte_pointer(call.inputs[0], first * x_step)}, "
+            f"{byte_pointer(call.output, first * y_step, is_output=True)}, {weights}, {count});"
             for routine, first, count in self._calls
         )

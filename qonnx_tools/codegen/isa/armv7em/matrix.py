@@ -9,11 +9,17 @@ import numpy as np
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, roomy_block, source_of
+from qonnx_tools.codegen.drivers.im2col import (
+    PatchKernel,
+    PatchSource,
+    can_gather,
+    is_better_depthwise,
+    roomy_block,
+    source_of,
+)
 from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, result_bounds
 from qonnx_tools.codegen.drivers.pointwise import DirectKernel
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA
-from qonnx_tools.codegen.isa.armv7em.dwconv_planes import PlanarDepthwise
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.gemm import Product, multiply
 from qonnx_tools.codegen.isa.armv7em.gemm_long import LongProduct, multiply_long
@@ -105,7 +111,7 @@ class Matrix(_HasProduct, PatchKernel):
     @classmethod
     def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
-        is_planar = op.is_depthwise and len(op.weights) < 4 * op.groups and any(PlanarDepthwise.candidates(op, core))
+        is_planar = is_better_depthwise(op, core)
         if is_planar or not can_gather(op):
             return
         for packed in packings(op, patch_order(source_of(op))):

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, source_of
+from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, is_better_depthwise, source_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.epilogue import LANES
@@ -18,7 +18,7 @@ from qonnx_tools.codegen.isa.helium.gemm import Product, Tiles
 from qonnx_tools.codegen.isa.helium.im2col import block_of, gather, gathered
 from qonnx_tools.codegen.isa.helium.packing import Packed
 from qonnx_tools.codegen.kernel import Call, implements
-from qonnx_tools.codegen.overlap import window_overlap_offset
+from qonnx_tools.codegen.overlap import blocks_overlap_offset
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core, Work
@@ -33,7 +33,7 @@ class Matrix(PatchKernel):
     @classmethod
     def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
-        is_swept = op.is_depthwise and len(op.weights) < 4 * op.groups
+        is_swept = is_better_depthwise(op, core)
         if is_swept or not can_gather(op) or not (packed := Packed.in_scratch(op)):
             return
         for product in Product.variants(packed.filters, packed.output, gathered(packed.filters), image.out_bytes):
@@ -108,12 +108,15 @@ class DirectMatrix(Tuned[Conv]):
         return self._rows * Work.total(tiles.work + Work(operations=4) for tiles in self._calls)
 
     def overlap_offset(self, index: int) -> int | None:
-        lead = window_overlap_offset(self.op, self.op.window)
-        return None if lead is None else lead + min(self.image.pixels - 1, 2) * self.image.out_bytes
+        run = self.image.pixels // self._rows
+        firsts = [tiles.y_offset // self.image.out_bytes for tiles in self._calls]
+        spans = zip(firsts, [*firsts[1:], run], self._calls, strict=True)
+        starts = np.concatenate([np.arange(first, end, (end - first) // tiles.number) for first, end, tiles in spans])
+        return blocks_overlap_offset(self.op, self.op.window, np.add.outer(run * np.arange(self._rows), starts).ravel())
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         image, table = self.image, unit.constant("weights", self.packed.table)
-        x, y = f"(const uint8_t *){call.inputs[0]}", f"(uint8_t *){call.output}"
+        x, y = byte_pointer(call.inputs[0]), byte_pointer(call.output, is_output=True)
         if self._rows == 1:
             return "\n".join(tiles.statement(unit, x, y, table) for tiles in self._calls)
         x, y = f"{x} + row * {image.window.stride[0] * image.row_bytes}", f"{y} + row * {image.out_row_bytes}"

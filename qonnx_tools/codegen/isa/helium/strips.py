@@ -120,7 +120,7 @@ class _Strips(Tuned[Conv]):
         return Work(operations=50) + sides + copying + image.result[0] * (self.row_work + Work(operations=30))
 
     def overlap_offset(self, index: int) -> int | None:
-        return window_overlap_offset(self.op, self.op.window, self.image.result[1], whole_blocks=True)
+        return window_overlap_offset(self.op, self.op.window, self.image.result[1], reads_first=True)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         image, (put, pad, *_) = self.image, self.routines

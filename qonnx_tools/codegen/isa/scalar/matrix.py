@@ -11,12 +11,11 @@ import numpy as np
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, roomy_block
+from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, is_better_depthwise, roomy_block
 from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, result_bounds
 from qonnx_tools.codegen.drivers.pointwise import DirectKernel
 from qonnx_tools.codegen.drivers.sparsity import expected_density
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, assembler_for
-from qonnx_tools.codegen.isa.scalar.dwconv import suits_depthwise
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.isa.scalar.gemm import Product, widest
 from qonnx_tools.codegen.isa.scalar.gemm_long import LongProduct, long_scaling
@@ -168,7 +167,7 @@ class Matrix(_Planned, PatchKernel):
         image, patch_bytes = Image.of(op, op.window), round_up(op.weights[0].size * op.inputs[0].encoding.bits // 8, 4)
         if (image.is_pointwise and op.groups == 1) or not can_gather(op):
             return
-        if suits_depthwise(op, image) and len(op.weights) < 4 * op.groups:
+        if is_better_depthwise(op, core):
             return
         for plan in plans(assembler_for(core), op, patch_bytes, True):
             roomy = roomy_block(patch_bytes, plan.pixels)
