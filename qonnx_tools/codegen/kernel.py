@@ -157,7 +157,7 @@ def load_kernels(isas: tuple[str, ...]) -> None:
     for isa in isas:
         if isa not in _isas:
             raise QonnxError(f'the core has the unknown instruction set "{isa}". {did_you_mean(isa, sorted(_isas))}')
-    for folder in (*(f"isa/{isa}" for isa in isas), "portable"):
+    for folder in (*(f"isa/{isa}" for isa in isas), "drivers", "portable"):
         package = f"{__package__}.{folder.replace('/', '.')}"
         for module in pkgutil.iter_modules([str(Path(__file__).parent / folder)], f"{package}."):
             importlib.import_module(module.name)

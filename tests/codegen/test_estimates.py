@@ -8,6 +8,8 @@ import pytest
 from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Size
 from benchmarks.operators import Case, lowered, side_by_side
 from qonnx_tools.codegen import Build, generate
+from qonnx_tools.codegen.drivers.gemm import GemmKernel, microkernels_of
+from qonnx_tools.codegen.drivers.strips import ColumnStripGemm, RowStripGemm, StripMicrokernel
 from qonnx_tools.codegen.kernel import kernel_classes, kernels_for
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import plan_arena
@@ -78,7 +80,11 @@ def test_every_kernel_takes_about_the_cycles_that_it_estimates(target):
     core = CORES[target]
     kernels = one_of_each_kind(core)
     ours = {kind for kind in kernel_classes(core) if kind.__module__.startswith("qonnx_tools.")}
+    if not any(issubclass(kind, StripMicrokernel) for kind in microkernels_of(core)):
+        ours -= {ColumnStripGemm, RowStripGemm}
     assert ours - {type(kernel) for kernel in kernels} == set()
+    microkernels = {type(kernel.microkernel) for kernel in kernels if isinstance(kernel, GemmKernel)}
+    assert microkernels == set(microkernels_of(core))
 
     program = program_of(*(kernel.op for kernel in kernels))
     arena = plan_arena(program, {kernel.op: kernel.needs for kernel in kernels})

@@ -1,4 +1,4 @@
-"""What every tuned kernel has: routines and tables, from which its flash and its stack follow."""
+"""What all drivers share. The operations that they state for their own C are rough counts of what gcc makes of it."""
 
 import re
 from abc import abstractmethod
@@ -16,17 +16,28 @@ from qonnx_tools.targets import Traffic, Work, WorkingSet
 _CALL_BYTES = 24
 
 
-def byte_pointer(pointer: str, *offsets: int | str, is_output: bool = False) -> str:
+def offset_pointer(pointer: str, offset: int) -> str:
+    return f"{pointer} + {offset}" if offset else pointer
+
+
+def byte_pointer(pointer: str, offset: int = 0, is_output: bool = False) -> str:
     """C for the address so many bytes after one of a `Call`'s operands, or after a table."""
     untyped = re.sub(r"^(\((const )?\w+ \*\))+", "", pointer)
-    return " + ".join([f"({'' if is_output else 'const '}uint8_t *){untyped}", *map(str, filter(None, offsets))])
+    cast = "(uint8_t *)" if is_output else "(const uint8_t *)"
+    return offset_pointer(cast + untyped, offset)
 
 
 def driver_call(unit: TranslationUnit, call: Call, driver: str, weights: Array, *others: int | str) -> str:
     """For a C function that takes bytes: the input, the output, the weights and the scratch."""
-    x, y, table = call.inputs[0], call.output, unit.constant("weights", weights)
-    pointers = byte_pointer(x), byte_pointer(y, is_output=True), byte_pointer(table), call.scratch
-    return f"{driver}({', '.join(map(str, (*pointers, *others)))});"
+    x = byte_pointer(call.inputs[0])
+    y = byte_pointer(call.output, is_output=True)
+    table = byte_pointer(unit.constant("weights", weights))
+    return f"{driver}({', '.join(map(str, (x, y, table, call.scratch, *others)))});"
+
+
+def nested(lines: Sequence[str]) -> str:
+    """The headers of some loops and then a statement, each inside the one before."""
+    return "\n".join("    " * depth + line for depth, line in enumerate(lines))
 
 
 class Tuned(Kernel[OpType]):

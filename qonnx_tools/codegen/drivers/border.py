@@ -12,7 +12,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Work
 
-_STAGE = """
+_COPY = """
     void NAME(const uint8_t *x, uint8_t *to, const uint8_t *fill, int32_t row, int32_t column, int32_t height) {
         typedef uint{{8 * unit}}_t __attribute__((may_alias)) unit;
         _Pragma("GCC unroll 1")
@@ -33,7 +33,7 @@ _STAGE = """
 """
 
 
-def stage(image: Image, tap_bytes: int, tap_step: int, row_step: int) -> Routine:
+def copy_border_window(image: Image, tap_bytes: int, tap_step: int, row_step: int) -> Routine:
     """Takes the image, the copy, `fill_table`, the window's first row and column, and the image's height.
 
     The steps are those of the copy.
@@ -41,9 +41,9 @@ def stage(image: Image, tap_bytes: int, tap_step: int, row_step: int) -> Routine
     window, unit = image.window, math.gcd(tap_bytes, image.alignment)
     unrolled = window.size[1] if window.size[1] <= 5 and tap_bytes <= 4 * unit else 1
     steps = {"tap_bytes": tap_bytes, "tap_step": tap_step, "row_step": row_step}
-    text = render(_STAGE, image=image, window=window, unit=unit, unrolled=unrolled, **steps)
+    text = render(_COPY, image=image, window=window, unit=unit, unrolled=unrolled, **steps)
     cycles = 30 + window.size[0] * (8 + window.size[1] * (6 + 4 * tap_bytes // unit))
-    return Routine(hint="stage", text=text, size=100 + 40 * unrolled, per_call=Work(operations=cycles), stack=32)
+    return Routine(hint="border", text=text, size=100 + 40 * unrolled, per_call=Work(operations=cycles), stack=32)
 
 
 def fill_table(op: Conv) -> Array:

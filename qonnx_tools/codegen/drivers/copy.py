@@ -21,6 +21,14 @@ from qonnx_tools.targets import Core, Work
 COPY = ("const void *x", "void *y", "int32_t runs")
 
 
+class Stride(NamedTuple):
+    """A loop, with the bytes by which it moves on each side."""
+
+    trips: int
+    source: int
+    result: int
+
+
 class Runs(NamedTuple):
     """Runs of `length` bytes, each a step in bytes after the one before."""
 
@@ -84,8 +92,8 @@ class CopyKernel(Tuned[Rearrange]):
                 for side, start in enumerate(part.start)
             )
             pointers = (
-                byte_pointer(call.inputs[part.input], f"({x})"),
-                byte_pointer(call.output, f"({y})", is_output=True),
+                f"{byte_pointer(call.inputs[part.input])} + ({x})",
+                f"{byte_pointer(call.output, is_output=True)} + ({y})",
             )
             lines.append(f"{routine.add_to(unit)}({', '.join(pointers)}, {part.count});")
             statements += ["    " * depth + line for depth, line in enumerate(lines)]

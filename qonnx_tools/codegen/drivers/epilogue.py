@@ -1,10 +1,27 @@
-"""Requantization in the forms that processors have instructions for. Each gives exactly `Multipliers.apply`."""
+"""Epilogues, which turn sums into outputs, and the arithmetic that those of all instruction sets share."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+
+
+class Epilogue(ABC):
+    """What drivers need of one, in order to pack a layer's constants.
+
+    An instruction set's `RequantizeEpilogue` also writes the instructions, which give exactly `Multipliers.apply`
+    and then the output's clamp.
+    """
+
+    @abstractmethod
+    def constants(self, multipliers: Multipliers) -> Integers:
+        """The word, or the row of words, that it loads for each multiplier."""
+
+    def origins(self, multipliers: Multipliers) -> Integers:
+        """It takes each sum less this, which is therefore taken off the bias."""
+        return np.zeros(multipliers.values.size, np.int64)
 
 
 @dataclass(frozen=True)
@@ -22,12 +39,14 @@ class HighWord:
     @classmethod
     def of(cls, multipliers: Multipliers, bound: int, output: Encoding | None) -> "HighWord | None":
         """For accumulators within ±bound, if no step overflows. With an `output`, `addend` can hold its zero point."""
-        largest, short = int(np.abs(multipliers.values).max()), 32 - multipliers.shift
-        widen = min(max(short, 0), 31 - largest.bit_length())
-        form = cls(max(short - widen, 0), widen, max(-short, 0))
-        high = (bound << form.before) * (largest << widen) >> 32
-        fits = bound << form.before < 1 << 31 and high + ((2 << output.bits if output else 1) << form.after) < 1 << 31
-        return form if fits else None
+        largest = int(np.abs(multipliers.values).max())
+        missing = 32 - multipliers.shift  # The bits by which the product has to grow, or if negative, to shrink.
+        widen = min(max(missing, 0), 31 - largest.bit_length())
+        form = cls(before=max(missing - widen, 0), widen=widen, after=max(-missing, 0))
+        shifted = bound << form.before
+        high = (shifted * (largest << widen)) >> 32
+        addend = (2 << output.bits if output else 1) << form.after
+        return form if shifted < 1 << 31 and high + addend < 1 << 31 else None
 
     def words(self, multipliers: Multipliers) -> Integers:
         return multipliers.values << self.widen
@@ -39,7 +58,8 @@ class HighWord:
 
 def unsaturated_range(multipliers: Multipliers, output: Encoding) -> tuple[Integers, Integers]:
     """For each positive multiplier, the least and the greatest accumulator whose result needs no clamp."""
-    values, half = multipliers.values.astype(object), 1 << multipliers.shift >> 1
+    values = multipliers.values.astype(object)  # Python's integers, since these products pass 64 bits.
+    half = (1 << multipliers.shift) >> 1
     low, high = output.span
     least = -((half - (low << multipliers.shift)) // values)
     greatest = (((high + 1) << multipliers.shift) - half - 1) // values

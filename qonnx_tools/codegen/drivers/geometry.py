@@ -1,24 +1,33 @@
 """The shape of a windowed op as kernels see it."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
+from qonnx_tools.fixedpoint import divide_up
 from qonnx_tools.program import Op, Tensor, Window
 from qonnx_tools.program.window import Pair
 
 
 def alignment_of(tensor: Tensor) -> int:
-    """1, 2 or 4: what its address is a multiple of, in every turn of a loop."""
+    """1, 2 or 4: what its address is a multiple of, in every iteration of a loop."""
     return math.gcd(tensor.offset, tensor.step, 4)
+
+
+class Heights(NamedTuple):
+    """All that differs between the row tiles of one layer. Drivers take these as arguments, in this order."""
+
+    top: int
+    """The rows of padding above."""
+    output: int
+    input: int
 
 
 @dataclass(frozen=True)
 class Image:
-    """An image of one column is taken as one row, which is the same in memory, so that runs of pixels are long."""
-
     window: Window
     source: Pair
+    """The rows and the columns of the input."""
     result: Pair
     pixel_bytes: int
     out_bytes: int
@@ -28,16 +37,32 @@ class Image:
 
     @classmethod
     def of(cls, op: Op, window: Window) -> Self:
-        x, y = op.inputs[0], op.output
-        source, result = (x.shape[0], x.shape[1]), (y.shape[0], y.shape[1])
-        if source[1] == result[1] == window.size[1] == 1 and not window.padding[1]:
-            fields = window.size, window.stride, window.dilation, window.padding
-            window, source, result = Window(*(pair[::-1] for pair in fields)), source[::-1], result[::-1]
-        sizes = (tensor.shape[2] * tensor.dtype.itemsize for tensor in (x, y))
-        return cls(window, source, result, next(sizes), next(sizes), alignment_of(x))
+        """An image of one column is taken as one row, so that runs of pixels are long."""
+        x = op.inputs[0]
+        y = op.output
+        image = cls(
+            window=window,
+            source=(x.shape[0], x.shape[1]),
+            result=(y.shape[0], y.shape[1]),
+            pixel_bytes=x.shape[2] * x.dtype.itemsize,
+            out_bytes=y.shape[2] * y.dtype.itemsize,
+            alignment=alignment_of(x),
+        )
+        return image.transposed() if image.is_flat(1) else image
+
+    def is_flat(self, axis: int) -> bool:
+        """Whether the input, the window and the output are all one pixel along an axis."""
+        return self.source[axis] == self.result[axis] == self.window.size[axis] == 1 and not self.window.padding[axis]
+
+    def transposed(self) -> Self:
+        """With rows for columns. A flat image is the same in memory either way."""
+        window = self.window
+        turned = Window(window.size[::-1], window.stride[::-1], window.dilation[::-1], window.padding[::-1])
+        return replace(self, window=turned, source=self.source[::-1], result=self.result[::-1])
 
     @property
     def pixels(self) -> int:
+        """Of the output."""
         return math.prod(self.result)
 
     @property
@@ -59,17 +84,20 @@ class Image:
         return window.size == window.stride == (1, 1) and self.source == self.result and not any(window.padding)
 
     @property
-    def heights(self) -> tuple[int, int, int]:
-        """All that differs between bands of one layer: the rows of top padding, of the output and of the input."""
-        return self.window.padding[0], self.result[0], self.source[0]
+    def heights(self) -> Heights:
+        return Heights(self.window.padding[0], self.result[0], self.source[0])
 
     @property
-    def band_arguments(self) -> dict[str, int]:
-        """Those of the heights that a driver needs, by name."""
-        return dict(zip(("top", "rows", "height"), self.heights[: 2 + self.is_padded], strict=False))
+    def padded_width(self) -> int:
+        return self.padded_length(1, self.result[1])
+
+    def padded_length(self, axis: int, outputs: int) -> int:
+        """The rows or columns that the windows of so many outputs span, padding included."""
+        return (outputs - 1) * self.window.stride[axis] + self.window.span(axis)
 
     def inner(self, axis: int) -> range:
         """The outputs along an axis whose windows lie inside the image."""
-        stride, padding = self.window.stride[axis], self.window.padding[axis]
+        stride = self.window.stride[axis]
+        padding = self.window.padding[axis]
         last = (self.source[axis] + padding - self.window.span(axis)) // stride
-        return range(-(-padding // stride), min(last + 1, self.result[axis]))
+        return range(divide_up(padding, stride), min(last + 1, self.result[axis]))

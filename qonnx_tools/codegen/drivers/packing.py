@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qonnx_tools.fixedpoint import Array, Integers
+from qonnx_tools.fixedpoint import Array, Integers, sum_range
 from qonnx_tools.program.ops import Conv
 
 Words = NDArray[np.uint32]
@@ -27,9 +27,8 @@ def result_bounds(op: Conv) -> Integers:
     """For each output channel, the largest magnitude of the finished accumulator, whatever the padding of this op."""
     low, high = op.inputs[0].encoding.span
     low, high = min(low, int(op.fill.min())), max(high, int(op.fill.max()))
-    positive, negative = op.weights.clip(0).sum((1, 2, 3)), op.weights.clip(None, 0).sum((1, 2, 3))
-    ends = op.bias + positive * low + negative * high, op.bias + positive * high + negative * low
-    return np.asarray(np.abs(ends).max(axis=0))
+    least, greatest = sum_range(op.weights, low, high)
+    return np.asarray(np.maximum(np.abs(least + op.bias), np.abs(greatest + op.bias)))
 
 
 def fill_codes(op: Conv) -> Array | None:

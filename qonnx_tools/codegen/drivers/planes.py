@@ -61,11 +61,6 @@ _DRIVER = """
 """
 
 
-def plane_width(image: Image) -> int:
-    """The columns that windows reach, padding included."""
-    return (image.result[1] - 1) * image.window.stride[1] + image.window.span(1)
-
-
 def rows_seen(image: Image) -> int:
     """The most rows of the window that are ever inside the image together."""
     return min(image.window.size[0], -(-image.source[0] // image.window.dilation[0]))
@@ -91,7 +86,7 @@ class PlaneKernel(Tuned[Conv]):
     @property
     @abstractmethod
     def pitch(self) -> int:
-        """The bytes of a row of the plane, a multiple of four. It holds at least `plane_width` cells."""
+        """The bytes of a row of the plane, a multiple of four. It holds at least `image.padded_width` cells."""
 
     @property
     @abstractmethod

@@ -1,65 +1,72 @@
-"""Pointwise and dense layers whose pixels are patches as they lie, so that they need no scratch."""
+"""The pointwise driver, for windows of adjacent elements. They are patches where they lie, so it needs no scratch.
 
-from abc import abstractmethod
-from collections.abc import Sequence
+That takes in dense layers, and convolutions along one axis without padding.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
+from qonnx_tools.codegen.drivers.base import byte_pointer
+from qonnx_tools.codegen.drivers.gemm import GemmKernel, TileRun, microkernels_of, runs_work
+from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.codegen.overlap import blocks_overlap_offset
-from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
-from qonnx_tools.targets import Work
+from qonnx_tools.targets import Core, Work
+
+_EACH_CALL = Work(operations=4)
 
 
-class DirectKernel(Tuned[Conv]):
-    """A core supplies the same `tiles` and `weights` as for a `PatchKernel`."""
+@implements(Conv)
+@dataclass(frozen=True, eq=False)
+class PointwiseGemm(GemmKernel):
+    algorithm = "pointwise GEMM"
 
-    @property
-    @abstractmethod
-    def tiles(self) -> Sequence[tuple[int, Routine]]: ...
-
-    @property
-    @abstractmethod
-    def weights(self) -> Array: ...
-
-    @cached_property
-    def _calls(self) -> list[tuple[Routine, int, int]]:
-        """Each routine with its first pixel and its count."""
-        calls, done, pixels = [], 0, self.op.output.size // len(self.op.weights)
-        for size, routine in self.tiles:
-            if count := (pixels - done) // size:
-                calls.append((routine, done, count))
-                done += count * size
-        return calls
+    @classmethod
+    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
+        patches = PatchSource.of(op)
+        if op.groups > 1 or Image.of(op, op.window).is_padded or patches.size > patches.length:
+            return
+        for kind in microkernels_of(core):
+            for microkernel in kind.in_place(op, patches, core):
+                yield cls(op, core, microkernel)
 
     @property
     def routines(self) -> Sequence[Routine]:
-        return [routine for routine, _, _ in self._calls]
-
-    @property
-    def tables(self) -> Sequence[Array]:
-        return [self.weights]
+        return [run.routine for run in self._runs]
 
     @property
     def work(self) -> Work:
-        return Work.total(routine.work(count) + Work(operations=4) for routine, _, count in self._calls)
+        return self._rows * (runs_work(self._runs) + len(self._runs) * _EACH_CALL)
 
     def overlap_offset(self, index: int) -> int | None:
-        sizes = {routine: size for size, routine in self.tiles}
-        starts = [first + sizes[routine] * np.arange(count) for routine, first, count in self._calls]
-        return blocks_overlap_offset(self.op, self.op.window, np.concatenate(starts))
+        tile_starts = np.concatenate([run.first + run.mr * np.arange(run.tiles) for run in self._runs])
+        row_starts = np.arange(0, self.image.pixels, self.image.pixels // self._rows)
+        return blocks_overlap_offset(self.op, self.op.window, np.add.outer(row_starts, tile_starts).ravel())
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        outputs, _, _, depth = self.op.weights.shape
-        weights = unit.constant("weights", self.weights)
-        x_step, y_step = depth * self.op.inputs[0].dtype.itemsize, outputs * self.op.output.dtype.itemsize
-        return "\n".join(
-            f"{routine.add_to(unit)}({byte_pointer(call.inputs[0], first * x_step)}, "
-            f"{byte_pointer(call.output, first * y_step, is_output=True)}, {weights}, {count});"
-            for routine, first, count in self._calls
-        )
+        table = unit.constant("weights", self.weights)
+        x = byte_pointer(call.inputs[0])
+        y = byte_pointer(call.output, is_output=True)
+        if self._rows == 1:
+            return "\n".join(self.microkernel.statement(unit, run, x, y, table) for run in self._runs)
+        x += f" + row * {self.image.window.stride[0] * self.image.row_bytes}"
+        y += f" + row * {self.image.out_row_bytes}"
+        body = [f"    {self.microkernel.statement(unit, run, x, y, table)}" for run in self._runs]
+        return "\n".join([f"for (int32_t row = 0; row < {self._rows}; row++) {{", *body, "}"])
+
+    @property
+    def _rows(self) -> int:
+        """Within each of these, the patches are evenly spaced."""
+        return 1 if self.image.is_pointwise else self.image.result[0]
+
+    @cached_property
+    def _runs(self) -> list[TileRun]:
+        return self.microkernel.runs_for(self.image.pixels // self._rows)

@@ -16,7 +16,7 @@ TYPES = [(np.uint8, np.uint8), (np.int8, np.int8), (np.int8, np.uint8), (np.int1
 def check(target, ops):
     kernels = check_kernels(ops, target)
     assert {kernel.op.weights.tobytes() for kernel in kernels} == {op.weights.tobytes() for op in ops}
-    return " ".join(kernel.method.variant for kernel in kernels)
+    return {kernel.method.weights for kernel in kernels}
 
 
 def test_pointwise_layers_below_at_and_above_each_tile(target):
@@ -67,8 +67,9 @@ def test_extreme_narrow_and_wide_weights(target):
         ]
     ]
     skewed = random_conv(random, (3, 1, 21), 6)
-    methods = check(target, [*ops, replace(skewed, weights=skewed.weights + 30)])
-    assert all(title in methods for title in ("4-bit", "16-bit", *["offset"] * (target == "cortex-m4")))
+    formats = check(target, [*ops, replace(skewed, weights=skewed.weights + 30)])
+    assert {"4-bit weights", "16-bit weights"} <= formats
+    assert ("paired offset weights" in formats) == (target == "cortex-m4")
 
 
 def test_clamps_and_every_size_of_multiplier(target):
@@ -111,7 +112,7 @@ def test_sums_beyond_32_bits(target):
     random = np.random.default_rng(5)
     layers = [((1, 1, 1200), 9, TYPES[3]), ((3, 1, 1101), 3, TYPES[4]), ((2, 1, 1026), 4, TYPES[3])]
     ops = [random_conv(random, shape, channels, dtypes=dtypes, extreme=True) for shape, channels, dtypes in layers]
-    assert "paired" not in check(target, ops)
+    assert check(target, ops) == {"8-bit weights"}
 
 
 def test_products_of_two_tensors(target):

@@ -98,7 +98,7 @@ class SlidingDepthwise(RowKernel[Conv]):
     @cached_property
     def tables(self) -> Sequence[Array]:
         op, weights = self.op, filters(self.op, self.line.order)
-        fields = folded_bias(op), self.line.output.form.words(op.multipliers)
+        fields = folded_bias(op), self.line.output.constants(op.multipliers)
         return [words([np.column_stack([*fields, packed(weights.reshape(len(weights), -1, 2), 16)])])]
 
 

@@ -13,15 +13,7 @@ from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, result_bounds
-from qonnx_tools.codegen.drivers.planes import (
-    EXTRACT,
-    FILTER,
-    PREPARE,
-    PlaneKernel,
-    band_heights,
-    plane_width,
-    rows_seen,
-)
+from qonnx_tools.codegen.drivers.planes import EXTRACT, FILTER, PREPARE, PlaneKernel, band_heights, rows_seen
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, load_of, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.im2col import origin_of
@@ -106,12 +98,12 @@ class PlanarDepthwise(PlaneKernel):
         centres = can_centre and (not is_uniform or rows_seen(image) < image.window.size[0])
         if centres or is_uniform:
             origins = codes if centres else plain
-            for band in band_heights(image, round_up(2 * plane_width(image), 4), _PLANE_BYTES):
+            for band in band_heights(image, round_up(2 * image.padded_width, 4), _PLANE_BYTES):
                 yield cls(op, core, image, band, output, origins, int(codes[0] - origins[0]))
 
     @property
     def pitch(self) -> int:
-        return round_up(2 * plane_width(self.image), 4)
+        return round_up(2 * self.image.padded_width, 4)
 
     @property
     def padding_word(self) -> int:
@@ -137,7 +129,7 @@ class PlanarDepthwise(PlaneKernel):
     @property
     def extract(self) -> Routine:
         image, left = self.image, self.image.window.padding[1]
-        columns = range(left, min(left + image.source[1], plane_width(image)))
+        columns = range(left, min(left + image.source[1], image.padded_width))
         steps = image.pixel_bytes, image.row_bytes, self.pitch
         return _extract(load_of(self.op.inputs[0].encoding), columns, *steps, bool(self.origins.any()))
 
@@ -157,7 +149,7 @@ class PlanarDepthwise(PlaneKernel):
     def records(self) -> Array:
         op = self.op
         origins = np.repeat(self.origins, len(op.weights) // op.groups)
-        numbers = folded_bias(op, origins), self.output.form.words(op.multipliers), origins, filters(op)
+        numbers = folded_bias(op, origins), self.output.constants(op.multipliers), origins, filters(op)
         fields = zip(numbers, ("u4", "u4", "u2", self._weight_type.str), strict=True)
         table = np.hstack([values.astype(kind).reshape(len(values), -1).view(np.uint8) for values, kind in fields])
         return np.ascontiguousarray(np.pad(table, ((0, 0), (0, -table.shape[1] % 4)))).view(np.uint32)

@@ -43,7 +43,7 @@ class WordDepthwise(WordWindow[Conv]):
         lanes = np.arange(32 // bits)
         channels = np.arange(0, op.groups, len(lanes)).clip(0, op.groups - len(lanes))[:, None] + lanes
         taps = packed(filters(op)[channels].swapaxes(1, 2), bits)
-        return [words([np.hstack([folded_bias(op)[channels], taps, output.form.words(op.multipliers)[channels]])])]
+        return [words([np.hstack([folded_bias(op)[channels], taps, output.constants(op.multipliers)[channels]])])]
 
     def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
         output, lanes = self._output, 32 // self.op.inputs[0].encoding.bits

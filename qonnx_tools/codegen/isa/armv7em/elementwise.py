@@ -203,7 +203,7 @@ class Product(Elementwise[Multiply]):
 
     def pieces(self, pinned: Pinned) -> list[Piece]:
         output, encodings = self.output, [x.encoding for x in self.op.inputs]
-        multiplier = pinned.constant(output.form.words(self.op.multipliers).item())
+        multiplier = pinned.constant(output.constants(self.op.multipliers).item())
         addend, is_long = pinned.constant(output.addend) if output.addend else multiplier, self.op.bound >= 1 << 31
 
         def stored(value: Reg, places: Places, element: int) -> Instruction:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import added
-from qonnx_tools.codegen.drivers.epilogue import HighWord, unsaturated_range
+from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord, unsaturated_range
 from qonnx_tools.codegen.isa.armv7em.assembler import store_of
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
 from qonnx_tools.program.ops import Conv
@@ -56,7 +56,7 @@ class Clamp:
 
 
 @dataclass(frozen=True)
-class RequantizeEpilogue:
+class RequantizeEpilogue(Epilogue):
     form: HighWord
     clamp: Clamp
     limit: int = 0
@@ -74,6 +74,9 @@ class RequantizeEpilogue:
         telling = int(np.abs(unsaturated_range(multipliers, encoding)).max()) + 1
         form = HighWord.of(multipliers, 1 << telling.bit_length(), encoding) if bound < 1 << 31 else None
         return cls(form, clamp, telling.bit_length() + 1) if form else None
+
+    def constants(self, multipliers: Multipliers) -> Integers:
+        return self.form.words(multipliers)
 
     @property
     def addend(self) -> int:

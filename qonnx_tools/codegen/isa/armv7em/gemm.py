@@ -9,8 +9,9 @@ import numpy as np
 from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R, added
-from qonnx_tools.codegen.drivers.im2col import GEMM
+from qonnx_tools.codegen.drivers.gemm import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
+from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.packing import SwarPacking, Wide
@@ -59,7 +60,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Product:
+class Product(WeightFormat):
     """All that the code of a product depends on."""
 
     steps: int
@@ -92,6 +93,14 @@ class Product:
     def group_bytes(self, group: Group) -> int:
         multipliers = len(set(self.output.multiplier_slots(group.scales, self.is_uniform)))
         return 4 * (group.measures + self.steps * len(group.words) + multipliers)
+
+    @property
+    def title(self) -> str:
+        return self.lanes.title
+
+    @property
+    def nbytes(self) -> int:
+        return sum(count * self.group_bytes(group) for group, count in self.groups)
 
     def holds(self, weights: Integers, bounds: Integers) -> bool:
         return all(

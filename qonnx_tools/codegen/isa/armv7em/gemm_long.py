@@ -8,8 +8,9 @@ import numpy as np
 from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
-from qonnx_tools.codegen.drivers.im2col import GEMM
+from qonnx_tools.codegen.drivers.gemm import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
+from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.fixedpoint import Integers
@@ -21,13 +22,21 @@ _SUMS = [R[at : at + 2] for at in range(6, 14, 2)]
 
 
 @dataclass(frozen=True)
-class LongProduct:
+class LongProduct(WeightFormat):
     """In flash, for each four channels: their biases, two words of bytes for each step, and their multipliers."""
 
     steps: int
     channels: int
     output: RequantizeEpilogue
     out_step: int
+
+    @property
+    def title(self) -> str:
+        return "8-bit weights"
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * -(-self.channels // _WIDTH) * (2 * _WIDTH + 2 * self.steps + _WIDTH)
 
     def pack(self, weights: Integers, bias: Integers, multipliers: Integers) -> Words:
         channels = np.arange(self.channels + -self.channels % _WIDTH).clip(0, self.channels - 1).reshape(-1, _WIDTH)

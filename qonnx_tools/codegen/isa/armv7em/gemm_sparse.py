@@ -7,7 +7,7 @@ gives the others. Values are listed times 256, which puts the boundary between c
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -15,14 +15,15 @@ import numpy as np
 from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import PC, R
+from qonnx_tools.codegen.drivers.gemm import GEMM, IM2COL, GemmMicrokernel, offers_gemm, roomy_block
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.im2col import GEMM, IM2COL, PatchKernel, PatchSource
-from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
+from qonnx_tools.codegen.drivers.packing import Words, fill_codes, packed, result_bounds, words
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.drivers.sparsity import expected_density
+from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
-from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.fixedpoint import Integers
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core, Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, op
@@ -36,7 +37,7 @@ _BLOCK_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _Shape(WeightFormat):
     """An entry of a list is an offset and a value. A group's words for it lie one and two offsets past its base.
 
     The bases are an odd number of words apart, so that the second words of neighbouring groups interleave.
@@ -70,23 +71,46 @@ class _Shape:
     def first_offset(self) -> int:
         return 4 * self.groups * self.spacing
 
+    @property
+    def title(self) -> str:
+        return "8-bit weights"
 
-@implements(Conv, ISA)
-@dataclass(frozen=True, eq=False)
-class SparseMatrix(PatchKernel):
+    @property
+    def nbytes(self) -> int:
+        return 4 * (self.groups * self.constants + self._weight_words)
+
+    @property
+    def _weight_words(self) -> int:
+        return self.first_offset // 2 + 2 * self.taps - 1 - self.spacing
+
+    def pack(self, weights: Integers, bias: Integers, constants: Integers) -> Words:
+        """The groups' constants, then the weights. A last group that is not full overlaps the one before it."""
+        firsts = np.arange(0, self.channels, _WIDTH).clip(0, self.channels - _WIDTH)
+        channels = (firsts[:, None] + np.arange(_WIDTH)).reshape(-1, 2, 4)
+        bias = bias[channels]
+        sums = np.stack([bias @ (1 << 8 * np.arange(4)), bias[..., 2] + (bias[..., 1] << 24)], axis=-1) << 8
+        multipliers = self.output.multiplier_words(constants[channels.reshape(-1, _WIDTH)], _SCALES, self.is_uniform)
+        steps = np.diff(firsts, append=firsts[-1]) * (self.output.clamp.bits // 8)
+        parts = np.stack([sums, sums >> 32], axis=-1), multipliers, steps
+        start, taps = self.first_offset // 4, np.arange(self.taps)
+        table = np.zeros(self._weight_words, np.int64)
+        for half in (0, 1):
+            places = self.spacing * np.arange(self.groups)[:, None] + (half + 1) * (start + taps) - start
+            table[places] = packed(weights[channels[:, half]].swapaxes(1, 2) + 128, 8)
+        return words([np.hstack([part.reshape(self.groups, -1) for part in parts]), table])
+
+
+@offers_gemm(ISA)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SparseMicrokernel(GemmMicrokernel):
     shape: _Shape
     density: float
 
-    algorithm = "im2col GEMM"
-    variant = "zeros skipped"
-
     @classmethod
-    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
+    def after_im2col(cls, op: Conv, core: Core) -> Iterator[Self]:
         x, image, taps = op.inputs[0].encoding, Image.of(op, op.window), op.weights[0].size
-        density, is_narrow = (
-            expected_density(op),
-            x.bits == 8 and x.low == np.iinfo(x.dtype).min and op.weight_bits <= 8,
-        )
+        density = expected_density(op)
+        is_narrow = x.bits == 8 and x.low == np.iinfo(x.dtype).min and op.weight_bits <= 8
         if not density or not is_narrow or op.groups > 1 or min(len(op.weights), taps) < 2 * _WIDTH:
             return
         bound = int(result_bounds(op).max())
@@ -95,42 +119,32 @@ class SparseMatrix(PatchKernel):
             traits = output.stores_words(op, bound), not np.ptp(op.multipliers.values)
             shape = _Shape(taps, len(op.weights), output, image.out_bytes, *traits)
             if shape.first_offset + 4 * taps + 8 < 1 << 16:
-                for block in dict.fromkeys((max(min(_BLOCK_BYTES // (4 * taps), image.pixels), 1), 1)):
-                    yield cls(op, core, block, shape, density)
+                yield cls(
+                    mr=(1,),
+                    nr=_WIDTH,
+                    weights=shape,
+                    epilogue=output,
+                    patch_bytes=_HEADER + 4 * taps,
+                    out_bytes=image.out_bytes,
+                    origin=x.low,
+                    variant="zeros skipped",
+                    shape=shape,
+                    density=density,
+                )
 
-    @property
-    def patch_bytes(self) -> int:
-        return _HEADER + 4 * self.shape.taps
-
-    def gather(self, source: PatchSource) -> Routine:
+    def im2col(self, source: PatchSource) -> Routine:
         return _listing(source, self.shape.first_offset)
 
-    @property
-    def tiles(self) -> Sequence[tuple[int, Routine]]:
-        return [(1, _multiply(self.shape, self.density))]
+    def routine(self, mr: int) -> Routine:
+        return _multiply(self.shape, self.density)
 
     @property
-    def worst_work(self) -> Work:
-        return replace(self, density=1).work
+    def slowest(self) -> Self:
+        return replace(self, density=1)
 
-    @cached_property
-    def weights(self) -> Array:
-        """The groups' constants, then the weights. A last group that is not full overlaps the one before it."""
-        op, shape = self.op, self.shape
-        firsts = np.arange(0, shape.channels, _WIDTH).clip(0, shape.channels - _WIDTH)
-        channels = (firsts[:, None] + np.arange(_WIDTH)).reshape(-1, 2, 4)
-        bias = folded_bias(op, op.inputs[0].encoding.low)[channels]
-        sums = np.stack([bias @ (1 << 8 * np.arange(4)), bias[..., 2] + (bias[..., 1] << 24)], axis=-1) << 8
-        multipliers = shape.output.form.words(op.multipliers)[channels.reshape(-1, _WIDTH)]
-        multipliers = shape.output.multiplier_words(multipliers, _SCALES, shape.is_uniform)
-        steps = np.diff(firsts, append=firsts[-1]) * op.output.dtype.itemsize
-        constants = np.stack([sums, sums >> 32], axis=-1), multipliers, steps
-        start, taps = shape.first_offset // 4, np.arange(shape.taps)
-        table = np.zeros(2 * start + shape.taps - 1 + shape.taps - shape.spacing, np.int64)
-        for half in (0, 1):
-            places = shape.spacing * np.arange(shape.groups)[:, None] + (half + 1) * (start + taps) - start
-            table[places] = packed(filters(op)[channels[:, half]].swapaxes(1, 2) + 128, 8)
-        return words([np.hstack([part.reshape(shape.groups, -1) for part in constants]), table])
+    @property
+    def block_sizes(self) -> Sequence[int]:
+        return roomy_block(4 * self.shape.taps, 1, _BLOCK_BYTES), 1
 
 
 @lru_cache(maxsize=64)

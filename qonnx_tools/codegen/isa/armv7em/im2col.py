@@ -7,7 +7,8 @@ import numpy as np
 from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
-from qonnx_tools.codegen.drivers.im2col import IM2COL, PatchSource
+from qonnx_tools.codegen.drivers.gemm import IM2COL
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.fixedpoint import Integers, round_up
 from qonnx_tools.targets.instructions import Mem, Shift, Value, op

@@ -82,7 +82,7 @@ class _Product(Armv7em):
         self.extend(allocate_registers(code, _FREE))
         y, multiplier, addend = _FREE[:3]
         self.emit("ldr", y, self._y)
-        self.set(multiplier, output.form.words(self._layer.multipliers).item())
+        self.set(multiplier, output.constants(self._layer.multipliers).item())
         self.set(addend, output.addend)
         for row, column in product(range(height), range(width)):
             total, offset = _SUMS[2 * row + column], (row * self._layer.output.shape[2] + column) * self._size

@@ -12,7 +12,7 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, driver_call
-from qonnx_tools.codegen.drivers.border import fill_table, stage
+from qonnx_tools.codegen.drivers.border import copy_border_window, fill_table
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import Words, fill_codes, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
@@ -134,7 +134,7 @@ class Winograd(Tuned[Conv]):
         image, layout, depth = self.image, self.layout, self.layout.depth
         alignment = 1 if depth % 4 else 4
         return {
-            "stage": stage(replace(image, window=Window((4, 4))), depth, depth, 4 * depth),
+            "stage": copy_border_window(replace(image, window=Window((4, 4))), depth, depth, 4 * depth),
             "transform_staged": transform_input(layout, 4 * depth, alignment),
             "transform": transform_input(layout, image.row_bytes, min(alignment, image.alignment)),
             "products": products(layout),
@@ -162,7 +162,7 @@ class Winograd(Tuned[Conv]):
             taps = packed(np.einsum("ai,bj,phijsk->pabshk", _SPREAD, _SPREAD, filters, optimize=True), 16)
         else:
             taps = packed(filters.transpose(0, 4, 2, 3, 5, 1).reshape(len(filters), -1, 4), 8)
-        constants = np.column_stack([4 * folded_bias(op), output.form.words(op.multipliers) >> output.absorbs(2)])
+        constants = np.column_stack([4 * folded_bias(op), output.constants(op.multipliers) >> output.absorbs(2)])
         parts = taps, constants[self._pairs], np.full(len(filters), self.addend)
         return words([np.hstack([part.reshape(len(filters), -1) for part in parts])])
 

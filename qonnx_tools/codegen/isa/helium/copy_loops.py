@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
-from qonnx_tools.codegen.drivers.copy import COPY
+from qonnx_tools.codegen.drivers.copy import COPY, Stride
 from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, splat, store_of
 from qonnx_tools.targets import Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg, op, temporary
@@ -18,14 +17,6 @@ _UNROLLED = 12
 """Vectors in one loop body."""
 _BURST = 4
 """Those in the body of a loop along one run."""
-
-
-class Stride(NamedTuple):
-    """A loop, with the bytes by which it moves on each side."""
-
-    trips: int
-    source: int
-    result: int
 
 
 @dataclass(frozen=True)

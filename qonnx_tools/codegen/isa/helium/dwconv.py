@@ -14,6 +14,7 @@ import numpy as np
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.drivers.indirection import indirect_overlap_offset
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.drivers.rows import Run, runs_along, sees_image
 from qonnx_tools.codegen.emit.unit import TranslationUnit
@@ -29,7 +30,6 @@ from qonnx_tools.codegen.isa.helium.window_loops import (
     Tap,
     WindowReducer,
     scattered,
-    swept_overlap_offset,
 )
 from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import Array, Integers
@@ -162,15 +162,15 @@ class Depthwise(SweepKernel[Conv]):
 
     @classmethod
     def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
-        source, turns = op.inputs[0].dtype, len(op.weights) // op.groups
-        if not op.is_depthwise or source not in (np.int8, np.uint8, np.int16) or op.weight_bits > 16 or turns > 16:
+        source, multiplier = op.inputs[0].dtype, len(op.weights) // op.groups
+        if not op.is_depthwise or source not in (np.int8, np.uint8, np.int16) or op.weight_bits > 16 or multiplier > 16:
             return
         fill, output = fill_codes(op), RequantizeEpilogue.of(op.multipliers, result_bounds(op), op.output.encoding)
         if fill is None or (fill != fill[0]).any() or not output:
             return
         largest = int(np.abs(op.weights).max())
         kind = _Paired if _Paired.holds(op) else _Widening
-        products = kind(source, int(fill[0]), output, np.dtype(np.int8 if largest < 128 else np.int16), turns > 1)
+        products = kind(source, int(fill[0]), output, np.dtype(np.int8 if largest < 128 else np.int16), multiplier > 1)
         for image, sweep in Sweep.variants(Image.of(op, op.window), products):
             yield cls(op, core, image, sweep, products)
 
@@ -184,13 +184,13 @@ class Depthwise(SweepKernel[Conv]):
     def tables(self) -> Sequence[Array]:
         op, sweep, products = self.op, self.sweep, self.products
         lanes = np.add.outer(sweep.groups, np.arange(LANES)).clip(0, sweep.channels - 1)
-        channels = np.add.outer(np.arange(self.turns), lanes * self.turns).ravel()
+        channels = np.add.outer(np.arange(self.multiplier), lanes * self.multiplier).ravel()
         taps = [rows * sweep.window.size[1] for rows, trips in sweep.segments for _ in range(trips)]
         weights, starts = products.arrange(filters(op)[channels], folded_bias(op)[channels], taps)
         bits, records = 8 * products.weight_type.itemsize, len(channels) // LANES
         by_tap = weights.reshape(records, LANES, -1).swapaxes(1, 2).reshape(records, -1, 32 // bits)
-        multipliers = products.output.form.words(op.multipliers)[channels]
-        offsets = packed(np.arange(LANES).reshape(-1, 2) * self.turns * op.output.dtype.itemsize, 16)
+        multipliers = products.output.constants(op.multipliers)[channels]
+        offsets = packed(np.arange(LANES).reshape(-1, 2) * self.multiplier * op.output.dtype.itemsize, 16)
         fields = [even_then_odd(starts), packed(by_tap, bits), even_then_odd(multipliers)]
         return [words([np.hstack(fields + [np.tile(offsets, (records, 1))] * products.scatters)])]
 
@@ -244,7 +244,7 @@ class LowDepthwise(Tuned[Conv]):
         return Work.total(part.work for part in self.parts)
 
     def overlap_offset(self, index: int) -> int | None:
-        return swept_overlap_offset(self.op, max(part.sweep.tile for part in self.parts))
+        return indirect_overlap_offset(self.op, max(part.sweep.tile for part in self.parts))
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         def moved(pointer: str, whole: Tensor, part: Tensor) -> str:

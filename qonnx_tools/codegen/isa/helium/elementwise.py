@@ -144,7 +144,7 @@ class ShortProduct(VectorStream[Multiply]):
         op, output = self.op, self.output
         centred = [formula.plus(value, -x.encoding.zero_point) for value, x in zip(values, op.inputs, strict=True)]
         products = [formula.new(f"vmull{half}.s16", *centred) for half in "bt"]
-        multiplier = formula.vector(output.form.words(op.multipliers).item())
+        multiplier = formula.vector(output.constants(op.multipliers).item())
         formula.code += output.code(products, [multiplier] * 2, formula.scalar(output.encoding.zero_point))
         return products[0]
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.drivers.epilogue import HighWord
+from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord
 from qonnx_tools.codegen.isa.helium.assembler import splat, store_of
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
 from qonnx_tools.targets.instructions import Instruction, Operand, Reg, op
@@ -43,7 +43,7 @@ def clamps(encoding: Encoding, lane_bits: int) -> list[tuple[str, int]]:
 
 
 @dataclass(frozen=True)
-class RequantizeEpilogue:
+class RequantizeEpilogue(Epilogue):
     form: HighWord
     encoding: Encoding
     is_narrow: bool
@@ -57,6 +57,9 @@ class RequantizeEpilogue:
             return None
         is_narrow = (bounds * multipliers.factors).max() < (1 << 15) - 2
         return cls(form, replace(encoding, scale=1), bool(is_narrow))
+
+    def constants(self, multipliers: Multipliers) -> Integers:
+        return self.form.words(multipliers)
 
     @property
     def store(self) -> str:

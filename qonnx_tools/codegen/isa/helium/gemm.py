@@ -3,16 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import LR, SP, R
-from qonnx_tools.codegen.drivers.im2col import GEMM, PatchSource
-from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.drivers.gemm import GEMM
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, reach_of, store_of
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
 from qonnx_tools.codegen.isa.helium.packing import Filters
@@ -20,7 +20,7 @@ from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.targets import Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op, temporary
 
-_UNROLLED, _COMPACT = 18, 4
+_UNROLLED, COMPACT = 18, 4
 """Vectors of a patch in a loop's body. The first gives about 1 KB of code."""
 _SUMS = R[0:12:2]
 """VMLADAV accumulates in even registers only."""
@@ -52,7 +52,7 @@ class Product:
         is_tight = is_tight and filters.depth < filters.lanes
         load = load_of(patches.dtype, filters.lane_bits)
         load = "vldrw.u32" if is_words and not (is_tight and filters.depth * size % 4) else load
-        for unrolled in (_UNROLLED, _COMPACT)[: 1 + (len(filters.starts) > 3 * _COMPACT)]:
+        for unrolled in (_UNROLLED, COMPACT)[: 1 + (len(filters.starts) > 3 * COMPACT)]:
             yield cls(filters, output, load, size, patches.pixel_step, out_step, is_tight, unrolled)
 
     @property
@@ -60,46 +60,9 @@ class Product:
         """The cycles that a patch's vector takes more, since it lies across words."""
         return int(self.load[4:] in ("b.u8", "h.u16"))
 
-    def tiles(self, counts: set[int]) -> list[tuple[int, Routine]]:
-        """The fewest routines that can compute each count of pixels, largest tile first."""
-        tiles: list[tuple[int, Routine]] = []
-        while counts := counts - {0}:
-            size = min(max(counts), len(_SUMS) // self.filters.width)
-            is_rest = bool(tiles) and size == 1  # It adds too little to be worth long code.
-            tiles.append((size, _multiply(replace(self, unrolled=_COMPACT) if is_rest else self, size)))
-            counts = {count % size for count in counts}
-        return tiles
-
-    def calls(self, pixels: int) -> list["Tiles"]:
-        """For a run of pixels. Two tiles of two are faster than one of three and one of one."""
-        pairs = (0, 2, 1)[pixels % 3]
-        parts = [(3, 0, (pixels - 2 * pairs) // 3), (2, pixels - 2 * pairs, pairs)] if pixels > 1 else [(1, 0, 1)]
-        return [
-            Tiles(_multiply(self, size), first * self.pixel_step, first * self.out_step, number)
-            for size, first, number in parts
-            if number
-        ]
-
-
-class Tiles(NamedTuple):
-    """One call, with its offsets in bytes."""
-
-    routine: Routine
-    x_offset: int
-    y_offset: int
-    number: int
-
-    @property
-    def work(self) -> Work:
-        return self.routine.work(self.number)
-
-    def statement(self, unit: TranslationUnit, x: str, y: str, table: str) -> str:
-        places = (f"{base} + {offset}" if offset else base for base, offset in ((x, self.x_offset), (y, self.y_offset)))
-        return f"{self.routine.add_to(unit)}({', '.join(places)}, {table}, {self.number});"
-
 
 @lru_cache(maxsize=512)
-def _multiply(product: Product, pixels: int) -> Routine:
+def multiply(product: Product, pixels: int) -> Routine:
     return (_Thin if product.filters.is_thin else _Multiply)(product, pixels).finish("multiply", GEMM)
 
 

@@ -10,14 +10,16 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.drivers.blocks import Im2colBlocks
+from qonnx_tools.codegen.drivers.copy import Stride
 from qonnx_tools.codegen.drivers.geometry import alignment_of
-from qonnx_tools.codegen.drivers.im2col import PatchSource
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
 from qonnx_tools.codegen.isa.helium.assembler import ISA, VECTOR_BYTES
-from qonnx_tools.codegen.isa.helium.copy_loops import Run, Stride, filling, move
+from qonnx_tools.codegen.isa.helium.copy_loops import Run, filling, move
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
-from qonnx_tools.codegen.isa.helium.gemm import Product
-from qonnx_tools.codegen.isa.helium.im2col import Blocks, gathered
+from qonnx_tools.codegen.isa.helium.im2col import gather, gathered
+from qonnx_tools.codegen.isa.helium.microkernels import Layout, VmladavMicrokernel
 from qonnx_tools.codegen.isa.helium.packing import Filters
 from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import round_up
@@ -42,7 +44,8 @@ _DRIVER = """
 class TensorMatMul(Tuned[MatMul]):
     """Both sides are centred into 16-bit lanes. The biases, and the weights beyond the depth, stay zero."""
 
-    blocks: Blocks
+    filters: Filters
+    blocks: Im2colBlocks
 
     algorithm = "matmul"
     driver_bytes = 140
@@ -56,11 +59,16 @@ class TensorMatMul(Tuned[MatMul]):
         output = RequantizeEpilogue.of(op.multipliers, np.array([op.bound]), y)
         if not (fits and output and op.multipliers.values.size == 1):
             return
-        filters = Filters(round_up(depth, LANES), columns, 16, 16, 2, False, output.form.words(op.multipliers).item())
+        filters = Filters(round_up(depth, LANES), columns, 16, 16, 2, False, output.constants(op.multipliers).item())
         step = depth * left.dtype.itemsize
-        source = PatchSource(left.dtype, depth, 1, 1, 0, 0, step, math.gcd(alignment_of(left), step))
-        for product in Product.variants(filters, output, gathered(filters), columns * y.dtype.itemsize):
-            yield cls(op, core, Blocks(product, source, -left.encoding.zero_point, rows))
+        source = PatchSource(
+            dtype=left.dtype, length=depth, pixel_step=step, alignment=math.gcd(alignment_of(left), step)
+        )
+        im2col = gather(source, filters, -left.encoding.zero_point)
+        for microkernel in VmladavMicrokernel.variants(
+            Layout(filters, output), gathered(filters), columns * y.dtype.itemsize
+        ):
+            yield cls(op, core, filters, Im2colBlocks(microkernel, im2col, step, rows))
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
@@ -87,7 +95,7 @@ class TensorMatMul(Tuned[MatMul]):
 
     @property
     def _pass_bytes(self) -> int:
-        filters = self.blocks.product.filters
+        filters = self.filters
         return _BIAS_BYTES + len(filters.starts) * filters.step_bytes
 
     @property

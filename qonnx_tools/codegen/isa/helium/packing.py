@@ -5,24 +5,23 @@ For each chunk of channels, the table has the biases and the weights of each pas
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, packed, result_bounds, words
+from qonnx_tools.codegen.drivers.packing import Words, packed, words
+from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES
-from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue, even_then_odd
+from qonnx_tools.codegen.isa.helium.epilogue import LANES, even_then_odd
 from qonnx_tools.fixedpoint import Integers, round_up
-from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 
 _CHUNK = 32
-_THIN = 32
+THIN = 32
 """The most vectors of weights for which a whole tile is straight code, which is then about 1 KB."""
 
 
 @dataclass(frozen=True)
-class Filters:
+class Filters(WeightFormat):
     """How the constants are stored."""
 
     depth: int
@@ -69,6 +68,16 @@ class Filters:
         pairs = np.arange(round_up(self.interleaved, 4)).reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, 2)
         return np.concatenate([pairs[pairs[:, 0] < self.channels].ravel(), order[pairs.size :]])
 
+    @property
+    def title(self) -> str:
+        return f"{self.weight_bits}-bit weights"
+
+    @property
+    def nbytes(self) -> int:
+        passes = len(self.order) // self.width
+        multipliers = 0 if self.multiplier else round_up(self.channels, LANES)
+        return passes * (4 * self.width + len(self.starts) * self.step_bytes) + 4 * multipliers
+
     def pack(self, weights: Integers, bias: Integers, multipliers: Integers) -> Words:
         taps, order = np.add.outer(self.starts, np.arange(self.lanes)), self.order
         is_new = (taps >= np.arange(len(taps))[:, None] * self.lanes) & (taps < self.depth)
@@ -96,44 +105,3 @@ class Filters:
             return
         yield from (op(load, second, Mem(table, offset)), op(f"vshl.i{bits}", first, second, bits - 4))
         yield from (op(f"vshr.s{bits}", first, first, bits - 4), op(f"vshr.s{bits}", second, second, 4))
-
-
-@dataclass(frozen=True, eq=False)
-class Packed:
-    """The constants for patches that hold `code - origin`."""
-
-    filters: Filters
-    output: RequantizeEpilogue
-    origin: int
-    table: Words
-
-    @classmethod
-    def in_scratch(cls, op: Conv, order: Integers | None = None) -> Self | None:
-        """For patches that may be read up to a word boundary, so that their last vector is aligned."""
-        order = np.arange(op.weights[0].size) if order is None else order
-        return cls.of(op, 8, np.pad(order, (0, -len(order) % 4), constant_values=-1))
-
-    @classmethod
-    def of(cls, op: Conv, lane_bits: int, order: Integers | None = None) -> Self | None:
-        """With lanes of at least so many bits, and the taps in this order."""
-        x, channels, weights = op.inputs[0].encoding, len(op.weights), filters(op, order)
-        output = RequantizeEpilogue.of(op.multipliers, result_bounds(op), op.output.encoding)
-        if not output or max(x.bits, op.weight_bits) > 16:
-            return None
-        multipliers = output.form.words(op.multipliers)
-        weight_bits = next(bits for bits in (4, 8, 16) if op.weight_bits <= bits)
-        lane_bits, width = max(lane_bits, x.bits, weight_bits), 2 if op.output.size > channels else 4
-        depth, channels = weights.shape[1], channels // op.groups
-        vectors = -(-depth * lane_bits // 128)
-        is_thin = width == 2 and vectors <= 2 and round_up(channels, 4) * vectors <= _THIN
-        shared = None if is_thin or np.ptp(multipliers) else int(multipliers[0])
-        layout = Filters(depth, channels, lane_bits, weight_bits, width, is_thin, shared)
-        origin = 1 << x.bits - 1 if x.bits == lane_bits and not x.signed else 0
-        constants = weights, folded_bias(op, origin), multipliers
-        groups = zip(*(np.split(values, op.groups) for values in constants), strict=True)
-        return cls(layout, output, origin, np.concatenate([layout.pack(*group) for group in groups]))
-
-    @property
-    def title(self) -> str:
-        weights = f"{self.filters.weight_bits}-bit weights, " * (self.filters.weight_bits != 8)
-        return f"{weights}{self.filters.lanes} lanes"

@@ -138,6 +138,6 @@ class AveragePool(SweepKernel[SumPool]):
             return
         output = RequantizeEpilogue.of(multipliers, np.array([op.bound]), y)
         if output or (keeps_sums(op) and op.output.shape[2] >= LANES):
-            multiplier = int(output.form.words(multipliers).max()) if output else 1
+            multiplier = int(output.constants(multipliers).max()) if output else 1
             reducer = _Sum(x.dtype, x.zero_point, math.prod(op.window.size), output, multiplier)
             yield from (cls(op, core, *each) for each in _variants(op, reducer))

@@ -15,17 +15,12 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R, added, constant
-from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.drivers.indirection import INDIRECT, IndirectionKernel
 from qonnx_tools.codegen.drivers.pool import PoolType
-from qonnx_tools.codegen.emit.unit import TranslationUnit, render
 from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, reach_of, splat
 from qonnx_tools.codegen.isa.helium.copy_loops import filling
-from qonnx_tools.codegen.kernel import Call
-from qonnx_tools.codegen.overlap import window_overlap_offset
-from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.program import Window
-from qonnx_tools.targets import Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op, temporary
 
 _LINES, _Y, RECORD = R[:3]
@@ -35,24 +30,6 @@ TOTALS = (Q[0], Q[1]), (Q[2], Q[3])
 """For each pixel of a tile."""
 _MOST_TAPS, _MOST_TILE_TAPS = 32, 300
 """In a row of the window, and in the code of all tiles together."""
-
-_DRIVER = """
-    void NAME(const uint8_t *x, uint8_t *y, const uint8_t *table, uint8_t *scratch,
-              int32_t top, int32_t rows, int32_t height) {
-        typedef const uint8_t *__attribute__((may_alias)) line;
-        line *const lines = (void *)(scratch + {{blank_bytes}}), *next = lines;
-        int32_t left = (rows - 1) * {{window.stride[0]}} + {{window.span(0)}};
-    % if blank
-        {{blank}}(scratch);
-    % endif
-        for (; top > 0 && left > 0; top--, left--) *next++ = scratch;
-        for (; height > 0 && left > 0; height--, left--, x += {{row_bytes}}) *next++ = x;
-        for (; left > 0; left--) *next++ = scratch;
-    % for turn in range(turns)
-        {{sweep}}(lines, y + {{turn * y_size}}, table + {{turn * table_bytes}}, rows);
-    % endfor
-    }
-"""
 
 
 class Tap(NamedTuple):
@@ -121,9 +98,8 @@ class Sweep:
     def variants(cls, image: Image, reducer: WindowReducer) -> Iterator[tuple[Image, "Sweep"]]:
         """A signal may also be taken as one column, whose padding then needs no code."""
         views, window = [image], image.window
-        if image.source[0] == image.result[0] == window.size[0] == 1 and not window.padding[0]:
-            turned = Window(*(pair[::-1] for pair in (window.size, window.stride, window.dilation, window.padding)))
-            views.append(replace(image, window=turned, source=image.source[::-1], result=image.result[::-1]))
+        if image.is_flat(0):
+            views.append(image.transposed())
         for view in views:
             window = replace(view.window, padding=(0, view.window.padding[1]))
             sizes = view.source[1], view.result[1], view.pixel_bytes // reducer.source.itemsize, view.out_bytes
@@ -161,76 +137,28 @@ class Sweep:
 
 
 @dataclass(frozen=True, eq=False)
-class SweepKernel(Tuned[PoolType]):
-    """Its table, if any, has equal parts for the `turns`, and in those a record for each of the sweep's groups."""
+class SweepKernel(IndirectionKernel[PoolType]):
+    """Each part of its table has a record for each of the sweep's groups."""
 
-    image: Image
     sweep: Sweep
 
-    driver_bytes = 90
-    driver_stack = 32
+    fill_bytes = VECTOR_BYTES
 
     @property
-    def turns(self) -> int:
-        """The output channels for each input channel."""
-        return self.op.output.shape[2] // self.sweep.channels
-
-    @cached_property
-    def routines(self) -> Sequence[Routine]:
-        if not self._blank_bytes:
-            return [_sweep(self.sweep)]
-        return [
-            _sweep(self.sweep),
-            filling(self.sweep.reducer.fill, self.op.inputs[0].encoding.bits, self._blank_bytes),
-        ]
+    def microkernel(self) -> Routine:
+        return _sweep(self.sweep)
 
     @property
-    def scratch(self) -> int:
-        return self._blank_bytes + 4 * self._lines
+    def mr(self) -> int:
+        return self.sweep.tile
 
-    @property
-    def work(self) -> Work:
-        sweep, *blank = self.routines
-        return (
-            Work(operations=40 + 8 * self._lines)
-            + self.turns * sweep.work(self.image.result[0])
-            + Work.total(r.work() for r in blank)
-        )
-
-    def overlap_offset(self, index: int) -> int | None:
-        return swept_overlap_offset(self.op, self.sweep.tile)
-
-    def emit(self, unit: TranslationUnit, call: Call) -> str:
-        image, (sweep, *blank) = self.image, (routine.add_to(unit) for routine in self.routines)
-        text = render(
-            _DRIVER,
-            window=self.sweep.window,
-            row_bytes=image.row_bytes,
-            blank_bytes=self._blank_bytes,
-            blank=blank and blank[0],
-            sweep=sweep,
-            turns=self.turns,
-            y_size=self.op.output.dtype.itemsize,
-            table_bytes=sum(table.nbytes for table in self.tables) // self.turns,
-        )
-        table = f"(const void *){unit.constant('weights', self.tables[0])}" if self.tables else call.scratch
-        pointers = f"(const void *){call.inputs[0]}, (void *){call.output}, {table}, {call.scratch}"
-        heights = f"{image.window.padding[0]}, {image.result[0]}, {image.source[0]}"
-        return f"{unit.function('rows', text)}({pointers}, {heights});"
-
-    @property
-    def _lines(self) -> int:
-        return (self.image.result[0] - 1) * self.image.window.stride[0] + self.image.window.span(0)
-
-    @property
-    def _blank_bytes(self) -> int:
-        image = self.image
-        return round_up(image.row_bytes, VECTOR_BYTES) * any(image.window.overhang(0, image.source[0], image.result[0]))
+    def fill(self, size: int) -> Routine:
+        return filling(self.sweep.reducer.fill, self.op.inputs[0].encoding.bits, size)
 
 
 @lru_cache(maxsize=256)
 def _sweep(sweep: Sweep) -> Routine:
-    return _Sweep(sweep).finish("sweep", ("const void *lines", "void *y", "const void *table", "int32_t rows"))
+    return _Sweep(sweep).finish("windows", INDIRECT)
 
 
 class _Sweep(Helium):
@@ -343,13 +271,6 @@ class _Sweep(Helium):
                     seen.append(Tap(vector, fetch, not inside[column], is_kept))
                 taps.append(seen)
         return taps
-
-
-def swept_overlap_offset(layer: PoolType, tile: int) -> int | None:
-    """With several outputs for each input channel, the image is swept several times."""
-    y = layer.output
-    lead = window_overlap_offset(layer, layer.window) if y.shape[2] == layer.inputs[0].shape[2] else None
-    return None if lead is None else lead + (tile - 1) * y.shape[2] * y.dtype.itemsize
 
 
 def scattered(store: str, vector: Operand, place: Mem, offsets: Operand) -> list[Instruction]:

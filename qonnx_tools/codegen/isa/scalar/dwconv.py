@@ -134,7 +134,11 @@ class Depthwise(RowKernel[Conv]):
         op, scaling = self.op, self.scaling
         weights = op.weights.reshape(len(op.weights), -1).astype(self.weight_type).view(np.uint8)
         weights = np.pad(weights, ((0, 0), (0, self._shape.filter_bytes - weights.shape[1]))).view(np.uint32)
-        return [np.column_stack([op.bias - scaling.origins, weights, scaling.constants]).astype(np.uint32)]
+        return [
+            np.column_stack(
+                [op.bias - scaling.origins(op.multipliers), weights, scaling.constants(op.multipliers)]
+            ).astype(np.uint32)
+        ]
 
 
 def _evened(count: int, most: int) -> int:

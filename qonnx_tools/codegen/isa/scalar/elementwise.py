@@ -164,7 +164,7 @@ class Product(Elementwise[Multiply]):
 
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
         (value, *spares), constants = free[: -self.scaling.form.words], free[-self.scaling.form.words :]
-        for register, number in zip(constants, self.scaling.constants[0].tolist(), strict=True):
+        for register, number in zip(constants, self.scaling.constants(self.op.multipliers)[0].tolist(), strict=True):
             asm.move(register, number)
 
         def one(operands: Operands) -> Reg:
@@ -173,7 +173,7 @@ class Product(Elementwise[Multiply]):
             operands.load(1, spares[0], self.op.inputs[1].dtype)
             asm.add(spares[0], spares[0], -self.op.inputs[1].encoding.zero_point, spares[-1])
             asm.combine("mul", value, value, spares[0])
-            asm.add(value, value, -int(self.scaling.origins[0]), spares[0])
+            asm.add(value, value, -int(self.scaling.origins(self.op.multipliers)[0]), spares[0])
             self.scaling.form.emit(asm, value, constants, spares)
             return value
 

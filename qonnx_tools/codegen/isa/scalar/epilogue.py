@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.drivers.epilogue import HighWord, unsaturated_range
+from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord, unsaturated_range
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Type
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
 from qonnx_tools.targets.instructions import Reg
@@ -69,23 +69,57 @@ class HighProduct:
 Form = LowProduct | HighProduct
 
 
-class RequantizeEpilogue(NamedTuple):
-    """A form, and its numbers for each multiplier."""
+@dataclass(frozen=True)
+class RequantizeEpilogue(Epilogue):
+    """Its constants are shaped (multipliers, `form.words`)."""
 
     form: Form
-    origins: Integers
-    """The form takes accumulators less these."""
-    constants: Integers
-    """(multipliers, `form.words`)."""
 
-    @property
-    def is_uniform(self) -> bool:
-        return bool((self.constants == self.constants[0]).all())
-
-    def fetch(self, asm: Scalar, spares: Sequence[Reg]) -> list[Reg]:
+    def fetch(self, asm: Scalar, multipliers: Multipliers, spares: Sequence[Reg]) -> list[Reg]:
         """Registers with the first multiplier's constants: those that keep them, or else the first spare ones."""
-        values = self.constants[0].tolist()
+        values = self.constants(multipliers)[0].tolist()
         return [asm.fetch(asm.constant(value), spare) for value, spare in zip(values, spares, strict=False)]
+
+
+@dataclass(frozen=True)
+class _LowProductEpilogue(RequantizeEpilogue):
+    form: LowProduct
+    bound: int
+    output: Encoding
+
+    def clamp_range(self, multipliers: Multipliers) -> tuple[Integers, Integers]:
+        least, greatest = unsaturated_range(replace(multipliers, values=multipliers.values.ravel()), self.output)
+        least = np.maximum(least, np.minimum(-self.bound, greatest))
+        return least, np.minimum(greatest, np.maximum(self.bound, least))
+
+    def origins(self, multipliers: Multipliers) -> Integers:
+        return self.clamp_range(multipliers)[0]
+
+    def constants(self, multipliers: Multipliers) -> Integers:
+        shift = self.form.shift
+        least, greatest = self.clamp_range(multipliers)
+        values = multipliers.values.ravel() >> (multipliers.shift - shift)
+        addends = least * values + (self.output.zero_point << shift) + (1 << shift >> 1)
+        return np.stack([greatest - least, values, addends], axis=1)
+
+
+@dataclass(frozen=True)
+class _HighProductEpilogue(RequantizeEpilogue):
+    doubled: HighWord
+
+    def constants(self, multipliers: Multipliers) -> Integers:
+        return self.doubled.words(multipliers).reshape(-1, 1)
+
+
+def _by_low_product(multipliers: Multipliers, bound: int, output: Encoding) -> RequantizeEpilogue | None:
+    together = int(np.bitwise_or.reduce(multipliers.values.ravel()))
+    zeros = min((together & -together).bit_length() - 1, multipliers.shift)
+    shift = multipliers.shift - zeros
+    # A factor above one would step over codes, and so perhaps over the first and the last.
+    if shift + output.bits > 32 or output.bits > 16 or multipliers.values.max() > 1 << multipliers.shift:
+        return None
+    epilogue = _LowProductEpilogue(LowProduct(shift), bound, output)
+    return epilogue if np.abs(epilogue.clamp_range(multipliers)).max() + bound < 1 << 31 else None
 
 
 def scaling_for(
@@ -94,23 +128,6 @@ def scaling_for(
     """For positive multipliers and accumulators within ±bound."""
     low, high = _by_low_product(multipliers, bound, output), by_high_product(multipliers, bound, output)
     return (low or high) if assembler.high_product_spares else (high or low)
-
-
-def _by_low_product(multipliers: Multipliers, bound: int, output: Encoding) -> RequantizeEpilogue | None:
-    multipliers = replace(multipliers, values=multipliers.values.ravel())
-    together = int(np.bitwise_or.reduce(multipliers.values))
-    zeros = min((together & -together).bit_length() - 1, multipliers.shift)
-    values, shift = multipliers.values >> zeros, multipliers.shift - zeros
-    # A factor above one would step over codes, and so perhaps over the first and the last.
-    if shift + output.bits > 32 or output.bits > 16 or values.max() > 1 << shift:
-        return None
-    least, greatest = unsaturated_range(multipliers, output)
-    least = np.maximum(least, np.minimum(-bound, greatest))
-    greatest = np.minimum(greatest, np.maximum(bound, least))
-    if max(np.abs(least).max(), np.abs(greatest).max()) + bound >= 1 << 31:
-        return None
-    addends = least * values + (output.zero_point << shift) + (1 << shift >> 1)
-    return RequantizeEpilogue(LowProduct(shift), least, np.stack([greatest - least, values, addends], axis=1))
 
 
 def by_high_product(
@@ -124,6 +141,4 @@ def by_high_product(
     addend = (-output.span[0] << after) + (1 << after >> 1)
     if ((bound << doubled.before) * int(words.max()) >> 32) + abs(addend) >= (1 << 31) - 1:
         return None
-    return RequantizeEpilogue(
-        HighProduct(doubled.before, after, addend, Clamp.of(output)), np.zeros_like(words), words[:, None]
-    )
+    return _HighProductEpilogue(HighProduct(doubled.before, after, addend, Clamp.of(output)), doubled)

@@ -8,8 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.im2col import GEMM
+from qonnx_tools.codegen.drivers.gemm import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
+from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar, Type, wrapped
 from qonnx_tools.codegen.isa.scalar.epilogue import Form
 from qonnx_tools.codegen.isa.scalar.packing import SwarPacking
@@ -18,7 +19,7 @@ from qonnx_tools.targets.instructions import Reg
 
 
 @dataclass(frozen=True)
-class Product:
+class Product(WeightFormat):
     """A patch is its codes end to end. Output channels are computed in groups, whose sums stay in registers."""
 
     assembler: type[Scalar]
@@ -48,6 +49,17 @@ class Product:
     @property
     def group_channels(self) -> int:
         return self.width * self.lanes.channels
+
+    @property
+    def title(self) -> str:
+        return f"{self.lanes.bits}-bit weights"
+
+    @property
+    def nbytes(self) -> int:
+        rows = -(-self.channels // self.lanes.channels)
+        initial = self.initial(np.zeros((1, self.lanes.channels), np.int64)).size
+        constants = -(-self.channels // 2) if self.is_uniform else self.channels
+        return 4 * (rows * (initial + self.taps) + constants * self.form.words)
 
     def pack(self, weights: Integers, starts: Integers, constants: Integers) -> Words:
         """For each group: what its accumulators start from, its weights tap by tap, and its outputs' constants."""

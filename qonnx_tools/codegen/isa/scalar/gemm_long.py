@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.im2col import GEMM
+from qonnx_tools.codegen.drivers.gemm import GEMM
 from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar
 from qonnx_tools.codegen.isa.scalar.epilogue import HighProduct, RequantizeEpilogue, by_high_product
 from qonnx_tools.codegen.isa.scalar.gemm import Product, ProductWriter

@@ -6,7 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.im2col import IM2COL, PatchSource
+from qonnx_tools.codegen.drivers.gemm import IM2COL
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar
 from qonnx_tools.codegen.isa.scalar.copy import UNROLLED_LOADS, Copier
 from qonnx_tools.fixedpoint import round_up

@@ -62,7 +62,7 @@ class _Writer:
         asm, (value, spare, *held) = self.asm, self._data
         depth, (left, right) = self._kernel.op.inputs[0].shape[2], (x.encoding for x in self._kernel.op.inputs)
         row, columns = Cursor(asm, self._left, spare), Cursor(asm, self._right, spare)
-        start = asm.fetch(-int(self._kernel.scaling.origins[0]), value)
+        start = asm.fetch(-int(self._kernel.scaling.origins(self._kernel.op.multipliers)[0]), value)
         for total in (total for sums in self._sums[:width] for total in sums):
             asm.move(total, start)
 
@@ -92,7 +92,7 @@ class _Writer:
     def _store(self, width: int) -> None:
         asm, scaling, dtype = self.asm, self._kernel.scaling, self._kernel.op.output.dtype
         pointer, spare, *rest = self._data
-        constants = scaling.fetch(asm, rest)
+        constants = scaling.fetch(asm, self._kernel.op.multipliers, rest)
         spares, y = rest[len(constants) :], Cursor(asm, asm.fetch(self._y, pointer))
         for column, (total, *rough) in enumerate(self._sums[:width]):
             value = asm.fetch(total, spare)

@@ -146,12 +146,14 @@ class Sum(_Pool[SumPool]):
 
     def _reduce(self, frame: _Frame, channels: int, rows: range, columns: Run) -> None:
         asm, op, results, (value, *rest) = frame.asm, self.op, frame.results[:channels], frame.data
-        scaling = self._scaling(self.in_region(op.multipliers.values, rows, columns)[0])
+        multiplier = self.in_region(op.multipliers.values, rows, columns)[0]
+        multipliers = Multipliers(np.array([multiplier]), op.multipliers.shift)
+        scaling = self._scaling(multiplier)
         start = -len(rows) * len(columns.taps) * op.inputs[0].encoding.zero_point
-        _set_all(frame, results, start - (int(scaling.origins[0]) if scaling else 0))
+        _set_all(frame, results, start - (int(scaling.origins(multipliers)[0]) if scaling else 0))
         for code, total, _ in self._values(frame, channels, len(rows), len(columns.taps)):
             asm.add(total, total, code)
-        constants = scaling.fetch(asm, rest) if scaling else []
+        constants = scaling.fetch(asm, multipliers, rest) if scaling else []
 
         def outputs() -> Iterator[Reg]:
             for total in results:

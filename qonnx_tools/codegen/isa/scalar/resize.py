@@ -80,7 +80,7 @@ class Blend(Tuned[Resize]):
         value, *rest = *asm.take(4), taps
         sums, (pixel, weight, *_) = asm.accumulators(_CHANNELS), rest
         asm.combine("mul", start, start, -source.zero_point, value)
-        asm.add(start, start, -int(self.scaling.origins[0]), value)
+        asm.add(start, start, -int(self.scaling.origins(self.op.multipliers)[0]), value)
         end, first, tiles, out = asm.keep(), asm.keep(taps), asm.keep(), Cursor(asm, y)
         whole, left = divmod(self.op.output.shape[2], _CHANNELS)
         for times, totals in ((whole, sums), (1, sums[:left])):
@@ -97,7 +97,7 @@ class Blend(Tuned[Resize]):
                             Cursor(asm, pixel).load(value, channel * source.dtype.itemsize, source.dtype)
                             asm.combine("mul", value, value, weight)
                             asm.add(total, total, value)
-                    constants = self.scaling.fetch(asm, rest)
+                    constants = self.scaling.fetch(asm, self.op.multipliers, rest)
                     for channel, total in enumerate(totals):
                         self.scaling.form.emit(asm, code := asm.fetch(total, value), constants, rest[len(constants) :])
                         out.store(code, channel * result.itemsize, result)

@@ -77,7 +77,7 @@ def test_packed_and_wide_weights():
             for (pixels, depth, channels), (dtype, bits) in layers
         ]
     )
-    assert {"4-bit weights", "16-bit weights"} <= {method.variant.partition(",")[0] for method in methods}
+    assert {"4-bit weights", "16-bit weights"} <= {method.weights for method in methods}
 
 
 def test_clamps_shared_multipliers_and_every_size_of_multiplier():

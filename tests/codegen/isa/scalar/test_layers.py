@@ -45,7 +45,7 @@ def test_three_accumulators_hold_four_channels_only_while_their_sums_fit(target,
     weights, multipliers = np.ones_like(op.weights) * 127 * signs[:, None, None, None], np.full(16, 32771)
     op = replace(op, inputs=(x,), output=y, weights=weights, bias=signs, multipliers=Multipliers(multipliers, 24))
     assert abs(result_bounds(op).max() / Folded.limit - 1) < 0.01
-    assert {isinstance(kernel.plan.product.lanes, Folded) for kernel in check(target, [op])} == {folds}
+    assert {isinstance(kernel.microkernel.product.lanes, Folded) for kernel in check(target, [op])} == {folds}
 
 
 @each_target

@@ -1,62 +1,31 @@
 """Convolutions and dense layers as matrix products."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.drivers.gemm import GemmMicrokernel, offers_gemm
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.im2col import PatchKernel, PatchSource, can_gather, is_better_depthwise, roomy_block
-from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias, result_bounds
-from qonnx_tools.codegen.drivers.pointwise import DirectKernel
+from qonnx_tools.codegen.drivers.packing import result_bounds
+from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.drivers.sparsity import expected_density
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, assembler_for
-from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
+from qonnx_tools.codegen.isa.scalar.epilogue import scaling_for
 from qonnx_tools.codegen.isa.scalar.gemm import Product, widest
 from qonnx_tools.codegen.isa.scalar.gemm_long import LongProduct, long_scaling
 from qonnx_tools.codegen.isa.scalar.im2col import gather
 from qonnx_tools.codegen.isa.scalar.packing import Folded, Shifted, SwarPacking
-from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.fixedpoint import Array, round_up
+from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.program.ops import Conv
-from qonnx_tools.targets import Core, Work
+from qonnx_tools.targets import Core
 
 _UNROLLED_FORMS, _COMPACT_FORMS = 96, 12
 """The most accumulations in the body of a loop: 96 are up to 1 KB of code, which is what a flash cache holds."""
 _MOST_TAPS = 16
-
-
-@dataclass(frozen=True, eq=False)
-class Plan:
-    """A product, the pixels of its largest tile, and what its table is made from."""
-
-    op: Conv
-    product: Product
-    pixels: int
-    scaling: RequantizeEpilogue
-    density: float
-
-    @property
-    def method(self) -> str:
-        product = self.product
-        parts = [f"{product.lanes.bits}-bit weights", *["zeros skipped"] * (product.skipped is not None)]
-        return ", ".join(parts)
-
-    @property
-    def tiles(self) -> list[tuple[int, Routine]]:
-        return [(pixels, self.product.routine(pixels, self.density)) for pixels in dict.fromkeys((self.pixels, 1))]
-
-    @cached_property
-    def weights(self) -> Words:
-        op, product = self.op, self.product
-        parts = filters(op), folded_bias(op, product.skipped or 0) - self.scaling.origins, self.scaling.constants
-        groups = zip(*(np.split(part, op.groups) for part in parts), strict=True)
-        return np.concatenate([product.pack(*group) for group in groups])
 
 
 class _Style(NamedTuple):
@@ -66,7 +35,7 @@ class _Style(NamedTuple):
     presums: bool = False
 
 
-def plans(assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> Iterator[Plan]:
+def plans(assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> Iterator["SwarMicrokernel"]:
     """For patches so many bytes apart, which perhaps start on word boundaries."""
     x, y, image, bounds = op.inputs[0].encoding, op.output.encoding, Image.of(op, op.window), result_bounds(op)
     low, high = min(int(op.weights.min()), 0), max(int(op.weights.max()), 0)
@@ -81,7 +50,9 @@ def plans(assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool)
     if not is_long and not assembler.has_few_registers and scaling.form.words == 1:
         styles |= dict.fromkeys(_tile_styles(assembler, op, patch_bytes))
     has_words = assembler.has_few_registers and is_aligned and x.dtype == np.uint8 and not x.zero_point
-    for lanes, style in itertools.product(_lanes(high - low, int((bounds + np.abs(scaling.origins)).max())), styles):
+    for lanes, style in itertools.product(
+        _lanes(high - low, int((bounds + np.abs(scaling.origins(op.multipliers))).max())), styles
+    ):
         usual, skips = -(1 << lanes.bits - 1), style.density is not None
         for width, body in _shapes(
             -(-channels // lanes.channels), widest(assembler, lanes, style.pixels, style.presums), style
@@ -102,12 +73,23 @@ def plans(assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool)
                 tests_words=skips and has_words and unrolled >= 4 and sums <= len(assembler.upper),
                 presums=style.presums,
                 form=scaling.form,
-                is_uniform=scaling.is_uniform and not is_long,
+                is_uniform=not np.ptp(scaling.constants(op.multipliers), axis=0).any() and not is_long,
                 y_type=y.dtype,
                 out_bytes=image.out_bytes,
             )
             product = LongProduct(**vars(product)) if is_long else product
-            yield Plan(op, product, style.pixels, scaling, style.density or 1)
+            yield SwarMicrokernel(
+                mr=tuple(dict.fromkeys((style.pixels, 1))),
+                nr=product.group_channels,
+                weights=product,
+                epilogue=scaling,
+                patch_bytes=patch_bytes,
+                out_bytes=image.out_bytes,
+                origin=product.skipped or 0,
+                variant="zeros skipped" if skips else "",
+                product=product,
+                density=style.density or 1,
+            )
 
 
 def _tile_styles(assembler: type[Scalar], op: Conv, patch_bytes: int) -> Iterator[_Style]:
@@ -137,73 +119,33 @@ def _shapes(needed: int, most: int, style: _Style) -> list[tuple[int, int]]:
     return shapes + [(min(most, 2 - needed % 2), _COMPACT_FORMS)] * (style.pixels == 1)
 
 
-class _Planned(Tuned[Conv]):
-    plan: Plan
-
-    @property
-    def tiles(self) -> Sequence[tuple[int, Routine]]:
-        return self.plan.tiles
-
-    @property
-    def weights(self) -> Array:
-        return self.plan.weights
-
-    @property
-    def worst_work(self) -> Work | None:
-        if self.plan.product.skipped is None:
-            return None
-        return replace(self, plan=replace(self.plan, density=1)).work  # type: ignore[call-arg]
-
-
-@implements(Conv, ISA)
-@dataclass(frozen=True, eq=False)
-class Matrix(_Planned, PatchKernel):
-    plan: Plan
+@offers_gemm(ISA)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SwarMicrokernel(GemmMicrokernel):
+    product: Product
+    density: float
 
     driver_stack = 96
 
     @classmethod
-    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
-        image, patch_bytes = Image.of(op, op.window), round_up(op.weights[0].size * op.inputs[0].encoding.bits // 8, 4)
-        if (image.is_pointwise and op.groups == 1) or not can_gather(op):
-            return
-        if is_better_depthwise(op, core):
-            return
-        for plan in plans(assembler_for(core), op, patch_bytes, True):
-            roomy = roomy_block(patch_bytes, plan.pixels)
-            for block in {min(block, image.pixels): None for block in (roomy, plan.pixels)}:
-                yield cls(op, core, block, plan)
-
-    algorithm = "im2col GEMM"
-
-    @property
-    def variant(self) -> str:
-        return self.plan.method
-
-    @property
-    def patch_bytes(self) -> int:
-        return self.plan.product.patch_bytes
-
-    def gather(self, source: PatchSource) -> Routine:
-        return gather(assembler_for(self.core), source)
-
-
-@implements(Conv, ISA)
-@dataclass(frozen=True, eq=False)
-class DirectMatrix(_Planned, DirectKernel):
-    """The pixels of a pointwise layer are patches already."""
-
-    plan: Plan
+    def after_im2col(cls, op: Conv, core: Core) -> Iterator["SwarMicrokernel"]:
+        if not Image.of(op, op.window).is_pointwise or op.groups > 1:
+            patch_bytes = round_up(op.weights[0].size * op.inputs[0].dtype.itemsize, 4)
+            yield from plans(assembler_for(core), op, patch_bytes, True)
 
     @classmethod
-    def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
+    def in_place(cls, op: Conv, patches: PatchSource, core: Core) -> Iterator["SwarMicrokernel"]:
         image = Image.of(op, op.window)
-        if image.is_pointwise and op.groups == 1:
+        if image.is_pointwise:
             is_aligned = image.alignment == 4 and (image.pixel_bytes % 4 == 0 or image.pixels == 1)
-            yield from (cls(op, core, plan) for plan in plans(assembler_for(core), op, image.pixel_bytes, is_aligned))
+            yield from plans(assembler_for(core), op, image.pixel_bytes, is_aligned)
 
-    algorithm = "pointwise GEMM"
+    def im2col(self, source: PatchSource) -> Routine:
+        return gather(self.product.assembler, source)
+
+    def routine(self, mr: int) -> Routine:
+        return self.product.routine(mr, self.density)
 
     @property
-    def variant(self) -> str:
-        return self.plan.method
+    def slowest(self) -> Self | None:
+        return None if self.product.skipped is None else replace(self, density=1)

@@ -1,0 +1,196 @@
+"""GEMM microkernels, which multiply patches by weights, and what the drivers round them have in common.
+
+An instruction set registers microkernels with `offers_gemm`. The im2col, pointwise and strip drivers each combine
+themselves with all that a core has.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from qonnx_tools.codegen.asm.routine import Routine
+from qonnx_tools.codegen.drivers.base import Tuned, offset_pointer
+from qonnx_tools.codegen.drivers.epilogue import Epilogue
+from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias
+from qonnx_tools.codegen.drivers.patches import PatchSource
+from qonnx_tools.codegen.drivers.weights import WeightFormat
+from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.kernel import Method, declare_isa
+from qonnx_tools.fixedpoint import Array, Integers, divide_up
+from qonnx_tools.program.ops import Conv
+from qonnx_tools.targets import Core, Work
+
+IM2COL = ("const void *x", "void *patches", "int32_t pixels")
+GEMM = ("const void *patches", "void *y", "const void *weights", "int32_t tiles")
+_BLOCK_BYTES = 512
+"""Of patches. With fewer, the calls for each block begin to show."""
+
+
+class TileRun(NamedTuple):
+    """One call of a microkernel: `tiles` tiles of `mr` pixels, from pixel number `first` on."""
+
+    routine: Routine
+    mr: int
+    first: int
+    tiles: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class GemmMicrokernel(ABC):
+    """Computes all the channels of one group for tiles of `mr` adjacent pixels, `nr` channels at a time."""
+
+    mr: tuple[int, ...]
+    """The sizes of tile that it has routines for, largest first. The last is 1."""
+    nr: int
+    weights: WeightFormat
+    epilogue: Epilogue
+    patch_bytes: int
+    """From one patch to the next. After im2col, it is a multiple of four."""
+    out_bytes: int
+    """From one output pixel to the next."""
+    origin: int = 0
+    """It multiplies `code - origin`."""
+    tap_order: Integers | None = None
+    """Which tap each element of a patch holds, or -1 for none. By default they are in the order of the weights."""
+    variant: str = ""
+
+    driver_stack: ClassVar[int] = 56
+    """What a compiler gives the im2col driver on this instruction set."""
+
+    @classmethod
+    @abstractmethod
+    def after_im2col(cls, op: Conv, core: Core) -> Iterator[Self]:
+        """The variants that can compute the layer from patches that their own `im2col` writes."""
+
+    @classmethod
+    def in_place(cls, op: Conv, patches: PatchSource, core: Core) -> Iterator[Self]:
+        """Those that can read patches where they lie in the input, each in one piece and with no padding."""
+        yield from ()
+
+    @abstractmethod
+    def im2col(self, source: PatchSource) -> Routine:
+        """Takes IM2COL. Every source of one op has the same pieces, and must give the same patch."""
+
+    @abstractmethod
+    def routine(self, mr: int) -> Routine:
+        """Takes GEMM."""
+
+    @property
+    def slowest(self) -> Self | None:
+        """If its time depends on the data: the same microkernel, with its work stated for the slowest."""
+        return None
+
+    @property
+    def block_sizes(self) -> Sequence[int]:
+        """How many patches the scratch might hold: more save calls, and fewer save RAM."""
+        return roomy_block(self.patch_bytes, self.mr[0]), self.mr[0]
+
+    def tiles_for(self, counts: Collection[int]) -> dict[int, Routine]:
+        """Routines by `mr`, which cover each of these counts of pixels if each takes as many as it can in turn."""
+        tiles = {}
+        for mr in self.mr:
+            if max(counts) >= mr:
+                tiles[mr] = self.routine(mr)
+            counts = {count % mr for count in counts}
+        return tiles
+
+    def runs_for(self, pixels: int) -> list[TileRun]:
+        """The calls for a count of pixels that is known beforehand."""
+        runs = []
+        first = 0
+        for mr in self.mr:
+            if tiles := (pixels - first) // mr:
+                runs.append(TileRun(self.routine(mr), mr, first, tiles))
+                first += tiles * mr
+        return runs
+
+    def statement(self, unit: TranslationUnit, run: TileRun, patches: str, y: str, table: str) -> str:
+        """The call in C. `patches` and `y` point to the bytes of pixel number 0."""
+        patches = offset_pointer(patches, run.first * self.patch_bytes)
+        y = offset_pointer(y, run.first * self.out_bytes)
+        return f"{run.routine.add_to(unit)}({patches}, {y}, {table}, {run.tiles});"
+
+    def pack(self, op: Conv) -> Words:
+        """The layer's table, which has an equal part for each group."""
+        weights = filters(op, self.tap_order)
+        bias = folded_bias(op, self.origin) - self.epilogue.origins(op.multipliers)
+        constants = self.epilogue.constants(op.multipliers)
+        groups = zip(*(np.split(values, op.groups) for values in (weights, bias, constants)), strict=True)
+        return np.concatenate([self.weights.pack(*group) for group in groups])
+
+
+def roomy_block(patch_bytes: int, mr: int, budget: int = _BLOCK_BYTES) -> int:
+    """The pixels of as many whole tiles as fit a scratch budget, and of at least one."""
+    return max(budget // (patch_bytes * mr), 1) * mr
+
+
+def runs_work(runs: Sequence[TileRun]) -> Work:
+    return Work.total(run.routine.work(run.tiles) for run in runs)
+
+
+MicrokernelType = TypeVar("MicrokernelType", bound=type[GemmMicrokernel])
+_microkernels: defaultdict[str, list[type[GemmMicrokernel]]] = defaultdict(list)
+
+
+def offers_gemm(isa: str) -> Callable[[MicrokernelType], MicrokernelType]:
+    """Class decorator that offers a microkernel to the cores with this instruction set."""
+
+    def offer(microkernel: MicrokernelType) -> MicrokernelType:
+        declare_isa(isa)
+        _microkernels[isa].append(microkernel)
+        return microkernel
+
+    return offer
+
+
+def microkernels_of(core: Core) -> list[type[GemmMicrokernel]]:
+    return [microkernel for isa in core.isas for microkernel in _microkernels[isa]]
+
+
+@dataclass(frozen=True, eq=False)
+class GemmKernel(Tuned[Conv]):
+    """A driver with one microkernel."""
+
+    microkernel: GemmMicrokernel
+
+    @cached_property
+    def image(self) -> Image:
+        return Image.of(self.op, self.op.window)
+
+    @cached_property
+    def weights(self) -> Words:
+        return self.microkernel.pack(self.op)
+
+    @property
+    def fill(self) -> Array | None:
+        """A pixel of padding, if the driver copies any."""
+        return None
+
+    @property
+    def tables(self) -> Sequence[Array]:
+        return [self.weights] if self.fill is None else [self.weights, self.fill]
+
+    @property
+    def table_bytes(self) -> int:
+        return self.op.groups * self.microkernel.weights.nbytes + (0 if self.fill is None else self.fill.nbytes)
+
+    @property
+    def table_passes(self) -> float:
+        return divide_up(self.image.pixels, self.microkernel.mr[0])
+
+    @property
+    def worst_work(self) -> Work | None:
+        slowest = self.microkernel.slowest
+        return replace(self, microkernel=slowest).work if slowest else None
+
+    @property
+    def method(self) -> Method:
+        microkernel = self.microkernel
+        tile = min(microkernel.mr[0], self.image.pixels), microkernel.nr
+        return replace(super().method, variant=microkernel.variant, weights=microkernel.weights.title, tile=tile)
