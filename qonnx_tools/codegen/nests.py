@@ -7,6 +7,10 @@ import numpy as np
 from qonnx_tools.fixedpoint import Integers
 from qonnx_tools.program.ops import Rearrange
 
+IN_OUTPUT = 0
+IN_INPUT = 1
+"""The two sides of a position, along axis 0."""
+
 
 @dataclass(frozen=True, eq=False)
 class Nest:
@@ -14,7 +18,7 @@ class Nest:
 
     input: int
     start: Integers
-    """Positions are (in the output, in the input), counted in elements."""
+    """Positions are counted in elements."""
     levels: tuple[Integers, ...]
     """Outermost first, each shaped (2, count)."""
 
@@ -26,7 +30,9 @@ def stride_of(offsets: Integers) -> int | None:
 
 
 def find_nests(op: Rearrange) -> list[Nest]:
-    nests, first, index = [], 0, op.index.ravel()
+    index = op.index.ravel()
+    nests = []
+    first = 0
     for number, x in enumerate(op.inputs):
         (written,) = np.nonzero((index >= first) & (index < first + x.size))
         positions = np.stack([written, index[written] - first])
@@ -35,16 +41,19 @@ def find_nests(op: Rearrange) -> list[Nest]:
             period = _period(positions)
             levels.insert(0, positions[:, :period] - positions[:, :1])
             positions = positions[:, ::period]
-        nests += [Nest(number, positions[:, 0], tuple(levels))] if len(written) else []
+        if len(written):
+            nests.append(Nest(number, positions[:, 0], tuple(levels)))
         first += x.size
     return nests
 
 
 def _period(positions: Integers) -> int:
     """The longest even run that the positions consist of, or failing that the shortest pattern that they repeat."""
-    count, steps = positions.shape[1], np.diff(positions)
+    count = positions.shape[1]
+    steps = np.diff(positions)
     breaks = np.flatnonzero((steps != steps[:, :1]).any(axis=0)) + 1
-    if (run := int(np.gcd.reduce(breaks, initial=count))) > 1:
+    run = int(np.gcd.reduce(breaks, initial=count))
+    if run > 1:
         return run
     for period in np.flatnonzero(count % np.arange(2, count // 2 + 1) == 0) + 2:
         blocks = positions.reshape(2, -1, period)

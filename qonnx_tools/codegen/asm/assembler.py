@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.emit.unit import NAKED
 from qonnx_tools.targets import Work
@@ -40,6 +41,7 @@ class Assembler(ABC):
     def __init__(self) -> None:
         self._blocks = [_Block()]
         self._labels = 0
+        self._reserved: set[Reg] = set()
         self._charges: list[tuple[_Block, Work]] = []
         self.frame = 0
         """The bytes of stack that `slot` has given out."""
@@ -59,6 +61,20 @@ class Assembler(ABC):
 
     def extend(self, code: Iterable[Instruction]) -> None:
         self._blocks[-1].code += code
+
+    def reserve(self, *registers: Reg) -> None:
+        """These keep their roles to the end of the function, so nothing else may be given them."""
+        for register in registers:
+            self._require_free([register])
+            self._reserved.add(register)
+
+    def allocated(self, code: Iterable[Instruction], free: Sequence[Reg]) -> list[Instruction]:
+        """The straight code, with registers from `free` for its values, and with their loads."""
+        self._require_free(free)
+        return allocate_registers(code, free)
+
+    def extend_allocated(self, code: Iterable[Instruction], free: Sequence[Reg]) -> None:
+        self.extend(self.allocated(code, free))
 
     def slot(self, words: int = 1) -> int:
         """Reserves stack, and returns its offset from the stack pointer."""
@@ -119,6 +135,11 @@ class Assembler(ABC):
             stack=stack,
             isa=self.isa,
         )
+
+    def _require_free(self, registers: Sequence[Reg]) -> None:
+        for register in registers:
+            if register in self._reserved or registers.count(register) > 1:
+                raise AssertionError(f"{register.name} is handed out twice")
 
     def _directive(self, text: str) -> None:
         last = self._blocks[-1]

@@ -12,6 +12,13 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Work
 
+_MOST_UNROLLED_COLUMNS = 5
+_MOST_UNROLLED_UNITS = 4
+_STARTING = Work(operations=30)
+_EACH_ROW = Work(operations=8)
+_EACH_TAP = Work(operations=6)
+_EACH_UNIT = Work(operations=4)
+
 _COPY = """
     void NAME(const uint8_t *x, uint8_t *to, const uint8_t *fill, int32_t row, int32_t column, int32_t height) {
         typedef uint{{8 * unit}}_t __attribute__((may_alias)) unit;
@@ -38,12 +45,22 @@ def copy_border_window(image: Image, tap_bytes: int, tap_step: int, row_step: in
 
     The steps are those of the copy.
     """
-    window, unit = image.window, math.gcd(tap_bytes, image.alignment)
-    unrolled = window.size[1] if window.size[1] <= 5 and tap_bytes <= 4 * unit else 1
-    steps = {"tap_bytes": tap_bytes, "tap_step": tap_step, "row_step": row_step}
-    text = render(_COPY, image=image, window=window, unit=unit, unrolled=unrolled, **steps)
-    cycles = 30 + window.size[0] * (8 + window.size[1] * (6 + 4 * tap_bytes // unit))
-    return Routine(hint="border", text=text, size=100 + 40 * unrolled, per_call=Work(operations=cycles), stack=32)
+    rows, columns = image.window.size
+    unit = math.gcd(tap_bytes, image.alignment)
+    units = tap_bytes // unit
+    unrolled = columns if columns <= _MOST_UNROLLED_COLUMNS and units <= _MOST_UNROLLED_UNITS else 1
+    text = render(
+        _COPY,
+        image=image,
+        window=image.window,
+        unit=unit,
+        unrolled=unrolled,
+        tap_bytes=tap_bytes,
+        tap_step=tap_step,
+        row_step=row_step,
+    )
+    work = _STARTING + rows * (_EACH_ROW + columns * (_EACH_TAP + units * _EACH_UNIT))
+    return Routine(hint="border", text=text, size=100 + 40 * unrolled, per_call=work, stack=32)
 
 
 def fill_table(op: Conv) -> Array:

@@ -1,4 +1,4 @@
-"""Rearrangements whose innermost loops copy adjacent bytes."""
+"""The copy driver: a rearrangement as loops in C round a microkernel that copies runs of adjacent bytes."""
 
 import math
 from abc import abstractmethod
@@ -7,18 +7,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
+from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer, nested
 from qonnx_tools.codegen.drivers.geometry import alignment_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call
-from qonnx_tools.codegen.nests import Nest, find_nests, stride_of
+from qonnx_tools.codegen.nests import IN_INPUT, IN_OUTPUT, Nest, find_nests, stride_of
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
-from qonnx_tools.fixedpoint import Array, Integers
+from qonnx_tools.fixedpoint import Array, Encoding, Integers
+from qonnx_tools.program import Float, Tensor
 from qonnx_tools.program.ops import Rearrange
 from qonnx_tools.targets import Core, Work
 
 COPY = ("const void *x", "void *y", "int32_t runs")
+_EACH_LOOP = Work(operations=4)
 
 
 class Stride(NamedTuple):
@@ -30,7 +34,7 @@ class Stride(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """Runs of `length` bytes, each a step in bytes after the one before."""
+    """Runs of `length` bytes, each a step in bytes after the one before. The steps are zero if there is only one."""
 
     length: int
     x_step: int
@@ -41,7 +45,7 @@ class Runs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Part:
-    """Offsets are (in the output, in the input), in bytes."""
+    """What comes from one input. Offsets are those of a `Nest`, in bytes."""
 
     input: int
     start: Integers
@@ -54,9 +58,12 @@ class _Part:
 class CopyKernel(Tuned[Rearrange]):
     parts: tuple[_Part, ...]
 
+    algorithm = "copy"
+    tensor_types = (Encoding, Float)
+
     @classmethod
     def candidates(cls, op: Rearrange, core: Core) -> Iterator[Self]:
-        if all(x.encoding.shares_codes(op.output.encoding) for x in op.inputs):
+        if all(x.is_float or x.encoding.shares_codes(op.output.encoding) for x in op.inputs):
             yield cls(op, core, tuple(_part(op, nest) for nest in find_nests(op)))
 
     @abstractmethod
@@ -70,14 +77,14 @@ class CopyKernel(Tuned[Rearrange]):
     @property
     def tables(self) -> Sequence[Array]:
         sides = (offsets for part in self.parts for loop in part.loops for offsets in loop)
-        return [offsets.astype("i4") for offsets in sides if stride_of(offsets) is None]
+        return [offsets.astype(np.int32) for offsets in sides if stride_of(offsets) is None]
 
     @property
     def work(self) -> Work:
         total = Work()
         for part, routine in zip(self.parts, self.routines, strict=True):
             calls = math.prod(loop.shape[1] for loop in part.loops)
-            total += (routine.work(part.count) + Work(operations=4 * len(part.loops))) * calls
+            total += calls * (routine.work(part.count) + len(part.loops) * _EACH_LOOP)
         return total
 
     def overlap_offset(self, index: int) -> int | None:
@@ -86,36 +93,49 @@ class CopyKernel(Tuned[Rearrange]):
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         statements = []
         for part, routine in zip(self.parts, self.routines, strict=True):
-            lines = [f"for (int32_t i{n} = 0; i{n} < {loop.shape[1]}; i{n}++)" for n, loop in enumerate(part.loops)]
-            y, x = (
-                " + ".join([str(start), *(_term(unit, loop[side], f"i{n}") for n, loop in enumerate(part.loops))])
-                for side, start in enumerate(part.start)
-            )
-            pointers = (
-                f"{byte_pointer(call.inputs[part.input])} + ({x})",
-                f"{byte_pointer(call.output, is_output=True)} + ({y})",
-            )
-            lines.append(f"{routine.add_to(unit)}({', '.join(pointers)}, {part.count});")
-            statements += ["    " * depth + line for depth, line in enumerate(lines)]
+            loops = [f"for (int32_t i{n} = 0; i{n} < {loop.shape[1]}; i{n}++)" for n, loop in enumerate(part.loops)]
+            y = f"{byte_pointer(call.output, is_output=True)} + ({_offset(unit, part, IN_OUTPUT)})"
+            x = f"{byte_pointer(call.inputs[part.input])} + ({_offset(unit, part, IN_INPUT)})"
+            statements.append(nested([*loops, f"{routine.add_to(unit)}({x}, {y}, {part.count});"]))
         return "\n".join(statements)
 
 
-def _term(unit: TranslationUnit, offsets: Integers, index: str) -> str:
-    stride = stride_of(offsets)
-    return f"{unit.constant('offsets', offsets.astype('i4'))}[{index}]" if stride is None else f"{index} * {stride}"
+def _offset(unit: TranslationUnit, part: _Part, side: int) -> str:
+    """In C, from the loops' counters."""
+    terms = [str(part.start[side])]
+    for number, loop in enumerate(part.loops):
+        stride = stride_of(loop[side])
+        if stride is None:
+            terms.append(f"{unit.constant('offsets', loop[side].astype(np.int32))}[i{number}]")
+        else:
+            terms.append(f"i{number} * {stride}")
+    return " + ".join(terms)
 
 
 def _part(op: Rearrange, nest: Nest) -> _Part:
-    size = op.output.dtype.itemsize
-    start, loops, length, steps, count = nest.start * size, [level * size for level in nest.levels], size, [0, 0], 1
-    if loops and all(stride_of(offsets) == size for offsets in loops[-1]):
+    element_bytes = op.output.dtype.itemsize
+    start = nest.start * element_bytes
+    loops = [level * element_bytes for level in nest.levels]
+    length = element_bytes
+    if loops and all(stride_of(offsets) == element_bytes for offsets in loops[-1]):
         length *= loops.pop().shape[1]
-    # No two runs share a byte, so any loop may be the innermost.
-    loops.sort(key=lambda loop: loop.shape[1] * (None not in map(stride_of, loop)))
-    y_alignment, x_alignment = (
-        math.gcd(alignment_of(tensor), int(start[side]), *(math.gcd(*loop[side].tolist()) for loop in loops))
-        for side, tensor in enumerate((op.output, op.inputs[nest.input]))
-    )
-    if loops and None not in map(stride_of, loops[-1]):
-        steps, count = loops[-1][:, 1].tolist(), loops.pop().shape[1]
-    return _Part(nest.input, start, tuple(loops), Runs(length, steps[1], steps[0], x_alignment, y_alignment), count)
+
+    def alignment(tensor: Tensor, side: int) -> int:
+        return math.gcd(alignment_of(tensor), int(start[side]), *(math.gcd(*loop[side].tolist()) for loop in loops))
+
+    x_alignment = alignment(op.inputs[nest.input], IN_INPUT)
+    y_alignment = alignment(op.output, IN_OUTPUT)
+    # No two runs share a byte, so any loop may be the microkernel's. It takes the longest with even steps.
+    loops.sort(key=lambda loop: loop.shape[1] if _has_even_steps(loop) else 0)
+    count = 1
+    x_step = y_step = 0
+    if loops and _has_even_steps(loops[-1]):
+        innermost = loops.pop()
+        count = innermost.shape[1]
+        x_step = int(innermost[IN_INPUT, 1])
+        y_step = int(innermost[IN_OUTPUT, 1])
+    return _Part(nest.input, start, tuple(loops), Runs(length, x_step, y_step, x_alignment, y_alignment), count)
+
+
+def _has_even_steps(loop: Integers) -> bool:
+    return all(stride_of(offsets) is not None for offsets in loop)

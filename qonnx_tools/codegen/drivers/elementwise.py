@@ -1,15 +1,21 @@
-"""Element-wise ops as runs, along which each operand either moves on or stays. Broadcasting is the loops round them."""
+"""The element-wise driver, and the loops inside its microkernels.
+
+Broadcasting makes levels of nested loops, along each of which an operand either moves on or stays. The innermost level
+is a run. A microkernel does the two innermost levels, and the driver does any others.
+"""
 
 import math
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from qonnx_tools.codegen.asm.assembler import Assembler
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned
+from qonnx_tools.codegen.drivers.base import Tuned, nested
 from qonnx_tools.codegen.drivers.geometry import alignment_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call, OpType
@@ -29,7 +35,7 @@ class Stream(NamedTuple):
     alignment: int = 4
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Stream":
+    def of(cls, tensor: Tensor) -> Self:
         return cls(tensor.shape, tensor.dtype.itemsize, alignment_of(tensor))
 
 
@@ -47,57 +53,111 @@ def levels_of(streams: Sequence[Stream]) -> list[Level]:
     axes = [axis for axis in reversed(range(len(shape))) if shape[axis] > 1]
     levels = []
     for moves, same in groupby(axes, key=lambda axis: [sizes[axis] > 1 for sizes in shapes]):
-        group = list(same)
-        strides = (
-            stream.size * math.prod(sizes[group[0] + 1 :]) for stream, sizes in zip(streams, shapes, strict=True)
+        merged = list(same)
+        steps = tuple(
+            stream.size * math.prod(sizes[merged[0] + 1 :]) if is_moving else 0
+            for stream, sizes, is_moving in zip(streams, shapes, moves, strict=True)
         )
-        steps = tuple(stride * move for stride, move in zip(strides, moves, strict=True))
-        levels.append(Level(math.prod(shape[axis] for axis in group), steps))
+        levels.append(Level(math.prod(shape[axis] for axis in merged), steps))
     return levels or [Level(1, tuple(stream.size for stream in streams))]
+
+
+class ElementwiseWriter(ABC):
+    """An instruction set's part in a microkernel: its loops, and straight code for some elements of a run."""
+
+    asm: Assembler
+    chunk: int
+    """The elements in the body of the loop along a run."""
+    least_chunks = 1
+    """A run with fewer is straight code."""
+
+    @abstractmethod
+    def over_runs(self) -> AbstractContextManager[None]:
+        """The loop over several runs, whose trips are the call's count."""
+
+    @abstractmethod
+    def over_chunks(self, trips: int | None) -> AbstractContextManager[None]:
+        """The loop along a run. With no `trips`, they are the call's count."""
+
+    def start_run(self) -> None:  # noqa: B027
+        """May load the operands that stay along a run."""
+
+    @abstractmethod
+    def compute(self, elements: int, moves: Sequence[int] | None) -> None:
+        """Leaves the three pointers so many bytes further on, or with None, anywhere."""
+
+
+class _Microkernel(NamedTuple):
+    routine: Routine
+    argument: int
 
 
 @dataclass(frozen=True, eq=False)
 class ElementwiseKernel(Tuned[OpType]):
-    """A core supplies one routine for the two innermost levels. An op with one input has its table as the second."""
+    """An op with one input has its table as the second."""
+
+    @abstractmethod
+    def writer(self) -> ElementwiseWriter:
+        """It may have emitted code that runs once."""
 
     @property
     def streams(self) -> Sequence[Stream]:
         """The first operand, the second and the output."""
-        first, *second = map(Stream.of, self.op.inputs)
-        return first, *(second or [Stream((), 0)]), Stream.of(self.op.output)
+        inputs = [Stream.of(x) for x in self.op.inputs]
+        second = inputs[1] if len(inputs) > 1 else Stream((), 0)
+        return inputs[0], second, Stream.of(self.op.output)
 
     @cached_property
     def levels(self) -> list[Level]:
         return levels_of(self.streams)
 
     @property
-    @abstractmethod
-    def routine(self) -> Routine:
-        """Takes ELEMENTWISE."""
+    def has_several_runs(self) -> bool:
+        return len(self.levels) > 1
 
     @property
-    @abstractmethod
-    def count(self) -> int:
-        """Its last argument."""
-
-    @cached_property
     def routines(self) -> Sequence[Routine]:
-        return [self.routine]
+        return [self._microkernel.routine]
 
     @property
     def work(self) -> Work:
-        return self.routines[0].work(self.count) * math.prod(level.count for level in self.levels[2:])
+        routine, count = self._microkernel
+        return routine.work(count) * math.prod(level.count for level in self.levels[2:])
 
     def overlap_offset(self, index: int) -> int | None:
         return elementwise_overlap_offset(self.op, index)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        first, second, *_ = (*call.inputs, *(unit.constant("table", table) for table in self.tables), "0")
-        pointers, loops = [first, second, call.output], []
+        operands = [*call.inputs, *(unit.constant("table", table) for table in self.tables)]
+        pointers = [operands[0], operands[1] if len(operands) > 1 else "0", call.output]
+        casts = "(const uint8_t *)", "(const uint8_t *)", "(uint8_t *)"
+        loops = []
         for number, level in reversed(list(enumerate(self.levels[2:]))):
             loops.append(f"for (int32_t i{number} = 0; i{number} < {level.count}; i{number}++)")
             for operand, step in enumerate(level.steps):
-                cast = "(uint8_t *)" if operand == 2 else "(const uint8_t *)"
-                pointers[operand] = f"{cast}{pointers[operand]} + i{number} * {step}" if step else pointers[operand]
-        lines = [*loops, f"{self.routines[0].add_to(unit)}({', '.join(pointers)}, {self.count});"]
-        return "\n".join("    " * depth + line for depth, line in enumerate(lines))
+                if step:
+                    pointers[operand] = f"{casts[operand]}{pointers[operand]} + i{number} * {step}"
+        routine, count = self._microkernel
+        return nested([*loops, f"{routine.add_to(unit)}({', '.join(pointers)}, {count});"])
+
+    @cached_property
+    def _microkernel(self) -> _Microkernel:
+        """Its count is of runs. If there is only one, it is of chunks, so that the row tiles of an op share code."""
+        writer = self.writer()
+        run = self.levels[0]
+        trips = run.count // writer.chunk
+        if trips < writer.least_chunks:
+            trips = 0
+        looped = trips * writer.chunk
+        with writer.over_runs() if self.has_several_runs else nullcontext():
+            writer.start_run()
+            if trips:
+                with writer.over_chunks(trips if self.has_several_runs else None):
+                    writer.compute(writer.chunk, [writer.chunk * step for step in run.steps])
+            to_next_run = None
+            if self.has_several_runs:
+                steps = zip(self.levels[1].steps, run.steps, strict=True)
+                to_next_run = [outer - looped * inner for outer, inner in steps]
+            writer.compute(run.count - looped, to_next_run)
+        count = self.levels[1].count if self.has_several_runs else trips
+        return _Microkernel(writer.asm.finish(self.hint, ELEMENTWISE), count)

@@ -1,4 +1,4 @@
-"""Products of two tensors, one matrix at a time."""
+"""The matmul driver: the product of two computed tensors, one matrix at a time."""
 
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.emit.unit import TranslationUnit
@@ -10,14 +10,17 @@ MATMUL = ("const void *left", "const void *right", "void *y")
 
 
 class MatMulKernel(Tuned[MatMul]):
-    """A core supplies one routine, which takes MATMUL."""
+    """Its one routine takes MATMUL."""
+
+    algorithm = "matmul"
 
     @property
     def work(self) -> Work:
         return self.routines[0].work(calls=self.op.output.shape[0])
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        op, function = self.op, self.routines[0].add_to(unit)
+        op = self.op
+        function = self.routines[0].add_to(unit)
         pointers = [
             f"{pointer} + item * {tensor.size // tensor.shape[0]}" if tensor.shape[0] > 1 else pointer
             for pointer, tensor in zip((*call.inputs, call.output), (*op.inputs, op.output), strict=True)

@@ -1,4 +1,4 @@
-"""A layer's constants as kernels store them. Kernels multiply codes, so the input's zero point joins the bias."""
+"""An op's constants as microkernels store them. They multiply codes, so the inputs' zero points join the constants."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qonnx_tools.fixedpoint import Array, Integers, sum_range
-from qonnx_tools.program.ops import Conv
+from qonnx_tools.program.ops import Add, Affine, Conv, Lookup, Maximum
 
 Words = NDArray[np.uint32]
 
@@ -14,7 +14,10 @@ Words = NDArray[np.uint32]
 def filters(op: Conv, order: ArrayLike | None = None) -> Integers:
     """(output channels, taps). `order` picks from each flat filter; where it is negative, the weight is zero."""
     flat = op.weights.reshape(len(op.weights), -1)
-    return flat if order is None else np.where(np.asarray(order) < 0, 0, flat[:, np.asarray(order)])
+    if order is None:
+        return flat
+    taps = np.asarray(order)
+    return np.where(taps < 0, 0, flat[:, taps])
 
 
 def folded_bias(op: Conv, origin: ArrayLike = 0) -> Integers:
@@ -23,11 +26,26 @@ def folded_bias(op: Conv, origin: ArrayLike = 0) -> Integers:
     return np.asarray(op.bias + op.weights.sum((1, 2, 3)) * moved)
 
 
+def folded_zero_points(op: Add | Maximum) -> list[int]:
+    """For each input: what to add to `code * multiplier`, so that it is the product of the centred value."""
+    multipliers = op.multipliers.values.ravel().tolist()
+    return [-x.encoding.zero_point * multiplier for x, multiplier in zip(op.inputs, multipliers, strict=True)]
+
+
+def table_by_byte(op: Lookup | Affine, length: int = 256) -> Array:
+    """The output's code for each byte of an 8-bit input, taken as unsigned. So negative codes come last."""
+    x = op.inputs[0].encoding
+    codes = np.arange(length).astype(x.dtype).clip(x.low, x.high)
+    return op.output.encoding.saturate(op.evaluate(x.centre(codes)).ravel())
+
+
 def result_bounds(op: Conv) -> Integers:
-    """For each output channel, the largest magnitude of the finished accumulator, whatever the padding of this op."""
+    """For each output channel, the largest magnitude of the finished accumulator.
+
+    It counts the fill even where the op has no padding, so that all row tiles of a layer get the same code.
+    """
     low, high = op.inputs[0].encoding.span
-    low, high = min(low, int(op.fill.min())), max(high, int(op.fill.max()))
-    least, greatest = sum_range(op.weights, low, high)
+    least, greatest = sum_range(op.weights, min(low, int(op.fill.min())), max(high, int(op.fill.max())))
     return np.asarray(np.maximum(np.abs(least + op.bias), np.abs(greatest + op.bias)))
 
 
@@ -41,7 +59,16 @@ def fill_codes(op: Conv) -> Array | None:
 
 def packed(fields: Integers, bits: int) -> Integers:
     """Joins the last axis into one number, the first field lowest. Each keeps its low `bits` bits."""
-    return np.asarray(((fields & ((1 << bits) - 1)) << (bits * np.arange(fields.shape[-1]))).sum(axis=-1))
+    mask = (1 << bits) - 1
+    places = bits * np.arange(fields.shape[-1])
+    return np.asarray(((fields & mask) << places).sum(axis=-1))
+
+
+def unpacked(numbers: ArrayLike, bits: int, count: int, signed: bool = True) -> Integers:
+    """Undoes `packed`: a new last axis holds the `count` fields."""
+    fields = (np.asarray(numbers, np.int64)[..., None] >> (bits * np.arange(count))) & ((1 << bits) - 1)
+    sign = 1 << (bits - 1) if signed else 0
+    return np.asarray((fields ^ sign) - sign)
 
 
 def words(parts: Iterable[ArrayLike]) -> Words:

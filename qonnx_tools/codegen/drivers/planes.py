@@ -1,7 +1,7 @@
-"""Depthwise convolution of any size: copy one channel of a band into a padded plane, then filter that."""
+"""The plane driver, for depthwise convolution of any size: copy some rows of one channel, padded, and filter those."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,20 +11,25 @@ from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
 from qonnx_tools.codegen.kernel import Call
 from qonnx_tools.codegen.overlap import window_overlap_offset
-from qonnx_tools.fixedpoint import Array, round_up
+from qonnx_tools.fixedpoint import Array, divide_up, round_up
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Work
 
 EXTRACT = ("const void *x", "void *plane", "const void *record", "int32_t rows")
 PREPARE = ("const void *record", "void *taps")
 FILTER = ("const void *plane", "void *y", "const void *record", "const void *taps")
+_EACH_PLANE = Work(operations=60)
+_EACH_CHANNEL = Work(operations=20)
+_EACH_ROW = Work(operations=14)
+_CLEARING_A_WORD = Work(operations=5)
 
 _DRIVER = """
     void NAME(const uint8_t *x, uint8_t *y, const uint8_t *records, uint8_t *scratch,
               int32_t top, int32_t rows, int32_t height) {
         uint8_t *const plane = scratch + {{kernel.taps_bytes}};
-        for (int32_t first = -top; rows > 0; first += {{band * stride}}, rows -= {{band}}, y += {{band * out_row}}) {
-            const int32_t count = rows < {{band}} ? rows : {{band}};
+        for (int32_t first = -top; rows > 0;
+             first += {{plane_rows * stride}}, rows -= {{plane_rows}}, y += {{plane_rows * out_row}}) {
+            const int32_t count = rows < {{plane_rows}} ? rows : {{plane_rows}};
             const int32_t end = first + (count - 1) * {{stride}} + {{image.window.span(0)}};
             const int32_t from = first < 0 ? 0 : first, to = end < height ? end : height;
             const uint8_t *record = records;
@@ -63,21 +68,22 @@ _DRIVER = """
 
 def rows_seen(image: Image) -> int:
     """The most rows of the window that are ever inside the image together."""
-    return min(image.window.size[0], -(-image.source[0] // image.window.dilation[0]))
+    return min(image.window.size[0], divide_up(image.source[0], image.window.dilation[0]))
 
 
-def band_heights(image: Image, pitch: int, budget: int) -> Iterator[int]:
+def plane_heights(image: Image, pitch: int, budget: int) -> list[int]:
     """Worth offering: as many output rows as fit a scratch budget, and a few that let output and input overlap."""
-    most = max((budget // pitch - image.window.span(0)) // image.window.stride[0] + 1, 2)
-    yield from dict.fromkeys(min(rows, image.result[0]) for rows in (most, min(most, 4), 1))
+    fitting = (budget // pitch - image.window.span(0)) // image.window.stride[0] + 1
+    most = max(fitting, 2)
+    return list(dict.fromkeys(min(rows, image.result[0]) for rows in (most, min(most, 4), 1)))
 
 
 @dataclass(frozen=True, eq=False)
 class PlaneKernel(Tuned[Conv]):
-    """A core supplies the routines, and a record of constants for each output channel."""
+    """An instruction set supplies the routines, and a record of constants for each output channel."""
 
     image: Image
-    band: int
+    plane_rows: int
     """The output rows that the plane serves."""
 
     driver_bytes = 240
@@ -126,10 +132,6 @@ class PlaneKernel(Tuned[Conv]):
     def taps_bytes(self) -> int:
         return round_up(self.tap_row_bytes * self.image.window.size[0], 4) if self.prepare else 0
 
-    @property
-    def plane_bytes(self) -> int:
-        return ((self.band - 1) * self.image.window.stride[0] + self.image.window.span(0)) * self.pitch
-
     @cached_property
     def routines(self) -> Sequence[Routine]:
         return [routine for routine in (self.extract, self.prepare, self.filter) if routine]
@@ -142,41 +144,51 @@ class PlaneKernel(Tuned[Conv]):
     def scratch(self) -> int:
         return self.taps_bytes + self.plane_bytes
 
+    def overlap_offset(self, index: int) -> int | None:
+        return window_overlap_offset(self.op, self.op.window, self.plane_rows * self.image.result[1])
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.image.padded_length(0, self.plane_rows) * self.pitch
+
+    @property
+    def table_passes(self) -> float:
+        return divide_up(self.image.result[0], self.plane_rows)
+
     @property
     def work(self) -> Work:
         image = self.image
-        window = image.window
         rows = image.result[0]
-        bands = -(-rows // self.band)
-        copied = min((rows - bands) * window.stride[0] + bands * window.span(0), bands * image.source[0])
-        each_input = self.extract.work(copied, bands) + Work(operations=20) * bands
-        each_output = (self.filter.work() + Work(operations=14)) * rows
+        planes = divide_up(rows, self.plane_rows)
+        spanned = (rows - planes) * image.window.stride[0] + planes * image.window.span(0)
+        each_input = self.extract.work(min(spanned, planes * image.source[0]), planes) + planes * _EACH_CHANNEL
+        each_output = rows * (self.filter.work() + _EACH_ROW)
         if self.prepare:
-            each_output += self.prepare.work(calls=bands)
-        clearing = min(bands, 2) * self.plane_bytes * 5 // 4 if image.is_padded else 0
-        return Work(operations=60 * bands + clearing) + each_input * self.op.groups + each_output * len(self.op.weights)
-
-    def overlap_offset(self, index: int) -> int | None:
-        return window_overlap_offset(self.op, self.op.window, self.band * self.image.result[1])
+            each_output += self.prepare.work(calls=planes)
+        work = planes * _EACH_PLANE + self.op.groups * each_input + len(self.op.weights) * each_output
+        if image.is_padded:  # The first plane is cleared, and the last.
+            work += min(planes, 2) * self.plane_bytes // 4 * _CLEARING_A_WORD
+        return work
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        op, image, window = self.op, self.image, self.image.window
+        op = self.op
+        window = self.image.window
         text = render(
             _DRIVER,
             kernel=self,
-            image=image,
-            band=self.band,
+            image=self.image,
+            plane_rows=self.plane_rows,
             stride=window.stride[0],
             dilation=window.dilation[0],
             spare=window.size[0] - self.filter_rows,
             pitch=self.pitch,
-            out_row=image.out_row_bytes,
+            out_row=self.image.out_row_bytes,
             x_size=op.inputs[0].dtype.itemsize,
             y_size=op.output.dtype.itemsize,
             multiplier=len(op.weights) // op.groups,
             record_bytes=self.records.nbytes // len(op.weights),
             extract=self.extract.add_to(unit),
-            prepare=self.prepare and self.prepare.add_to(unit),
+            prepare=self.prepare.add_to(unit) if self.prepare else None,
             filter=self.filter.add_to(unit),
         )
-        return driver_call(unit, call, unit.function("depthwise", text), self.records, *image.heights)
+        return driver_call(unit, call, unit.function("planes", text), self.records, *self.image.heights)

@@ -1,4 +1,4 @@
-"""What pools have in common on every core: the regions of the output whose windows are cut alike."""
+"""The row driver for pools. Their microkernels have code for each region of the output whose windows are cut alike."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 import numpy as np
 
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.rows import RowKernel, Run, runs_along, sees_image
+from qonnx_tools.codegen.drivers.rows import OutputRun, RowKernel, runs_along, sees_image
 from qonnx_tools.fixedpoint import Integers
 from qonnx_tools.program.ops import Conv, MaxPool, SumPool
 from qonnx_tools.targets import Core
@@ -27,7 +27,8 @@ def keeps_codes(op: MaxPool) -> bool:
 
 def keeps_sums(op: SumPool) -> bool:
     """Whether the output holds the sums as they are."""
-    y, multipliers = op.output.encoding, op.multipliers
+    y = op.output.encoding
+    multipliers = op.multipliers
     is_roomy = y.bits == 32 and not y.zero_point and y.low <= -op.bound and op.bound <= y.high
     return is_roomy and bool((multipliers.values == 1 << multipliers.shift).all())
 
@@ -37,30 +38,28 @@ class PoolKernel(RowKernel[PoolType]):
     @classmethod
     def candidates(cls, op: PoolType, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
-        if sees_image(image):
-            kernels = (cls(op, core, image, band) for band in dict.fromkeys((image.result[0], 1)))
-            yield from (kernel for kernel in kernels if len(kernel.columns) <= _MOST_RUNS and kernel.applies())
+        if not sees_image(image):
+            return
+        for rows_per_call in dict.fromkeys((image.result[0], 1)):
+            kernel = cls(op, core, image, rows_per_call)
+            if len(kernel.columns) <= _MOST_RUNS and kernel.applies():
+                yield kernel
 
     def applies(self) -> bool:
         return True
 
     @cached_property
-    def columns(self) -> list[Run]:
+    def columns(self) -> list[OutputRun]:
         return runs_along(self.image, 1, self.image.result[1])
 
-    def first_column(self, run: Run) -> int:
-        """The first that a run of columns reads."""
-        window = self.image.window
-        return run.first * window.stride[1] - window.padding[1] + run.taps.start * window.dilation[1]
-
-    def in_region(self, values: Integers, rows: range, columns: Run) -> list[int]:
+    def in_region(self, values: Integers, rows: range, columns: OutputRun) -> list[int]:
         """The distinct ones, of values that broadcast to the output's pixels, where windows have these taps."""
         grid = np.broadcast_to(values, (*self.op.output.shape[:2], 1)).reshape(self.image.result)
-        runs = (run for run in self.runs if run.taps == rows)
-        same = [row for run in runs for row in range(run.first, run.first + run.rows * run.calls)]
-        return list(np.unique(grid[same, columns.first : columns.first + columns.rows]).tolist())
+        runs = [run for run in self.runs if run.taps == rows]
+        output_rows = [row for run in runs for row in range(run.first, run.first + run.length * run.calls)]
+        return list(np.unique(grid[output_rows, columns.first : columns.first + columns.length]).tolist())
 
     def is_regional(self, values: Integers) -> bool:
         """Whether each region has but one of the values."""
-        regions = ((taps, columns) for taps in {run.taps for run in self.runs} for columns in self.columns)
-        return all(len(self.in_region(values, *region)) == 1 for region in regions)
+        window_rows = {run.taps for run in self.runs}
+        return all(len(self.in_region(values, rows, columns)) == 1 for rows in window_rows for columns in self.columns)

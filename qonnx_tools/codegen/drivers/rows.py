@@ -1,4 +1,4 @@
-"""Windowed ops that read the image in place, in runs of output rows that see the same rows of the window."""
+"""The row driver, which reads the image in place. Each way that padding cuts the window has its own microkernel."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
+from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer, nested
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call, OpType
@@ -18,86 +18,110 @@ from qonnx_tools.codegen.overlap import may_alias
 from qonnx_tools.targets import Work
 
 ROWS = ("const void *x", "void *y", "const void *table", "int32_t rows")
+_EACH_CALL = Work(operations=4)
 
 
-class Run(NamedTuple):
-    """`calls` calls for `rows` output rows each, from row `first` on."""
+class OutputRun(NamedTuple):
+    """Adjacent rows or columns of the output, whose windows are cut alike: `calls` parts of `length` each."""
 
     first: int
-    rows: int
+    length: int
     calls: int
     taps: range
-    """The rows of the window that lie inside the image."""
+    """The rows or columns of the window that lie inside the image."""
 
 
 def sees_image(image: Image) -> bool:
     """Whether every output's window has a tap inside the image."""
-    positions = (image.window.positions(axis, image.result[axis]) for axis in (0, 1))
-    return all(((at >= 0) & (at < size)).any(axis=1).all() for at, size in zip(positions, image.source, strict=True))
+    for axis in (0, 1):
+        positions = image.window.positions(axis, image.result[axis])
+        is_inside = (positions >= 0) & (positions < image.source[axis])
+        if not is_inside.any(axis=1).all():
+            return False
+    return True
 
 
-def runs_along(image: Image, axis: int, most: int) -> list[Run]:
-    """Needs `sees_image`. For columns, read "columns" for "rows"."""
+def runs_along(image: Image, axis: int, longest: int) -> list[OutputRun]:
+    """Needs `sees_image`."""
     positions = image.window.positions(axis, image.result[axis])
-    before, inside = (positions < 0).sum(axis=1).tolist(), (positions < image.source[axis]).sum(axis=1).tolist()
-    runs, first = [], 0
-    for taps, same in groupby(map(range, before, inside)):
-        calls, rest = divmod(count := len(list(same)), most)
-        runs += [Run(first, most, calls, taps)] * bool(calls) + [Run(first + count - rest, rest, 1, taps)] * bool(rest)
+    starts = (positions < 0).sum(axis=1).tolist()
+    stops = (positions < image.source[axis]).sum(axis=1).tolist()
+    runs = []
+    first = 0
+    for taps, same in groupby(map(range, starts, stops)):
+        count = len(list(same))
+        calls, rest = divmod(count, longest)
+        if calls:
+            runs.append(OutputRun(first, longest, calls, taps))
+        if rest:
+            runs.append(OutputRun(first + count - rest, rest, 1, taps))
         first += count
     return runs
 
 
+def first_input(image: Image, axis: int, run: OutputRun) -> int:
+    """The first row or column that a run reads."""
+    window = image.window
+    return run.first * window.stride[axis] - window.padding[axis] + run.taps.start * window.dilation[axis]
+
+
 @dataclass(frozen=True, eq=False)
 class RowKernel(Tuned[OpType]):
-    """A core supplies a routine for each range of window rows. It may work through a call's channels in any order."""
+    """A microkernel may work through the channels of one call in any order."""
 
     image: Image
-    band: int
-    """The most output rows of one call. More save overhead, and fewer let the output overlap more of the input."""
+    rows_per_call: int
+    """The most. More save overhead, and fewer let the output overlap more of the input."""
 
     @abstractmethod
     def routine(self, taps: range) -> Routine:
         """Takes ROWS: `x` is the start of the first row that it reads, and `table` the first of `tables` or null."""
 
-    def last_argument(self, run: Run) -> int:
-        """A kernel whose bands have one row may pass something else than their height."""
-        return run.rows
+    def last_argument(self, run: OutputRun) -> int:
+        """A microkernel that does one row a call may take something else than their number."""
+        return run.length
 
     @cached_property
-    def runs(self) -> list[Run]:
-        return runs_along(self.image, 0, self.band)
+    def runs(self) -> list[OutputRun]:
+        return runs_along(self.image, 0, self.rows_per_call)
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
         return [self.routine(run.taps) for run in self.runs]
 
     @property
+    def table_passes(self) -> float:
+        return sum(run.calls for run in self.runs)
+
+    @property
     def work(self) -> Work:
         return Work.total(
-            routine.work(run.rows * run.calls, run.calls) + Work(operations=4) * run.calls
+            run.calls * (routine.work(run.length) + _EACH_CALL)
             for run, routine in zip(self.runs, self.routines, strict=True)
         )
 
     def overlap_offset(self, index: int) -> int | None:
+        if not may_alias(self.op, index):
+            return None
         image = self.image
-        starts = np.array([run.first + call * run.rows for run in self.runs for call in range(run.calls)])
-        ends = np.append(starts[1:], image.result[0])
-        needed = (starts * image.window.stride[0] - image.window.padding[0]).clip(0) * image.row_bytes
-        return int((ends * image.out_row_bytes - needed).max()) if may_alias(self.op, index) else None
+        starts = np.array([run.first + call * run.length for run in self.runs for call in range(run.calls)])
+        written = np.append(starts[1:], image.result[0]) * image.out_row_bytes
+        still_needed = (starts * image.window.stride[0] - image.window.padding[0]).clip(0) * image.row_bytes
+        return int((written - still_needed).max())
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        image, window, lines = self.image, self.image.window, []
+        image = self.image
         table = unit.constant("weights", self.tables[0]) if self.tables else "0"
+        statements = []
         for run, routine in zip(self.runs, self.routines, strict=True):
-            row = run.first * window.stride[0] - window.padding[0] + run.taps.start * window.dilation[0]
-            x = byte_pointer(call.inputs[0], row * image.row_bytes)
+            x = byte_pointer(call.inputs[0], first_input(image, 0, run) * image.row_bytes)
             y = byte_pointer(call.output, run.first * image.out_row_bytes, is_output=True)
+            loops = []
             if run.calls > 1:
-                lines.append(f"for (int32_t band = 0; band < {run.calls}; band++)")
-                x += f" + band * {run.rows * window.stride[0] * image.row_bytes}"
-                y += f" + band * {run.rows * image.out_row_bytes}"
-            lines.append(
-                f"{'    ' * (run.calls > 1)}{routine.add_to(unit)}({x}, {y}, {table}, {self.last_argument(run)});"
+                loops.append(f"for (int32_t part = 0; part < {run.calls}; part++)")
+                x += f" + part * {run.length * image.window.stride[0] * image.row_bytes}"
+                y += f" + part * {run.length * image.out_row_bytes}"
+            statements.append(
+                nested([*loops, f"{routine.add_to(unit)}({x}, {y}, {table}, {self.last_argument(run)});"])
             )
-        return "\n".join(lines)
+        return "\n".join(statements)

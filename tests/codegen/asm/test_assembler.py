@@ -26,6 +26,15 @@ def test_code_that_needs_more_registers_than_are_free_is_refused():
         allocate_registers(code, R[3:5])
 
 
+def test_a_reserved_register_is_not_handed_out_again():
+    asm = Armv7em()
+    asm.reserve(R[0], R[1])
+    asm.extend_allocated(copies(2), R[2:4])
+    for misuse in (lambda: asm.reserve(R[1]), lambda: asm.allocated(copies(2), R[1:3])):
+        with pytest.raises(AssertionError, match="r1 is handed out twice"):
+            misuse()
+
+
 def test_the_estimate_weighs_instructions_by_their_loops():
     asm = Armv7em()
     with asm.count_down(R[2]), asm.repeat(10, R[12]):

@@ -3,21 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from qonnx_tools.codegen.asm.thumb import LR, PC, SP, R, Thumb
-from qonnx_tools.codegen.isa.scalar.assembler import (
-    WORD,
-    Condition,
-    Cursor,
-    Place,
-    Scalar,
-    Source,
-    Type,
-    scalar_assembler,
-)
-from qonnx_tools.targets.instructions import Instruction, Mem, Reg, op
+from qonnx_tools.codegen.asm.cursor import WORD, Cursor
+from qonnx_tools.codegen.asm.thumb import LR, PC, SP, WIDTH_SUFFIXES, R, Thumb, format_operand
+from qonnx_tools.codegen.isa.scalar.assembler import Condition, Place, Scalar, Source, Type, scalar_assembler
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 
 _BRANCHES = {"==": "beq", "!=": "bne", "<=": "ble", ">=": "bge", "<= unsigned": "bls"}
-_SUFFIXES = {1: "b", 2: "h", 4: ""}
 _JUMP_REACH = 2030
 """Backwards, less the instructions that compare and branch."""
 
@@ -32,7 +23,8 @@ class Armv6m(Scalar):
     high_product_spares = 3
     odd_byte_gains = (1 << 8, 1, 1 << 24, 1 << 16)
 
-    format = Thumb.format
+    def format(self, operand: Operand) -> str:
+        return format_operand(operand)
 
     def size_of(self, line: Instruction) -> int:
         return 4 if line.name == "bl" else 2
@@ -63,17 +55,17 @@ class Armv6m(Scalar):
             return [*self.literal(result, value >> zeros), op("lsls", result, result, zeros)]
         return [*self.literal(result, value & ~255), op("adds", result, value & 255)]
 
-    def reach(self, dtype: Type) -> range:
+    def offset_range(self, dtype: Type) -> range:
         return range(0, 32 * dtype.itemsize, dtype.itemsize)
 
     def load(self, result: Reg, address: Mem, dtype: Type = WORD) -> None:
-        suffix = _SUFFIXES[dtype.itemsize]
+        suffix = WIDTH_SUFFIXES[dtype.itemsize]
         self.emit(f"ldr{suffix}", result, address)
         if suffix and dtype.kind == "i":  # The signed loads take no immediate offset.
             self.emit(f"sxt{suffix}", result, result)
 
     def store(self, value: Reg, address: Mem, dtype: Type = WORD) -> None:
-        self.emit(f"str{_SUFFIXES[dtype.itemsize]}", value, address)
+        self.emit(f"str{WIDTH_SUFFIXES[dtype.itemsize]}", value, address)
 
     def load_indexed(self, result: Reg, base: Reg, offset: Reg, dtype: Type) -> None:
         self.load(result, Mem(base, offset), dtype)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import Cursor, R
+from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em
 from qonnx_tools.codegen.kernel import implements
@@ -21,8 +22,6 @@ _SHORT_RUNS = 12
 @implements(Rearrange, ISA)
 @dataclass(frozen=True, eq=False)
 class WordCopy(CopyKernel):
-    algorithm = "copy"
-
     def routine(self, runs: Runs) -> Routine:
         return _copy(runs)
 
@@ -78,6 +77,6 @@ def _straight(asm: Armv7em, runs: Runs, count: int) -> None:
     for first in range(0, len(accesses), len(_DATA)):
         for name, cursor, step in (("ldr", x, runs.x_step), ("str", y, runs.y_step)):
             for (run, at, suffix), register in zip(accesses[first:], _DATA, strict=False):
-                asm.emit(name + suffix, register, cursor.at(run * step + at))
-    x.move(count * runs.x_step)
-    y.move(count * runs.y_step)
+                asm.emit(name + suffix, register, cursor.address(run * step + at))
+    x.restart(count * runs.x_step)
+    y.restart(count * runs.y_step)

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import MOST_UPDATE, R, added, constant, reaching
+from qonnx_tools.codegen.asm.thumb import MOST_UPDATE, R, added, constant, far_address
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
 from qonnx_tools.codegen.drivers.rows import ROWS, RowKernel, sees_image
@@ -217,7 +217,7 @@ class _Slide(Armv7em):
     def _load_column(self) -> None:
         line, (pair, spare, single) = self._line, _TEMPORARIES
         *lower, top = [pair, spare] * self._has_pair + [single] * self._has_single
-        places = [reaching(held, _X, (len(lower) - number) * line.tap_step) for number, held in enumerate(lower)]
+        places = [far_address(held, _X, (len(lower) - number) * line.tap_step) for number, held in enumerate(lower)]
         self.extend(step for code, _ in places for step in code)
         self.extend(op(line.load, held, place) for held, (_, place) in zip(lower, places, strict=True))
         self._access(line.load, top, _X, line.pixel_step)

@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers, most_live
+from qonnx_tools.codegen.asm.allocation import most_live
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, result_bounds
-from qonnx_tools.codegen.drivers.planes import EXTRACT, FILTER, PREPARE, PlaneKernel, band_heights, rows_seen
+from qonnx_tools.codegen.drivers.planes import EXTRACT, FILTER, PREPARE, PlaneKernel, plane_heights, rows_seen
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, load_of, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.im2col import origin_of
@@ -98,7 +98,7 @@ class PlanarDepthwise(PlaneKernel):
         centres = can_centre and (not is_uniform or rows_seen(image) < image.window.size[0])
         if centres or is_uniform:
             origins = codes if centres else plain
-            for band in band_heights(image, round_up(2 * image.padded_width, 4), _PLANE_BYTES):
+            for band in plane_heights(image, round_up(2 * image.padded_width, 4), _PLANE_BYTES):
                 yield cls(op, core, image, band, output, origins, int(codes[0] - origins[0]))
 
     @property
@@ -167,7 +167,7 @@ def _extract(load: str, columns: range, pixel_step: int, row_step: int, pitch: i
             value = Value(load, Mem(x, number * pixel_step))
             code += [op("sub", value, value, origin)] * centres
             code.append(op("strh", value, Mem(plane, 2 * (columns.start + number))))
-        asm.extend(allocate_registers(code, (R[12], *R[4:9])))
+        asm.extend_allocated(code, (R[12], *R[4:9]))
 
     if centres:
         asm.emit("ldrh", origin, Mem(origin, _ORIGIN))
@@ -198,7 +198,7 @@ def _prepare(taps: _Taps, rows: int, size: int) -> Routine:
         code = [
             op("strh", Value(load, Mem(record, _WEIGHTS + size * tap)), Mem(unpacked, at)) for tap, at in sorted(halves)
         ]
-        asm.extend(allocate_registers(code, (R[2], R[3], R[12])))
+        asm.extend_allocated(code, (R[2], R[3], R[12]))
         if together < rows:
             asm.add(record, size * taps.count)
             asm.add(unpacked, 4 * len(taps.words))
@@ -254,11 +254,11 @@ class _Row(Armv7em):
             code = _products(shape, sums, shape.rows, self._bias)
             if most_live(code) > len(free):
                 code = [*(op("mov", total, self._bias) for total in sums), *_products(shape, sums, shape.rows)]
-            self.extend(allocate_registers(code, free))
+            self.extend_allocated(code, free)
         else:
-            self.extend(allocate_registers([op("mov", total, self._bias) for total in sums], free))
+            self.extend_allocated([op("mov", total, self._bias) for total in sums], free)
             with self.repeat(shape.rows, self._counter, R[1]):
-                self.extend(allocate_registers(one_row, free))
+                self.extend_allocated(one_row, free)
                 self.add(_PLANE, shape.row_step)
                 self.add(_TAPS, 4 * len(shape.taps.words))
             self.add(_PLANE, -shape.rows * shape.row_step)

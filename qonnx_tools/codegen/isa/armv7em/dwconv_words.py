@@ -6,10 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.packing import filters, folded_bias, packed, result_bounds, words
-from qonnx_tools.codegen.drivers.rows import Run
+from qonnx_tools.codegen.drivers.rows import OutputRun
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, widening_of, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.window_loops import TABLE, WordWindow, Y
@@ -45,20 +44,20 @@ class WordDepthwise(WordWindow[Conv]):
         taps = packed(filters(op)[channels].swapaxes(1, 2), bits)
         return [words([np.hstack([folded_bias(op)[channels], taps, output.constants(op.multipliers)[channels]])])]
 
-    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: OutputRun) -> None:
         output, lanes = self._output, 32 // self.op.inputs[0].encoding.bits
         assert output is not None
         sums, free = R[4 : 4 + lanes], R[4 + lanes : 12]
         asm.emit("ldm", f"{TABLE.name}!", list(sums))
         for taps in self._taps(asm, len(rows), len(columns.taps)):
             pairs = ((tap, word(TABLE, 4 * number)) for number, tap in enumerate(taps))
-            asm.extend(allocate_registers([line for pair in pairs for line in self._products(sums, *pair)], free))
+            asm.extend_allocated([line for pair in pairs for line in self._products(sums, *pair)], free)
             asm.add(TABLE, 4 * len(taps))
         if output.addend:
             asm.set(free[0], output.addend)
         multipliers = [word(TABLE, 4 * lane) for lane in range(lanes)]
         code = output.stored([sums], multipliers, [0] * lanes, free[0], [Mem(Y)], as_words=False)
-        asm.extend(allocate_registers(code, free[bool(output.addend) :]))
+        asm.extend_allocated(code, free[bool(output.addend) :])
         asm.add(TABLE, 4 * lanes)
 
     def _products(self, sums: Sequence[Reg], values: Value, weights: Value) -> list[Instruction]:

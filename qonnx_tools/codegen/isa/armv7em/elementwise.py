@@ -9,7 +9,7 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import added
 from qonnx_tools.codegen.drivers.elementwise import Stream
-from qonnx_tools.codegen.drivers.packing import words
+from qonnx_tools.codegen.drivers.packing import folded_zero_points, words
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, load_of, widening_of
 from qonnx_tools.codegen.isa.armv7em.elementwise_loops import Elementwise, Piece, Pinned, Places
 from qonnx_tools.codegen.isa.armv7em.epilogue import Clamp, RequantizeEpilogue
@@ -74,7 +74,7 @@ class WeightedSum(Elementwise[Add]):
     def pieces(self, pinned: Pinned) -> list[Piece]:
         form, factors = self.form, self.op.multipliers.values.tolist()
         encodings = [x.encoding for x in self.op.inputs]
-        offset = form.rounding - sum(x.zero_point * factor for x, factor in zip(encodings, factors, strict=True))
+        offset = form.rounding + sum(folded_zero_points(self.op))
         first, second = map(pinned.constant, factors)
         low = pinned.constant(offset << form.before & 0xFFFFFFFF)
         high = pinned.constant(offset << form.before >> 32) if form.is_long else low

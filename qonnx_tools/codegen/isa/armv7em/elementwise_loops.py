@@ -2,13 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
-from qonnx_tools.codegen.drivers.elementwise import ELEMENTWISE, ElementwiseKernel
+from qonnx_tools.codegen.drivers.elementwise import ElementwiseKernel, ElementwiseWriter
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em
 from qonnx_tools.codegen.kernel import OpType
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg
@@ -38,7 +37,9 @@ class Pinned:
         self._constants: dict[int, Reg] = {}
 
     def take(self) -> Reg:
-        return self.free.pop()
+        register = self.free.pop()
+        self.asm.reserve(register)
+        return register
 
     def constant(self, value: int) -> Reg:
         if value not in self._constants:
@@ -49,8 +50,6 @@ class Pinned:
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(ElementwiseKernel[OpType]):
-    """With one level, the count is of loop bodies, so that bands share their code. Otherwise it is of runs."""
-
     @abstractmethod
     def pieces(self, pinned: Pinned) -> list[Piece]:
         """Largest first, and the last for one element. May emit code that runs once."""
@@ -60,48 +59,36 @@ class Elementwise(ElementwiseKernel[OpType]):
         """Whether both operands move along a run."""
         return all(self.levels[0].steps)
 
-    @property
-    def routine(self) -> Routine:
-        return self._built[0]
+    def writer(self) -> ElementwiseWriter:
+        return _Writer(self)
 
-    @property
-    def count(self) -> int:
-        return self._built[1]
 
-    @cached_property
-    def _built(self) -> tuple[Routine, int]:
-        asm, (run, *outer) = Armv7em(), self.levels
-        pinned = Pinned(asm)
-        counter = pinned.take() if outer else _COUNT
-        pieces = self.pieces(pinned)
-        largest, free = pieces[0], pinned.free
-        abreast = len(free) // largest.registers
-        length = len(largest.code([Mem(pointer) for pointer in POINTERS], free))
-        chunk = largest.elements * abreast * max(_UNROLLED // (length * abreast), 1)
-        trips, rest = divmod(run.count, chunk) if run.count >= 2 * chunk else (0, run.count)
+class _Writer(ElementwiseWriter):
+    asm: Armv7em
+    least_chunks = 2
 
-        def compute(elements: int, advance: Sequence[int]) -> None:
-            self._straight(asm, pieces, free, elements)
-            for pointer, amount in zip(POINTERS, advance, strict=True):
-                asm.add(pointer, amount)
+    def __init__(self, kernel: Elementwise[Any]) -> None:
+        self.asm = Armv7em()
+        self._kernel = kernel
+        pinned = Pinned(self.asm)
+        self._counter = pinned.take() if kernel.has_several_runs else _COUNT
+        self._pieces = kernel.pieces(pinned)
+        self._free = pinned.free
+        largest = self._pieces[0]
+        abreast = len(self._free) // largest.registers
+        length = len(largest.code([Mem(pointer) for pointer in POINTERS], self._free))
+        self.chunk = largest.elements * abreast * max(_UNROLLED // (length * abreast), 1)
 
-        def chunks() -> None:
-            if trips:
-                with asm.repeat(trips, counter) if outer else asm.count_down(counter):
-                    compute(chunk, [chunk * step for step in run.steps])
+    def over_runs(self) -> AbstractContextManager[None]:
+        return self.asm.count_down(_COUNT)
 
-        if outer:
-            with asm.count_down(_COUNT):
-                chunks()
-                compute(rest, [big - trips * chunk * step for big, step in zip(outer[0].steps, run.steps, strict=True)])
-        else:
-            chunks()
-            compute(rest, [0, 0, 0])
-        return asm.finish(self.hint, ELEMENTWISE), outer[0].count if outer else trips
+    def over_chunks(self, trips: int | None) -> AbstractContextManager[None]:
+        return self.asm.repeat(trips, self._counter) if trips else self.asm.count_down(self._counter)
 
-    def _straight(self, asm: Armv7em, pieces: list[Piece], free: Sequence[Reg], elements: int) -> None:
-        done, steps = 0, self.levels[0].steps
-        for piece in pieces:
+    def compute(self, elements: int, moves: Sequence[int] | None) -> None:
+        asm, free, kernel = self.asm, self._free, self._kernel
+        done, steps = 0, kernel.levels[0].steps
+        for piece in self._pieces:
             while abreast := min(len(free) // piece.registers, (elements - done) // piece.elements):
                 lanes = []
                 for lane in range(abreast):
@@ -109,6 +96,8 @@ class Elementwise(ElementwiseKernel[OpType]):
                     lanes.append(piece.code(places, free[lane * piece.registers :][: piece.registers]))
                     done += piece.elements
                 asm.extend(line for lines in zip(*lanes, strict=True) for line in lines)
-                for operand, stream in enumerate(self.streams[:2] if piece.elements > 1 else ()):
-                    strides = [level.steps[operand] for level in self.levels[1:]]
+                for operand, stream in enumerate(kernel.streams[:2] if piece.elements > 1 else ()):
+                    strides = [level.steps[operand] for level in kernel.levels[1:]]
                     asm.charge_unaligned(abreast, 1 if any(step % 4 for step in strides) else stream.alignment)
+        for pointer, amount in zip(POINTERS, moves or (), strict=False):
+            asm.add(pointer, amount)

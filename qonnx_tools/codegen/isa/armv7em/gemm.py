@@ -6,7 +6,6 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R, added
 from qonnx_tools.codegen.drivers.gemm import GEMM
@@ -185,7 +184,7 @@ class _Multiply(Armv7em):
                 for step in range(count)
                 for pixel, total in enumerate(totals)
             ]
-            self.extend(allocate_registers(code, (*R[:4], *R[9:13])))
+            self.extend_allocated(code, (*R[:4], *R[9:13]))
 
         if steps >= 8:
             with self.repeat(steps // 8, _W):
@@ -231,13 +230,13 @@ class _Multiply(Armv7em):
         self.emit("ldr", _X, self._x)
         self.extend(op("ldr", total, Mem(_W, self._w_at + 4 * number)) for number, total in enumerate(sums[-1]))
         self._w_at += 4 * group.measures
-        self.extend(allocate_registers(self._steps(group, sums, range(head)), free))
+        self.extend_allocated(self._steps(group, sums, range(head)), free)
         if trips:
             if not head:
                 self.extend(op("mov", *pair) for totals in sums[:-1] for pair in zip(totals, sums[-1], strict=True))
             with self.loop(trips) as top:
                 steps = self._steps(group, sums, range(head, head + body), is_first=False)
-                self.extend(allocate_registers(steps, free))
+                self.extend_allocated(steps, free)
                 self.emit("ldr", R[0], self._x_end)
                 self.add(_X, 4 * body)
                 self.add(_W, 4 * body * len(group.words))
@@ -263,7 +262,7 @@ class _Multiply(Armv7em):
 
     def _store(self, group: Group, sums: Sequence[Sequence[Reg]], free: Sequence[Reg], closes_loop: bool) -> None:
         product, output = self._product, self._product.output
-        self.extend(allocate_registers(self._separated(group, sums), free))
+        self.extend_allocated(self._separated(group, sums), free)
         addend = free[0]
         if output.addend:
             self.set(addend, output.addend)
@@ -281,12 +280,12 @@ class _Multiply(Armv7em):
         self._y_at += group.channels * self._size
         self.emit("ldr", _X, self._y)
         if not closes_loop:
-            self.extend(allocate_registers(code, free))
+            self.extend_allocated(code, free)
             return
         if code[-1].operands[-1] == Mem(_X, 0):
             code[-1] = op(code[-1].name, code[-1].operands[0], Mem(_X, self._y_at, "after"))
             self._y_at = 0
-        self.extend(allocate_registers(code, free))
+        self.extend_allocated(code, free)
         self.add(_X, self._y_at)
         self.add(_W, self._w_at)
         self._w_at = self._y_at = 0

@@ -5,7 +5,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.gemm import GEMM
@@ -57,7 +56,7 @@ def multiply_long(product: LongProduct) -> Routine:
         for step, number in np.ndindex(count, _WIDTH):
             code.append(op("sxtb16", _SPARE, word(_W, 8 * step + number // 2 * 4), Shift("ror", number % 2 * 8)))
             code.append(op("smlald", *_SUMS[number], word(_X, 4 * step), _SPARE))
-        asm.extend(allocate_registers(code, R[:3]))
+        asm.extend_allocated(code, R[:3])
         asm.add(_X, 4 * count)
         asm.add(_W, 8 * count)
 

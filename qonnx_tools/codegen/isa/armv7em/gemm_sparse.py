@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import PC, R
 from qonnx_tools.codegen.drivers.gemm import GEMM, IM2COL, GemmMicrokernel, offers_gemm, roomy_block
@@ -293,7 +292,7 @@ class _Multiply(Armv7em):
         multipliers = [word(_LIST, 4 * slot) for slot in shape.slots]
         code = output.stored([results], multipliers, _SCALES, addend, [Mem(y)], shape.stores_words)
         step = word(_LIST, 4 * (shape.constants - _WIDTH - 1))
-        self.extend(allocate_registers([*code, op("add", y, y, step), op("cmp", step, 0)], R[bool(output.addend) : 3]))
+        self.extend_allocated([*code, op("add", y, y, step), op("cmp", step, 0)], R[bool(output.addend) : 3])
         self.emit("str", y, self._y)
         self.add(_LIST, 4 * (shape.constants - _WIDTH))
         self.add(_BASE, 4 * shape.spacing)

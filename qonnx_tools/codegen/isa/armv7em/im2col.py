@@ -4,7 +4,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.gemm import IM2COL
@@ -113,4 +112,4 @@ class _Gather(Armv7em):
             value = Value(load, Mem(_X, offset))
             code += [op("eor", value, value, 0x8000)] * bool(origin_of(dtype))
             code.append(op("strh", value, first_single.moved(2 * number)))
-        self.extend(allocate_registers(code, free))
+        self.extend_allocated(code, free)

@@ -6,7 +6,6 @@ from functools import cached_property
 from itertools import product
 from typing import Self
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R, added
 from qonnx_tools.codegen.drivers.geometry import alignment_of
@@ -27,8 +26,6 @@ _UNROLLED = 8
 @dataclass(frozen=True, eq=False)
 class TensorMatMul(MatMulKernel):
     output: RequantizeEpilogue
-
-    algorithm = "matmul"
 
     @classmethod
     def candidates(cls, op: MatMul, core: Core) -> Iterator[Self]:
@@ -75,11 +72,11 @@ class _Product(Armv7em):
         self.extend(op("mov", _SUMS[2 * row + column], 0) for row, column in product(range(height), range(width)))
         if trips:
             with self.repeat(trips, self.local(), R[2]):
-                self.extend(allocate_registers(self._words(height, width, _UNROLLED), _FREE))
+                self.extend_allocated(self._words(height, width, _UNROLLED), _FREE)
                 for pointer in _POINTERS:
                     self.add(pointer, 4 * _UNROLLED)
         code = [*self._words(height, width, rest), *self._bytes(height, width, range(4 * rest, 4 * rest + singles))]
-        self.extend(allocate_registers(code, _FREE))
+        self.extend_allocated(code, _FREE)
         y, multiplier, addend = _FREE[:3]
         self.emit("ldr", y, self._y)
         self.set(multiplier, output.constants(self._layer.multipliers).item())

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.thumb import R, constant
 from qonnx_tools.codegen.drivers.pool import keeps_codes, keeps_sums
-from qonnx_tools.codegen.drivers.rows import Run
+from qonnx_tools.codegen.drivers.rows import OutputRun
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, store_of, widening_of
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.window_loops import WordWindow, X, Y
@@ -24,7 +23,7 @@ class Extreme(WordWindow[MaxPool]):
     def applies(self) -> bool:
         return super().applies() and keeps_codes(self.op)
 
-    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: OutputRun) -> None:
         x, (best, spare) = self.op.inputs[0].encoding, R[4:6]
         asm.emit("ldr", best, Mem(X))
         for taps in self._taps(asm, len(rows), len(columns.taps)):
@@ -32,7 +31,7 @@ class Extreme(WordWindow[MaxPool]):
             for tap in taps[len(taps) == len(rows) * len(columns.taps) :]:
                 order = (best, tap) if self.op.least else (tap, best)
                 code += [op(f"{'us'[x.signed]}sub{x.bits}", spare, *order), op("sel", best, tap, best)]
-            asm.extend(allocate_registers(code, R[6:13]))
+            asm.extend_allocated(code, R[6:13])
         asm.emit("str", best, Mem(Y))
 
 
@@ -49,22 +48,22 @@ class Sum(WordWindow[SumPool]):
         has_output = self.op.bound < 1 << 31 and (keeps_sums(self.op) or self._output is not None)
         return super().applies() and has_output and self.is_regional(self.op.multipliers.values)
 
-    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: OutputRun) -> None:
         x, count = self.op.inputs[0].encoding, len(rows) * len(columns.taps)
         sums, halves = R[4 : 4 + 32 // x.bits], R[8:10]
         if x.bits == 16:
             self._start(asm, sums, -count * x.zero_point)
             for taps in self._taps(asm, len(rows), len(columns.taps)):
-                asm.extend(allocate_registers([line for tap in taps for line in self._spread(sums, tap)], R[6:13]))
+                asm.extend_allocated([line for tap in taps for line in self._spread(sums, tap)], R[6:13])
         elif count * max(x.reach, -x.low, x.high) < 1 << 15:
             self._start(asm, halves, (-count * x.zero_point & 0xFFFF) * 0x10001)
             for taps in self._taps(asm, len(rows), len(columns.taps)):
-                asm.extend(allocate_registers(self._in_halves(halves, taps), (*sums, *R[10:13])))
+                asm.extend_allocated(self._in_halves(halves, taps), (*sums, *R[10:13]))
             asm.extend(op("sxth", total, halves[n % 2], Shift("ror", 16 * (n // 2))) for n, total in enumerate(sums))
         else:
             self._start(asm, sums, -count * x.zero_point)
             for taps in self._taps(asm, len(rows), len(columns.taps)):
-                asm.extend(allocate_registers(self._in_halves(halves, taps, restarts=True), R[10:13]))
+                asm.extend_allocated(self._in_halves(halves, taps, restarts=True), R[10:13])
                 asm.extend(line for n, half in enumerate(halves) for line in self._spread(sums[n::2], half))
         self._store(asm, sums, self.in_region(self.op.multipliers.values, rows, columns)[0])
 

@@ -10,7 +10,7 @@ import numpy as np
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.pool import PoolKernel, PoolType
-from qonnx_tools.codegen.drivers.rows import ROWS, Run
+from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, first_input
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.targets.instructions import Value, op
 
@@ -30,7 +30,7 @@ class WordWindow(PoolKernel[PoolType]):
         return self.image.pixel_bytes >= 4 and self.op.inputs[0].encoding.bits <= 16
 
     @abstractmethod
-    def _word(self, asm: Armv7em, rows: range, columns: Run) -> None:
+    def _word(self, asm: Armv7em, rows: range, columns: OutputRun) -> None:
         """Reduces the window at `X` to the outputs at `Y`, and moves neither."""
 
     def routine(self, taps: range) -> Routine:
@@ -40,16 +40,16 @@ class WordWindow(PoolKernel[PoolType]):
         with asm.count_down(asm.local(_ROWS), _ROWS):
             at = 0
             for run in self.columns:
-                first = self.first_column(run)
+                first = first_input(image, 1, run)
                 asm.add(X, first * image.pixel_bytes - at)
-                with asm.repeat(run.rows, pixels, _ROWS):
+                with asm.repeat(run.length, pixels, _ROWS):
                     asm.extend([op("ldr", TABLE, table)] if table else [])
                     self._pixel(asm, taps, run, step)
-                at = first * image.pixel_bytes + run.rows * step
+                at = first * image.pixel_bytes + run.length * step
             asm.add(X, window.stride[0] * image.row_bytes - at)
         return asm.finish(self.hint, ROWS)
 
-    def _pixel(self, asm: Armv7em, rows: range, columns: Run, step: int) -> None:
+    def _pixel(self, asm: Armv7em, rows: range, columns: OutputRun, step: int) -> None:
         image = self.image
         words, rest = divmod(image.pixel_bytes, 4)
         out_word = 4 * image.out_bytes // image.pixel_bytes

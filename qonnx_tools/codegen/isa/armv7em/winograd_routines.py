@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import Cursor, R
+from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.gemm import split_steps
@@ -75,7 +75,7 @@ def transform_input(layout: Layout, row_step: int, alignment: int) -> Routine:
 
     def load(row: int, held: Sequence[Reg]) -> None:
         for column, register in enumerate(held):
-            asm.emit("ldr", register, x.at(row * row_step + column * layout.depth))
+            x.load(register, row * row_step + column * layout.depth)
 
     def widen(held: Sequence[Reg], odd: int) -> None:
         asm.extend(op(layout.widening, register, register, Shift("ror", 8 * odd)) for register in held)
@@ -87,7 +87,7 @@ def transform_input(layout: Layout, row_step: int, alignment: int) -> Routine:
             (("ssub16", a, c), ("sadd16", b, c), ("ssub16", c, b), ("ssub16", b, d))
         ):
             asm.emit(across, a, *pair)
-            asm.emit("str", a, tile.at((4 * row + column) * layout.row_bytes + 4 * TILES * odd))
+            tile.store(a, (4 * row + column) * layout.row_bytes + 4 * TILES * odd)
 
     advance = asm.local() if layout.depth % 4 else None
     if advance:
@@ -105,8 +105,8 @@ def transform_input(layout: Layout, row_step: int, alignment: int) -> Routine:
             load(3, outer)
             widen(outer, odd)
             spread(3, odd, "ssub16", upper, outer)
-        x.move(0 if advance else 4)
-        tile.move(8 * TILES)
+        x.restart(0 if advance else 4)
+        tile.restart(8 * TILES)
         if advance:
             asm.extend([op("ldr", R[2], advance), op("add", R[0], R[0], R[2]), op("mov", R[2], 4)])
             asm.emit("str", R[2], advance)
@@ -122,7 +122,7 @@ def transform_weights(layout: Layout) -> Routine:
 
     def spread(row: int, channel: int, held: Sequence[Reg]) -> None:
         def store(register: Reg, column: int) -> None:
-            asm.emit("str", register, result.at((4 * row + column) * 8 * layout.steps + 4 * channel))
+            result.store(register, (4 * row + column) * 8 * layout.steps + 4 * channel)
 
         store(held[0], 0)
         asm.emit("sadd16", spare, held[0], held[2])
@@ -141,8 +141,8 @@ def transform_weights(layout: Layout) -> Routine:
                 asm.extend([op("sadd16", a, a, c), op("ssub16", c, a, b), op("sadd16", a, a, b)])
             spread(1, channel, top)
             spread(2, channel, bottom)
-        result.move(8)
-    result.move((POSITIONS - 1) * 8 * layout.steps)
+        result.restart(8)
+    result.restart((POSITIONS - 1) * 8 * layout.steps)
     asm.extend([op("ldm", source, list(taps[:_CONSTANTS])), op("stm", R[1], list(taps[:_CONSTANTS]))])
     return asm.finish("transform_weights", ("const void *weights", "void *transformed"))
 
@@ -174,8 +174,8 @@ class _Products(Armv7em):
                 for _ in range(together):
                     self._position(row, weights)
                 self.emit("ldr", R[0], end)
-                row.move(0)
-                weights.move(0)
+                row.restart(0)
+                weights.restart(0)
                 self.extend([op("cmp", _ROW, R[0]), op("bne", top)])
             self.emit("ldr", _ROW, batch)
             self._outputs()
@@ -183,19 +183,19 @@ class _Products(Armv7em):
     def _position(self, row: Cursor, weights: Cursor) -> None:
         layout = self._layout
         head, trips, body = split_steps(layout.steps, _UNROLLED)
-        self.extend(allocate_registers(self._steps(row, weights, range(head), True), R[:4]))
+        self.extend_allocated(self._steps(row, weights, range(head), True), R[:4])
         if trips:
             self.extend(op("mov", total, 0) for total in _SUMS if not head)
             self.add(R[0], 4 * TILES * trips * body, _ROW)
             self.emit("str", R[0], self._row_end)
             with self.loop(trips) as top:
-                self.extend(allocate_registers(self._steps(row, weights, range(head, head + body), False), R[:4]))
+                self.extend_allocated(self._steps(row, weights, range(head, head + body), False), R[:4])
                 self.emit("ldr", R[0], self._row_end)
                 self.add(_ROW, 4 * TILES * body)
                 self.add(_W, 8 * body)
                 self.extend([op("cmp", _ROW, R[0]), op("bne", top)])
         for number, total in enumerate(_SUMS):
-            self.emit("str", total, row.at(4 * TILES * head + 4 * number))
+            row.store(total, 4 * TILES * head + 4 * number)
         row.skip(4 * TILES * head + 8 * TILES)
         weights.skip(8 * head)
 
@@ -204,8 +204,8 @@ class _Products(Armv7em):
             for number, total in enumerate(_SUMS):
                 tile, channel = divmod(number, 2)
                 pair = (
-                    word(_W, weights.ahead + 8 * step + 4 * channel),
-                    word(_ROW, row.ahead + 4 * (TILES * step + tile)),
+                    word(_W, 8 * step + 4 * channel - weights.offset),
+                    word(_ROW, 4 * (TILES * step + tile) - row.offset),
                 )
                 yield op("smuad", total, *pair) if is_first and not step else op("smlad", total, *pair, total)
 
@@ -224,9 +224,9 @@ class _Products(Armv7em):
                 for (row, column), total in zip(np.ndindex(2, 2), results, strict=True):
                     self.extend(output.code(total, multiplier, addend, 2))
                     offset = row * layout.out_row_step + column * layout.out_step + channel * self._size
-                    self.emit(output.clamp.store, total, places.at(offset))
+                    self.emit(output.clamp.store, total, places.address(offset))
             self.emit("ldr", y, Mem(_ROW, 4, "after"))
-            sums.move(8)
+            sums.restart(8)
             self.extend([op("cmp", y, 0), op("bne", top)])
         self.add(R[3], 2 * self._size)
         self.emit("str", R[3], self._offset)
@@ -237,7 +237,7 @@ class _Products(Armv7em):
 
         def load(row: int, held: Sequence[Reg]) -> None:
             for column, register in enumerate(held):
-                self.emit("ldr", register, sums.at((4 * row + column) * self._layout.row_bytes + 4 * channel))
+                sums.load(register, (4 * row + column) * self._layout.row_bytes + 4 * channel)
 
         def across(a: Reg, b: Reg, c: Reg, d: Reg) -> None:
             """Leaves the two results in `a` and `b`."""

@@ -7,7 +7,6 @@ from itertools import groupby
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.thumb import LR, Thumb, added
 from qonnx_tools.codegen.isa.helium.scheduling import list_schedule
 from qonnx_tools.targets import Work
@@ -71,7 +70,7 @@ class Helium(Thumb):
         Offsets may be of any size, and count from where each base is at the start.
         The bases in `moves` end that much further on, and the others anywhere.
         """
-        ordered = list_schedule(_within_reach(list(map(_indexed, allocate_registers(code, free))), moves), CORTEX_M55)
+        ordered = list_schedule(_within_reach(list(map(_indexed, self.allocated(code, free))), moves), CORTEX_M55)
         for needs_block, run in groupby(ordered, is_predicated):
             lines = list(run)
             for start in range(0, len(lines), 4):

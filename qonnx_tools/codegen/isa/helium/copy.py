@@ -19,8 +19,6 @@ from qonnx_tools.targets.instructions import Mem, op
 @implements(Rearrange, ISA)
 @dataclass(frozen=True, eq=False)
 class Copy(CopyKernel):
-    algorithm = "copy"
-
     def routine(self, runs: Runs) -> Routine:
         alignment = math.gcd(runs.x_alignment, runs.y_alignment)
         if alignment % runs.length == 0 and runs.x_step >= 0 < runs.y_step:

@@ -16,7 +16,7 @@ from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.indirection import indirect_overlap_offset
 from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
-from qonnx_tools.codegen.drivers.rows import Run, runs_along, sees_image
+from qonnx_tools.codegen.drivers.rows import OutputRun, first_input, runs_along, sees_image
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.isa.helium.assembler import ISA, VECTOR_BYTES, load_of
 from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue, even_then_odd
@@ -208,7 +208,7 @@ class LowDepthwise(Tuned[Conv]):
         if not (op.is_depthwise and image.window == op.window and sees_image(image)):
             return
         runs = runs_along(image, 0, image.result[0])
-        if sum(run.rows * len(run.taps) for run in runs) <= _LOW_SHARE * image.result[0] * op.window.size[0]:
+        if sum(run.length * len(run.taps) for run in runs) <= _LOW_SHARE * image.result[0] * op.window.size[0]:
             choices = [list(Depthwise.candidates(_cut(op, run), core)) for run in runs]
             if all(choices):
                 yield cls(op, core, tuple(min(each, key=lambda kernel: kernel.cost.cycles) for each in choices))
@@ -260,12 +260,12 @@ class LowDepthwise(Tuned[Conv]):
         return "\n".join(statements)
 
 
-def _cut(op: Conv, run: Run) -> Conv:
+def _cut(op: Conv, run: OutputRun) -> Conv:
     """The rows of a run. What the padding above and below would add is in the bias."""
     (x,), y, window, kept = op.inputs, op.output, op.window, op.weights[:, run.taps.start : run.taps.stop]
-    first = run.first * window.stride[0] - window.padding[0] + run.taps.start * window.dilation[0]
+    first = first_input(Image.of(op, window), 0, run)
     window = replace(window, size=(len(run.taps), window.size[1]), padding=(0, window.padding[1]))
-    seen = x.part(first * x.size // x.shape[0], ((run.rows - 1) * window.stride[0] + window.span(0), *x.shape[1:]))
-    result = y.part(run.first * y.size // y.shape[0], (run.rows, *y.shape[1:]))
+    seen = x.part(first * x.size // x.shape[0], ((run.length - 1) * window.stride[0] + window.span(0), *x.shape[1:]))
+    result = y.part(run.first * y.size // y.shape[0], (run.length, *y.shape[1:]))
     dropped = (op.weights.sum((1, 2, 3)) - kept.sum((1, 2, 3))) * op.fill.repeat(len(kept) // op.groups)
     return replace(op, inputs=(seen,), output=result, window=window, weights=kept, bias=op.bias + dropped)

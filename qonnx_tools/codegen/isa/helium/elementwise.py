@@ -9,6 +9,7 @@ import numpy as np
 
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.epilogue import HighWord
+from qonnx_tools.codegen.drivers.packing import folded_zero_points
 from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorStream
 from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, high_word, scaled
@@ -33,11 +34,6 @@ def _fits_a_word(op: Op, bound: int, shift: int) -> bool:
     return is_narrow(op) and bound + (abs(op.output.encoding.zero_point) << shift) < 1 << 31
 
 
-def _offsets(op: Add | Maximum) -> list[int]:
-    """What each input's zero point adds to its product."""
-    return [-x.encoding.zero_point * int(value) for x, value in zip(op.inputs, op.multipliers.values, strict=True)]
-
-
 @implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
 class Sum(VectorStream[Add]):
@@ -50,7 +46,7 @@ class Sum(VectorStream[Add]):
 
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         (first, second), shift, y = self.op.multipliers.values.tolist(), self.op.multipliers.shift, self.op.output
-        offset = formula.scalar(sum(_offsets(self.op)) + (y.encoding.zero_point << shift))
+        offset = formula.scalar(sum(folded_zero_points(self.op)) + (y.encoding.zero_point << shift))
         total = formula.update("vmlas.s32", values[0], formula.vector(first), offset)
         return formula.saturated(
             formula.update("vmla.s32", total, values[1], formula.scalar(second)), y.encoding, shift
@@ -98,7 +94,9 @@ class Extreme(VectorStream[Maximum]):
         op, shift, y = self.op, self.op.multipliers.shift, self.op.output.encoding
         first, second = (
             formula.update("vmlas.s32", value, formula.vector(factor), formula.scalar(offset + (y.zero_point << shift)))
-            for value, factor, offset in zip(values, op.multipliers.values.tolist(), _offsets(op), strict=True)
+            for value, factor, offset in zip(
+                values, op.multipliers.values.tolist(), folded_zero_points(op), strict=True
+            )
         )
         return formula.saturated(formula.update("vmin.s32" if op.least else "vmax.s32", first, first, second), y, shift)
 

@@ -2,13 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
-from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
-from qonnx_tools.codegen.drivers.elementwise import ELEMENTWISE, ElementwiseKernel
+from qonnx_tools.codegen.drivers.elementwise import ElementwiseKernel, ElementwiseWriter
 from qonnx_tools.codegen.isa.helium.assembler import Helium, load_of, predicated, store_of
 from qonnx_tools.codegen.isa.helium.formula import Field, Formula
 from qonnx_tools.codegen.kernel import OpType
@@ -34,34 +33,7 @@ class VectorStream(ElementwiseKernel[OpType]):
     def compute(self, formula: Formula, *values: Operand) -> Operand:
         """From a vector of each field to one of codes."""
 
-    @property
-    def count(self) -> int:
-        """The runs. If there is only one, the turns of its loop, so that runs of other lengths share the code."""
-        return self.levels[1].count if self.levels[1:] else self._turns
-
-    @property
-    def _turns(self) -> int:
-        return self.levels[0].count // (_UNROLLED * 128 // self.lane_bits)
-
-    @cached_property
-    def routine(self) -> Routine:
-        asm, formula, (inner, *outer) = Helium(), Formula(R[4:12], self.lane_bits), self.levels
-        lanes = 128 // self.lane_bits
-        body, rest = (self._vectors(formula, size) for size in (_UNROLLED * lanes, inner.count % (_UNROLLED * lanes)))
-        turn = {pointer: _UNROLLED * lanes * step for pointer, step in zip(_POINTERS, inner.steps, strict=True)}
-        asm.extend(formula.constants(_SPARE))
-        if inner.count % lanes:
-            asm.choose_lanes(inner.count % lanes, self.lane_bits, _SPARE)
-        with asm.count_down(_COUNT) if outer else nullcontext():
-            asm.extend(formula.elements(_SPARE))
-            if self._turns:
-                with asm.tight_loop(self._turns) if outer else asm.tight_count(_COUNT, 1, is_counted=True):
-                    asm.block(body, formula.free, turn)
-            ends = zip(_POINTERS, outer[0].steps if outer else (), strict=False)
-            asm.block(rest, formula.free, {pointer: end - self._turns * turn[pointer] for pointer, end in ends})
-        return asm.finish(self.hint, ELEMENTWISE)
-
-    def _vectors(self, formula: Formula, length: int) -> list[Instruction]:
+    def vectors(self, formula: Formula, length: int) -> list[Instruction]:
         lanes, steps = 128 // self.lane_bits, dict(zip(_POINTERS, self.levels[0].steps, strict=True))
         code = []
         for first in range(0, length, lanes):
@@ -77,3 +49,34 @@ class VectorStream(ElementwiseKernel[OpType]):
             is_last = first + lanes > length
             code += [predicated(line) if is_last and line.name.startswith(("vld", "vst")) else line for line in lines]
         return code
+
+    def writer(self) -> ElementwiseWriter:
+        return _Writer(self)
+
+
+class _Writer(ElementwiseWriter):
+    asm: Helium
+
+    def __init__(self, kernel: VectorStream[Any]) -> None:
+        self.asm = Helium()
+        self._formula = Formula(R[4:12], kernel.lane_bits)
+        lanes = 128 // kernel.lane_bits
+        length = kernel.levels[0].count
+        self.chunk = _UNROLLED * lanes
+        # The code comes first, since it decides which constants there are to set.
+        self._code = {size: kernel.vectors(self._formula, size) for size in (self.chunk, length % self.chunk)}
+        self.asm.extend(self._formula.constants(_SPARE))
+        if length % lanes:
+            self.asm.choose_lanes(length % lanes, kernel.lane_bits, _SPARE)
+
+    def over_runs(self) -> AbstractContextManager[None]:
+        return self.asm.count_down(_COUNT)
+
+    def over_chunks(self, trips: int | None) -> AbstractContextManager[None]:
+        return self.asm.tight_loop(trips) if trips else self.asm.tight_count(_COUNT, 1, is_counted=True)
+
+    def start_run(self) -> None:
+        self.asm.extend(self._formula.elements(_SPARE))
+
+    def compute(self, elements: int, moves: Sequence[int] | None) -> None:
+        self.asm.block(self._code[elements], self._formula.free, dict(zip(_POINTERS, moves or (), strict=False)))

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from qonnx_tools.codegen.drivers.packing import table_by_byte
 from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise import is_narrow
 from qonnx_tools.codegen.isa.helium.elementwise_loops import FIRST, SECOND, VectorStream
@@ -34,10 +35,7 @@ class Table(VectorStream[Lookup]):
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        """In the order of the input's bytes."""
-        x = self.op.inputs[0].encoding
-        codes = np.arange(256, dtype=np.uint8).view(x.dtype).astype(np.int64).clip(x.low, x.high)
-        return [self.op.output.encoding.saturate(self.op.table[codes - x.low])]
+        return [table_by_byte(self.op)]
 
     @property
     def fields(self) -> Sequence[Field]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from qonnx_tools.codegen.isa.scalar.assembler import WORD, Condition, Place, Scalar, Source, Type, scalar_assembler
+from qonnx_tools.codegen.asm.cursor import WORD
+from qonnx_tools.codegen.isa.scalar.assembler import Condition, Place, Scalar, Source, Type, scalar_assembler
 from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 
@@ -56,7 +57,7 @@ class Rv32(Scalar):
         low = (value + 2048) % 4096 - 2048
         return [op("lui", result, (value - low) >> 12 & 0xFFFFF), *[op("addi", result, result, low)] * bool(low)]
 
-    def reach(self, dtype: Type) -> range:
+    def offset_range(self, dtype: Type) -> range:
         return _IMMEDIATES
 
     def load(self, result: Reg, address: Mem, dtype: Type = WORD) -> None:

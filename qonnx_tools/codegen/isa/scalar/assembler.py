@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from qonnx_tools.codegen.asm.assembler import Assembler
+from qonnx_tools.codegen.asm.cursor import WORD, Cursor
 from qonnx_tools.codegen.kernel import declare_isa
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.targets import Core, Work
@@ -20,7 +21,6 @@ Condition = Literal["==", "!=", "<=", ">=", "<= unsigned"]
 Type: TypeAlias = np.dtype[Any]
 
 ISA = "scalar"
-WORD = np.dtype(np.uint32)
 _STACK = Reg("sp")
 
 
@@ -49,6 +49,8 @@ class Scalar(Assembler):
     odd_byte_gains: ClassVar[tuple[int, int, int, int]]
     """What each byte of a word is worth in the result of `odd_bytes`."""
 
+    pointer_granule = 1
+
     def __init__(self) -> None:
         super().__init__()
         self.arguments = self.working[:4]
@@ -59,7 +61,7 @@ class Scalar(Assembler):
     def literal(self, result: Reg, value: int) -> list[Instruction]: ...
 
     @abstractmethod
-    def reach(self, dtype: Type) -> range:
+    def offset_range(self, dtype: Type) -> range:
         """The offsets of a load or a store."""
 
     @abstractmethod
@@ -114,27 +116,32 @@ class Scalar(Assembler):
         self.jump_back(label, distance)
         return self.place(done)
 
+    def move_pointer(self, pointer: Reg, amount: int, spare: Reg | None) -> None:
+        self.add(pointer, pointer, amount, spare)
+
     def load_indexed(self, result: Reg, base: Reg, offset: Reg, dtype: Type) -> None:
         self.add(result, base, offset)
         self.load(result, Mem(result), dtype)
 
-    def load_words(self, results: Sequence[Reg], cursor: "Cursor", offset: int) -> None:
+    def load_words(self, results: Sequence[Reg], cursor: Cursor, offset: int) -> None:
         """Into registers in the order of `working`."""
         for number, result in enumerate(results):
             cursor.load(result, offset + 4 * number)
 
-    def store_words(self, values: Sequence[Reg], cursor: "Cursor", offset: int) -> None:
+    def store_words(self, values: Sequence[Reg], cursor: Cursor, offset: int) -> None:
         for number, value in enumerate(values):
             cursor.store(value, offset + 4 * number)
 
     def take(self, count: int) -> list[Reg]:
         """Working registers, as many of them as are left."""
         taken, self._working = self._working[:count], self._working[count:]
+        self.reserve(*taken)
         return taken
 
     def accumulators(self, count: int) -> list[Reg]:
         """Registers to add to. Any working ones come first."""
         upper, self._upper = self._upper[:count], self._upper[count:]
+        self.reserve(*upper)
         return self.take(count - len(upper)) + upper
 
     def local(self) -> Mem:
@@ -146,6 +153,7 @@ class Scalar(Assembler):
         place: Place
         if self._working or lasting:
             place = self._working.pop(0) if self._working else self._upper.pop(0)
+            self.reserve(place)
         else:
             place = self.local()
         if source is not None:
@@ -252,39 +260,6 @@ class Scalar(Assembler):
     def _position(self) -> int:
         """The bytes so far, as if every loop needed padding to be aligned."""
         return sum(2 * (len(run.directives) > 1) + sum(map(self.size_of, run.code)) for run in self._blocks)
-
-
-class Cursor:
-    """A pointer that moves only when an access is out of its reach. Offsets count from where it started."""
-
-    def __init__(self, asm: Scalar, register: Reg, spare: Reg | None = None) -> None:
-        self.register, self.offset = register, 0
-        self._asm, self._spare = asm, spare
-
-    def load(self, result: Reg, offset: int, dtype: Type = WORD) -> None:
-        self._asm.load(result, self._address(offset, dtype, result), dtype)
-
-    def store(self, value: Reg, offset: int, dtype: Type = WORD) -> None:
-        self._asm.store(value, self._address(offset, dtype, self._spare), dtype)
-
-    def move_to(self, offset: int, spare: Reg | None = None) -> None:
-        self._asm.add(self.register, self.register, offset - self.offset, spare or self._spare)
-        self.offset = offset
-
-    def reach(self, first: int, last: int, spare: Reg) -> None:
-        """Moves now, if the words from one offset to the other would otherwise make it move."""
-        if last - self.offset not in self._asm.reach(WORD):
-            self.move_to(first, spare)
-
-    def restart(self, offset: int, spare: Reg | None = None) -> None:
-        """Moves there, and counts from there."""
-        self.move_to(offset, spare)
-        self.offset = 0
-
-    def _address(self, offset: int, dtype: Type, spare: Reg | None) -> Mem:
-        if offset - self.offset not in self._asm.reach(dtype):
-            self.move_to(offset, spare)
-        return Mem(self.register, offset - self.offset)
 
 
 ScalarType = TypeVar("ScalarType", bound=type[Scalar])

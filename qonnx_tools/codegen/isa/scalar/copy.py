@@ -5,9 +5,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, Scalar, assembler_for
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, assembler_for
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Rearrange
 
@@ -44,7 +45,7 @@ class Copier:
     def _straight(self, source: int, destination: int, length: int, unit: int) -> None:
         done = 0
         while unit == 4 and (data := self._data[: (length - done) // 4]):
-            self.y.reach(destination + done, destination + done + 4 * len(data), self.spare)
+            self.y.cover(destination + done, destination + done + 4 * len(data), self.spare)
             self.asm.load_words(data, self.x, source + done)
             self.asm.store_words(data, self.y, destination + done)
             done += 4 * len(data)
@@ -58,8 +59,6 @@ class Copier:
 @implements(Rearrange, ISA)
 @dataclass(frozen=True, eq=False)
 class Copy(CopyKernel):
-    algorithm = "copy"
-
     def routine(self, runs: Runs) -> Routine:
         return _copy(assembler_for(self.core), runs)
 

@@ -8,11 +8,12 @@ from typing import Self
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import result_bounds
-from qonnx_tools.codegen.drivers.rows import ROWS, RowKernel, Run, sees_image
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, Place, Scalar, Type, assembler_for
+from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, RowKernel, sees_image
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Place, Scalar, Type, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import Form, RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, round_up
@@ -118,7 +119,7 @@ class Depthwise(RowKernel[Conv]):
     def routine(self, taps: range) -> Routine:
         return _row(self._shape)
 
-    def last_argument(self, run: Run) -> int:
+    def last_argument(self, run: OutputRun) -> int:
         return run.taps.start << 16 | len(run.taps)
 
     @property

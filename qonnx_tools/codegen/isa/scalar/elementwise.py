@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from qonnx_tools.codegen.drivers.elementwise import Stream
-from qonnx_tools.codegen.drivers.packing import words
+from qonnx_tools.codegen.drivers.packing import folded_zero_points, words
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, Source, assembler_for
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import Element, Elementwise, Operands
 from qonnx_tools.codegen.isa.scalar.epilogue import Clamp, RequantizeEpilogue, scaling_for
@@ -76,7 +76,7 @@ class WeightedSum(Elementwise[Add]):
     @classmethod
     def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
         encodings, factors = [x.encoding for x in op.inputs], op.multipliers.values.ravel()
-        offset = -sum(x.zero_point * int(factor) for x, factor in zip(encodings, factors, strict=True))
+        offset = sum(folded_zero_points(op))
         reaches = [max(-x.low, x.high) for x in encodings]
         if limbs := limbs_of(list(factors), reaches, np.asarray(offset), op.multipliers.shift, op.output.encoding):
             yield cls(op, core, limbs)
@@ -141,7 +141,7 @@ class ScaleAndShift(Elementwise[Affine]):
                         operands.load(1, field, field=count + limb)
                 return field
 
-            operands.cursors[1].reach(operands.offsets[1], operands.offsets[1] + 4 * fields, field)
+            operands.cursors[1].cover(operands.offsets[1], operands.offsets[1] + 4 * fields, field)
             operands.load(0, value, x.dtype)
             asm.add(value, value, -x.zero_point, field)
             total = _weighted_sum(asm, self.limbs, [value], others, fetch)

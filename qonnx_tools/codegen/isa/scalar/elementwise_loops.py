@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
-from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.elementwise import ELEMENTWISE, ElementwiseKernel
-from qonnx_tools.codegen.isa.scalar.assembler import WORD, Cursor, Scalar, Type, assembler_for
+from qonnx_tools.codegen.asm.cursor import WORD, Cursor
+from qonnx_tools.codegen.drivers.elementwise import ElementwiseKernel, ElementwiseWriter
+from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Type, assembler_for
 from qonnx_tools.codegen.kernel import OpType
 from qonnx_tools.targets.instructions import Reg
 
@@ -31,41 +32,40 @@ Element = Callable[[Operands], Reg]
 
 @dataclass(frozen=True, eq=False)
 class Elementwise(ElementwiseKernel[OpType]):
-    """The count is of runs, or if there is only one, of its elements. Bands of one op therefore share their code."""
-
     @abstractmethod
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
         """May emit code that runs once. Of the five free registers, the first keeps nothing between elements."""
 
-    @property
-    def count(self) -> int:
-        return self.levels[1].count if self.levels[1:] else self.levels[0].count // _UNROLLED
+    def writer(self) -> ElementwiseWriter:
+        return _Writer(self)
 
-    @cached_property
-    def routine(self) -> Routine:
-        asm, (run, *outer) = assembler_for(self.core)(), self.levels
-        *pointers, spare = asm.arguments
-        free, cursors = [spare, *asm.take(4)], [Cursor(asm, pointer) for pointer in pointers]
-        count, chunks = asm.keep(spare), asm.keep() if outer else None
-        element, (trips, rest) = self.element(asm, free), divmod(run.count, _UNROLLED)
 
-        def compute(elements: int, moves: Sequence[int]) -> None:
-            for number in range(elements):
-                offsets = [number * step for step in run.steps]
-                cursors[2].store(element(Operands(cursors, offsets)), offsets[2], self.op.output.dtype)
-            for cursor, move in zip(cursors, moves, strict=True):
-                cursor.restart(move, spare)
+class _Writer(ElementwiseWriter):
+    asm: Scalar
+    chunk = _UNROLLED
 
-        whole = [_UNROLLED * step for step in run.steps]
-        if chunks:
-            with asm.count_down(count, spare):
-                if trips:
-                    with asm.repeat(trips, chunks, spare):
-                        compute(_UNROLLED, whole)
-                compute(rest, [step - trips * moved for step, moved in zip(outer[0].steps, whole, strict=True)])
-        else:
-            if trips:
-                with asm.count_down(count, spare):
-                    compute(_UNROLLED, whole)
-            compute(rest, [0, 0, 0])
-        return asm.finish(self.hint, ELEMENTWISE)
+    def __init__(self, kernel: Elementwise[Any]) -> None:
+        self.asm = asm = assembler_for(kernel.core)()
+        self._kernel = kernel
+        *pointers, self._spare = asm.arguments
+        free = [self._spare, *asm.take(4)]
+        self._cursors = [Cursor(asm, pointer) for pointer in pointers]
+        self._count = asm.keep(self._spare)
+        self._chunks = asm.keep() if kernel.has_several_runs else self._count
+        self._element = kernel.element(asm, free)
+
+    def over_runs(self) -> AbstractContextManager[None]:
+        return self.asm.count_down(self._count, self._spare)
+
+    def over_chunks(self, trips: int | None) -> AbstractContextManager[None]:
+        if trips:
+            return self.asm.repeat(trips, self._chunks, self._spare)
+        return self.asm.count_down(self._chunks, self._spare)
+
+    def compute(self, elements: int, moves: Sequence[int] | None) -> None:
+        for number in range(elements):
+            offsets = [number * step for step in self._kernel.levels[0].steps]
+            result = self._element(Operands(self._cursors, offsets))
+            self._cursors[2].store(result, offsets[2], self._kernel.op.output.dtype)
+        for cursor, move in zip(self._cursors, moves or (0, 0, 0), strict=True):
+            cursor.restart(move, self._spare)

@@ -7,11 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.gemm import GEMM
 from qonnx_tools.codegen.drivers.packing import Words, packed, words
 from qonnx_tools.codegen.drivers.weights import WeightFormat
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar, Type, wrapped
+from qonnx_tools.codegen.isa.scalar.assembler import Place, Scalar, Type, wrapped
 from qonnx_tools.codegen.isa.scalar.epilogue import Form
 from qonnx_tools.codegen.isa.scalar.packing import SwarPacking
 from qonnx_tools.fixedpoint import Integers, round_up
@@ -224,7 +225,7 @@ class ProductWriter:
         """The same, but what is written at each tap is skipped if its activation is zero."""
         asm, product, (activation,), (spare, *_, word) = self.asm, self.product, self._activations, self._temporaries
         for tap in range(count):
-            table.reach(4 * width * tap, 4 * width * (tap + 1) - 4, spare)
+            table.cover(4 * width * tap, 4 * width * (tap + 1) - 4, spare)
             is_packed, byte = product.tests_words and tap < count - count % 4, tap % 4
             if not is_packed:
                 self._load(x, activation, 0, tap)

@@ -10,9 +10,10 @@ from functools import lru_cache
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.isa.scalar.assembler import Cursor, Place, Scalar
+from qonnx_tools.codegen.isa.scalar.assembler import Place, Scalar
 from qonnx_tools.codegen.isa.scalar.epilogue import HighProduct, RequantizeEpilogue, by_high_product
 from qonnx_tools.codegen.isa.scalar.gemm import Product, ProductWriter
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from qonnx_tools.codegen.drivers.packing import table_by_byte
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import Element, Elementwise, Operands
 from qonnx_tools.codegen.isa.scalar.epilogue import Clamp
@@ -35,8 +36,7 @@ class Table(Elementwise[Lookup | Affine]):
     @cached_property
     def tables(self) -> Sequence[Array]:
         x = self.op.inputs[0].encoding
-        codes = np.arange(256 if x.low < 0 else x.high + 1).astype(x.dtype).clip(x.low, x.high)
-        return [self.op.output.encoding.saturate(self.op.evaluate(x.centre(codes)).ravel())]
+        return [table_by_byte(self.op, 256 if x.low < 0 else x.high + 1)]
 
     def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
         size, value = self.op.output.dtype.itemsize, free[0]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.matmul import MATMUL, MatMulKernel
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, assembler_for
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import HighProduct, RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.isa.scalar.gemm_long import ROUGH_SHIFT, emit_long, long_scaling
 from qonnx_tools.codegen.kernel import implements
@@ -20,7 +21,6 @@ _SUMS = 4
 @implements(MatMul, ISA)
 @dataclass(frozen=True, eq=False)
 class TensorMatMul(MatMulKernel):
-    algorithm = "matmul"
     scaling: RequantizeEpilogue
     is_long: bool
 

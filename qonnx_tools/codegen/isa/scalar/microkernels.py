@@ -97,7 +97,7 @@ def _tile_styles(assembler: type[Scalar], op: Conv, patch_bytes: int) -> Iterato
     image = Image.of(op, op.window)
     for style in (_Style(2), _Style(3, presums=True)):
         farthest = (style.pixels - 1) * max(patch_bytes, image.out_bytes) + 8 * _MOST_TAPS
-        if style.pixels <= image.pixels and farthest in assembler().reach(op.inputs[0].dtype):
+        if style.pixels <= image.pixels and farthest in assembler().offset_range(op.inputs[0].dtype):
             yield style
 
 

@@ -7,10 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.pool import PoolKernel, PoolType, keeps_codes, keeps_sums
-from qonnx_tools.codegen.drivers.rows import ROWS, Run
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, Place, Scalar, assembler_for
+from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, first_input
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, Place, Scalar, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Multipliers
@@ -38,7 +39,7 @@ class _Frame:
 @dataclass(frozen=True, eq=False)
 class _Pool(PoolKernel[PoolType]):
     @abstractmethod
-    def _reduce(self, frame: _Frame, channels: int, rows: range, columns: Run) -> None:
+    def _reduce(self, frame: _Frame, channels: int, rows: range, columns: OutputRun) -> None:
         """Reduces these channels of the window at `x` to the outputs at `y`. Moves `y` past them, and `x` as far."""
 
     def routine(self, taps: range) -> Routine:
@@ -52,15 +53,15 @@ class _Pool(PoolKernel[PoolType]):
         with asm.count_down(asm.keep(count), spare):
             at = 0
             for run in self.columns:
-                asm.add(x, x, self.first_column(run) * image.pixel_bytes - at, spare)
-                with asm.repeat(run.rows, pixels, spare):
+                asm.add(x, x, first_input(image, 1, run) * image.pixel_bytes - at, spare)
+                with asm.repeat(run.length, pixels, spare):
                     if whole:
                         with asm.sweep(x, _CHANNELS * size, whole, tiles, spare):
                             self._reduce(frame, _CHANNELS, taps, run)
                     if rest:
                         self._reduce(frame, rest, taps, run)
                     asm.add(x, x, step - image.pixel_bytes, spare)
-                at = self.first_column(run) * image.pixel_bytes + run.rows * step
+                at = first_input(image, 1, run) * image.pixel_bytes + run.length * step
             asm.add(x, x, image.window.stride[0] * image.row_bytes - at, spare)
         return asm.finish("pool", ROWS)
 
@@ -106,7 +107,7 @@ class Extreme(_Pool[MaxPool]):
     def applies(self) -> bool:
         return keeps_codes(self.op) and self.op.output.encoding.bits <= 16
 
-    def _reduce(self, frame: _Frame, channels: int, rows: range, columns: Run) -> None:
+    def _reduce(self, frame: _Frame, channels: int, rows: range, columns: OutputRun) -> None:
         asm, x, results = frame.asm, self.op.inputs[0].encoding, frame.results[:channels]
         if len(rows) * len(columns.taps) > _UNROLLED:
             _set_all(frame, results, x.high if self.op.least else x.low)
@@ -144,7 +145,7 @@ class Sum(_Pool[SumPool]):
             op.output.encoding,
         )
 
-    def _reduce(self, frame: _Frame, channels: int, rows: range, columns: Run) -> None:
+    def _reduce(self, frame: _Frame, channels: int, rows: range, columns: OutputRun) -> None:
         asm, op, results, (value, *rest) = frame.asm, self.op, frame.results[:channels], frame.data
         multiplier = self.in_region(op.multipliers.values, rows, columns)[0]
         multipliers = Multipliers(np.array([multiplier]), op.multipliers.shift)

@@ -7,11 +7,12 @@ from typing import Self
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.resize import tap_tables
 from qonnx_tools.codegen.emit.unit import TranslationUnit, render
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, Cursor, assembler_for
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, scaling_for
 from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.fixedpoint import Array
