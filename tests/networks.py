@@ -4,6 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qonnx_tools.codegen.kernel import implements
+from qonnx_tools.codegen.portable.base import PortableElementwise
+from qonnx_tools.codegen.portable.expressions import Loops
 from qonnx_tools.fixedpoint import Encoding, Multipliers, divide_up
 from qonnx_tools.memory import Needs, check_plan, plan_arena
 from qonnx_tools.memory.fusion import Group
@@ -38,12 +41,13 @@ from qonnx_tools.program.ops import (
 )
 from qonnx_tools.program.optimize import optimize
 from qonnx_tools.program.optimize.channels import prune_channels
+from qonnx_tools.targets import Work
 from tests.programs import random_codes, random_conv, random_encoding
 
 
 @dataclass(frozen=True, eq=False)
 class FloatSum(Op):
-    """`gains * x + y` in float32. It has no kernel."""
+    """`gains * x + y` in float32."""
 
     gains: np.ndarray
 
@@ -51,6 +55,25 @@ class FloatSum(Op):
 
     def evaluate(self, x, y):
         return self.gains * x + y
+
+
+@implements(FloatSum)
+class PortableFloatSum(PortableElementwise):
+    tensor_types = (Float,)
+    title = "float sum"
+    template = """
+        {{loops.header}} {
+            *y++ = {{float_product("gains[%s]" % loops.index(op.gains.shape), "*x0++")}} + *x1++;
+        }
+    """
+    element_work = Work(loads=3, float_operations=2, stores=1)
+
+    @property
+    def tables(self):
+        return {"gains": self.op.gains}
+
+    def values(self):
+        return {"loops": Loops(self.op.output.shape, self.op.gains.shape)}
 
 
 class Network:
@@ -239,7 +262,7 @@ def _ports(tensors):
 
 
 def random_program(seed, layers=9, floats=False):
-    """With `floats`, some layers are followed by float ops that have no kernels."""
+    """With `floats`, some layers are followed by float ops."""
     net = Network(seed)
     random = net.random
     tensors = [net.input(*random.integers((6, 1, 1), (26, 9, 9)).tolist()) for _ in range(random.choice([1, 1, 2]))]

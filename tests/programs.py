@@ -62,6 +62,8 @@ def random_tensor(random, shape, dtype=np.int8):
 
 def random_codes(random, tensor, count=3):
     """Uniform codes, then samples of nothing but the lowest and the highest code."""
+    if tensor.is_float:
+        return random.normal(0, 3, (count, *tensor.shape)).astype(np.float32)
     low, high = tensor.encoding.low, tensor.encoding.high
     codes = random.integers(low, high, (count, *tensor.shape), endpoint=True)
     codes[1:2] = random.choice([low, high], tensor.shape)
@@ -97,12 +99,13 @@ def random_conv(
 
 
 def program_of(*ops):
-    """Ops in a row. What none of them writes is an input, and what none of them reads is an output."""
+    """Ops in a row. Codes that none of them writes are an input, and codes that none of them reads are an output."""
     written, read = {op.output.buffer for op in ops}, {x.buffer for op in ops for x in op.inputs}
     inputs = dict.fromkeys(
         x for op in ops for x in op.inputs if x.buffer not in written and x.buffer.space is MemorySpace.ARENA
     )
     outputs = [op.output for op in ops if op.output.buffer not in read]
+    inputs, outputs = ([x for x in side if not x.is_float] for side in (inputs, outputs))
     return Program(*(tuple(Port(f"p{n}", x) for n, x in enumerate(side)) for side in (inputs, outputs)), ops)
 
 
@@ -126,13 +129,13 @@ def check_kernels(ops, target, machine=None, seed=0):
     ]
     offsets, scratch, end = {}, {}, 0
     for kernel in kernels:
-        op, lead = kernel.op, kernel.overlap_offset(0)
-        start = end + 16 + _words(max(-(lead or 0), 0) + op.inputs[0].offset)
+        op, overlap = kernel.op, kernel.overlap_offset(0)
+        start = end + 16 + _words(max(-(overlap or 0), 0) + op.inputs[0].offset)
         offsets[op.output.buffer], end = start, start + _words(op.output.buffer.size)
         for index, x in enumerate(op.inputs):
             if x.buffer.space is MemorySpace.ARENA and x.buffer not in offsets:
-                overlaps = index == 0 and lead is not None
-                offsets[x.buffer] = _words(start + op.output.offset + lead - x.offset) if overlaps else end + 16
+                overlaps = index == 0 and overlap is not None
+                offsets[x.buffer] = _words(start + op.output.offset + overlap - x.offset) if overlaps else end + 16
                 end = max(end, offsets[x.buffer] + _words(x.buffer.size))
         scratch[op], end = end + 16, end + 16 + _words(kernel.cost.scratch)
     arena = Arena(-(-end // 16) * 16, offsets, scratch)
@@ -146,7 +149,7 @@ def check_kernels(ops, target, machine=None, seed=0):
     def codes_in(memory, tensor):
         if tensor.buffer.space is MemorySpace.FLASH:
             return np.broadcast_to(tensor.buffer.data.reshape(tensor.shape), (3, *tensor.shape))
-        return memory[place(tensor)].view(tensor.encoding.dtype).reshape(3, *tensor.shape)
+        return memory[place(tensor)].view(tensor.dtype).reshape(3, *tensor.shape)
 
     before = random.integers(0, 256, (3, arena.size), np.uint8)
     for x in (x for kernel in kernels for x in kernel.op.inputs if x.buffer.space is MemorySpace.ARENA):
@@ -155,7 +158,7 @@ def check_kernels(ops, target, machine=None, seed=0):
     changed = before != after
     for kernel in kernels:
         op = kernel.op
-        wanted = op.output.encoding.saturate(op.evaluate(*(x.encoding.centre(codes_in(before, x)) for x in op.inputs)))
+        wanted = op.output.as_elements(op.evaluate(*(x.as_operand(codes_in(before, x)) for x in op.inputs)))
         about = f"{kernel.method}: {op.inputs[0]} -> {op.output} {getattr(op, 'window', '')}"
         np.testing.assert_array_equal(codes_in(after, op.output), wanted.reshape(3, *op.output.shape), about)
         changed[place(op.output)] = changed[:, scratch[op] : scratch[op] + kernel.cost.scratch] = False

@@ -20,6 +20,8 @@ class Format:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Format":
+        if tensor.is_float:
+            return cls(tensor.shape, tensor.dtype.name, scale=1.0, zero_point=0, fractional_bits=None)
         encoding = tensor.encoding
         mantissa, exponent = math.frexp(encoding.scale)
         bits = 1 - exponent if mantissa == 0.5 else None

@@ -8,7 +8,7 @@ from qonnx_tools.codegen import Build
 from qonnx_tools.codegen.build import state_bytes
 from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
-from qonnx_tools.program import MemorySpace, Op, all_ops
+from qonnx_tools.program import MemorySpace, Op, Tensor, all_ops
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.report.noise import describe_encoding
 
@@ -66,17 +66,23 @@ def layer_costs(build: Build) -> list[LayerCost]:
 
 def _cost(name: str, ops: list[tuple[Op, int]], build: Build) -> LayerCost:
     kernels = [build.kernels[op] for op, _ in ops]
-    encoding = ops[-1][0].output.encoding
+    last, _ = ops[-1]
     return LayerCost(
         name=name,
         method=", ".join(dict.fromkeys(str(kernel.method) for kernel in kernels)),
-        encoding=describe_encoding(encoding.dtype, encoding.scale, encoding.zero_point),
+        encoding=_describe_type(last.output),
         weight_bits=max((op.weight_bits for op, _ in ops if isinstance(op, Conv)), default=None),
         macs=sum(op.macs * runs for op, runs in ops),
         cycles=sum(build.kernels[op].cost.cycles * runs for op, runs in ops),
         flash=flash_of(kernels),
         ram=max(_working_bytes(kernel) for kernel in kernels),
     )
+
+
+def _describe_type(tensor: Tensor) -> str:
+    if tensor.is_float:
+        return tensor.dtype.name
+    return describe_encoding(tensor.dtype, tensor.encoding.scale, tensor.encoding.zero_point)
 
 
 def _working_bytes(kernel: Kernel[Any]) -> int:

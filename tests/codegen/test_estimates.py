@@ -13,8 +13,8 @@ from qonnx_tools.codegen.drivers.strips import ColumnStripGemm, RowStripGemm, St
 from qonnx_tools.codegen.kernel import kernel_classes, kernels_for
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import plan_arena
-from qonnx_tools.program import Tensor, all_ops
-from qonnx_tools.program.ops import Advance, Embed, RingRead, RingWrite, Shift
+from qonnx_tools.program import Float, Tensor, all_ops
+from qonnx_tools.program.ops import Advance, Embed, FromFloat, RingRead, RingWrite, Shift, ToFloat
 from qonnx_tools.targets import CORES
 from qonnx_tools.verify import random_inputs
 from qonnx_tools.verify.profile import profile
@@ -59,6 +59,8 @@ def other_ops(dtype):
         Shift("shift", (tensor(8, 64), tensor(64)), tensor(8, 64)),
         RingWrite("write", (tensor(8, 64), position(), tensor(64)), tensor(8, 64)),
         RingRead("read", (tensor(8, 64), position()), tensor(3, 64), np.array([0, 2, 5])),
+        ToFloat("dequantize", (tensor(256),), Tensor.new("y", (256,), Float())),
+        FromFloat("quantize", (Tensor.holding("x", random.normal(size=256), Float()),), tensor(256)),
         Advance("advance", (position(),), position(), 8),
     ]
 

@@ -10,7 +10,8 @@ from qonnx_tools.program import If, Loop, MemorySpace, Op, Step, Tensor, all_ops
 
 class Body:
     def __init__(self, build: Build, unit: TranslationUnit) -> None:
-        self._build, self._unit = build, unit
+        self._build = build
+        self._unit = unit
         self._state = state_offsets(build.program)
         self._numbers = {op: number for number, (op, _) in enumerate(all_ops(build.program.steps))}
 
@@ -26,7 +27,7 @@ class Body:
 
     def _opening(self, step: Loop | If) -> str:
         if isinstance(step, Loop):
-            return f"for (int32_t turn = 0; turn < {step.count}; turn++) {{"
+            return f"for (int32_t iteration = 0; iteration < {step.count}; iteration++) {{"
         return f"if (*{self._pointer(step.flag, 'const ')} != {step.flag.encoding.zero_point}) {{"
 
     def _layer(self, op: Op) -> Iterator[str]:
@@ -35,23 +36,29 @@ class Body:
         self._unit.comment = f"{comment_text(op.name)}: {shapes}; {kernel.method}"
         inputs = tuple(self._pointer(tensor, "const ") for tensor in op.inputs)
         scratch = f"(void *)(memory + {self._build.arena.scratch.get(op, 0)})"
-        output, macro, number = self._pointer(op.output, ""), self._unit.prefix.upper(), self._numbers[op]
+        output = self._pointer(op.output, "")
+        macro = self._unit.prefix.upper()
+        number = self._numbers[op]
         yield f"{macro}_BEGIN({number}); /* {self._unit.comment} */"
         yield from kernel.emit(self._unit, Call(inputs, output, scratch)).splitlines()
         yield f"{macro}_END({number}, {output}, {op.output.nbytes});"
 
     def _pointer(self, tensor: Tensor, qualifier: str) -> str:
-        buffer, offset = tensor.buffer, tensor.offset
+        address = self._first_address(tensor)
+        if tensor.step:
+            address += f" {'-' if tensor.step < 0 else '+'} iteration * {abs(tensor.step)}"
+        # A cast from bytes straight to a wider type would draw a warning about alignment.
+        through_void = f"({qualifier}void *)" if tensor.dtype.itemsize > 1 else ""
+        return f"({qualifier}{c_type(tensor.dtype)} *){through_void}({address})"
+
+    def _first_address(self, tensor: Tensor) -> str:
+        buffer = tensor.buffer
         if buffer.space is MemorySpace.ARENA:
-            base, offset = "memory", offset + self._build.arena.offsets[buffer]
-        elif buffer.space is MemorySpace.STATE:
-            base, offset = "kept", offset + self._state[buffer]
-        else:
-            assert buffer.data is not None
-            base = f"(const uint8_t *){self._unit.constant('constant', buffer.data)}"
-        moving = f" {'-' if tensor.step < 0 else '+'} turn * {abs(tensor.step)}" if tensor.step else ""
-        via = f"({qualifier}void *)" if tensor.encoding.bits > 8 else ""
-        return f"({qualifier}{c_type(tensor.dtype)} *){via}({base} + {offset}{moving})"
+            return f"memory + {self._build.arena.offsets[buffer] + tensor.offset}"
+        if buffer.space is MemorySpace.STATE:
+            return f"kept + {self._state[buffer] + tensor.offset}"
+        assert buffer.data is not None
+        return f"(const uint8_t *){self._unit.constant('constant', buffer.data)} + {tensor.offset}"
 
 
 def _shape(tensor: Tensor) -> str:

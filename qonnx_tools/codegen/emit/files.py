@@ -9,7 +9,7 @@ import numpy as np
 from qonnx_tools.codegen.build import Build, state_bytes, state_offsets
 from qonnx_tools.codegen.emit.body import Body
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text, float_literal, render, string_literal
-from qonnx_tools.codegen.portable.expressions import Loops
+from qonnx_tools.codegen.portable.expressions import ROUND_TO_EVEN, Loops
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Buffer, Port, all_ops
 from qonnx_tools.program.cadence import Cadence
@@ -28,7 +28,8 @@ class Generated:
 
 def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Generated:
     """`name` is a C identifier. Takes the core's build and, optionally, a portable one of the same program."""
-    program, conversions = builds[0].program, TranslationUnit(name)
+    program = builds[0].program
+    conversions = TranslationUnit(name)
     values = {
         "name": name,
         "NAME": name.upper(),
@@ -38,6 +39,8 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Gener
         "inputs": [_port(port, conversions) for port in program.inputs],
         "outputs": [_port(port, conversions) for port in program.outputs],
         "state_bytes": max(state_bytes(build.program) for build in builds),
+        "has_floats": any(x.is_float for op, _ in all_ops(program.steps) for x in (*op.inputs, op.output)),
+        "round_to_even": ROUND_TO_EVEN,
         "conversion_tables": conversions.constants,
     }
     folder = resources.files(__package__) / "templates"
@@ -46,7 +49,8 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Gener
 
 
 def _variant(name: str, build: Build) -> dict[str, Any]:
-    unit, program = TranslationUnit(name), build.program
+    unit = TranslationUnit(name)
+    program = build.program
     body = list(Body(build, unit).lines(program.steps))
     return {
         "arena_bytes": build.arena.size,

@@ -34,6 +34,8 @@ def string_literal(text: str) -> str:
 
 
 def float_literal(value: float) -> str:
+    if not np.isfinite(value):  # INFINITY and NAN are in math.h, which firmware need not have.
+        return f"({np.nan_to_num(np.sign(value)):.1f}f / 0.0f)"
     return f"{np.format_float_scientific(np.float32(value), trim='0')}f"
 
 

@@ -1,13 +1,15 @@
 """What the portable kernels share: a function specialized to the op's shapes, which takes its tables as arguments."""
 
 import textwrap
+from abc import abstractmethod
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, render
+from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, float_literal, render
 from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType, c_hint
+from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable import expressions
-from qonnx_tools.codegen.portable.counts import CALL
+from qonnx_tools.codegen.portable.counts import CALL, ITERATION
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.targets import Traffic, Work, WorkingSet
@@ -77,9 +79,27 @@ class Portable(Kernel[OpType]):
             accumulator_type=expressions.accumulator_type,
             saturated=partial(expressions.saturated, unit, op.output),
             requantized=partial(expressions.requantized, unit, op.output),
+            float_literal=float_literal,
+            float_product=partial(expressions.float_product, unit),
+            quantized=partial(expressions.quantized, unit, op.output),
             **self.values(),
         )
         text = f"void NAME({', '.join(parameters)}) {{\n{textwrap.indent(body.rstrip(), '    ')}\n}}"
         function = unit.function(c_hint(self.title), text)
         tables = [unit.constant(name, table) for name, table in self.tables.items()]
         return f"{function}({', '.join([*call.inputs, call.output, *tables])});"
+
+
+class PortableElementwise(Portable[OpType]):
+    """It reads each element before it writes the same one of the output, in rising order."""
+
+    @property
+    @abstractmethod
+    def element_work(self) -> Work: ...
+
+    @property
+    def work(self) -> Work:
+        return (self.element_work + ITERATION) * self.op.output.size
+
+    def overlap_offset(self, index: int) -> int | None:
+        return elementwise_overlap_offset(self.op, index)

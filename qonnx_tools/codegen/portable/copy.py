@@ -8,10 +8,14 @@ from qonnx_tools.codegen.nests import Nest, find_nests, stride_of
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
-from qonnx_tools.codegen.portable.expressions import narrowest, plus
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.codegen.portable.expressions import copied, narrowest
+from qonnx_tools.fixedpoint import Array, Encoding
+from qonnx_tools.program import Float
 from qonnx_tools.program.ops import Rearrange
 from qonnx_tools.targets import Work
+
+_RESULT, _SOURCE = 0, 1
+"""The two sides of a level of a nest."""
 
 
 def _table_name(nest: Nest, level: int, side: int) -> str:
@@ -20,6 +24,7 @@ def _table_name(nest: Nest, level: int, side: int) -> str:
 
 @implements(Rearrange)
 class StridedCopy(Portable[Rearrange]):
+    tensor_types = (Encoding, Float)
     title = "copy"
     template = """
         % for line in lines
@@ -57,13 +62,10 @@ class StridedCopy(Portable[Rearrange]):
         return {"lines": [line for nest in self._nests for line in self._lines(nest)]}
 
     def _lines(self, nest: Nest) -> list[str]:
-        source, result = self.op.inputs[nest.input].encoding, self.op.output.encoding
         name = "x" if len(self.op.inputs) == 1 else f"x{nest.input}"
-        value = f"{name}[{self._index(nest, 1)}]"
-        if not source.shares_codes(result):
-            value = f"({result.dtype}_t)({value}{plus(result.zero_point - source.zero_point)})"
+        value = copied(f"{name}[{self._index(nest, _SOURCE)}]", self.op.inputs[nest.input], self.op.output)
         lines = [f"for (int32_t i{n} = 0; i{n} < {level.shape[1]}; i{n}++)" for n, level in enumerate(nest.levels)]
-        lines.append(f"y[{self._index(nest, 0)}] = {value};")
+        lines.append(f"y[{self._index(nest, _RESULT)}] = {value};")
         return ["    " * depth + line for depth, line in enumerate(lines)]
 
     def _index(self, nest: Nest, side: int) -> str:

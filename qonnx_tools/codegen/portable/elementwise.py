@@ -1,15 +1,13 @@
 """Tables, scaling, and arithmetic between tensors."""
 
-from abc import abstractmethod
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from qonnx_tools.codegen.kernel import OpType, implements
-from qonnx_tools.codegen.overlap import elementwise_overlap_offset
-from qonnx_tools.codegen.portable.base import Portable
-from qonnx_tools.codegen.portable.counts import ITERATION, load_centred, multiply_add, store_requantized, store_shifted
+from qonnx_tools.codegen.kernel import implements
+from qonnx_tools.codegen.portable.base import PortableElementwise
+from qonnx_tools.codegen.portable.counts import load_centred, multiply_add, store_requantized, store_shifted
 from qonnx_tools.codegen.portable.expressions import Loops, centred, narrowest
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Add, Affine, Binary, Divide, Interpolate, Lookup, Maximum, Multiply
@@ -18,21 +16,8 @@ from qonnx_tools.targets import Work
 BinaryType = TypeVar("BinaryType", bound=Binary)
 
 
-class _Elementwise(Portable[OpType]):
-    @property
-    @abstractmethod
-    def element_work(self) -> Work: ...
-
-    @property
-    def work(self) -> Work:
-        return (self.element_work + ITERATION) * self.op.output.size
-
-    def overlap_offset(self, index: int) -> int | None:
-        return elementwise_overlap_offset(self.op, index)
-
-
 @implements(Lookup)
-class Table(_Elementwise[Lookup]):
+class Table(PortableElementwise[Lookup]):
     title = "table"
     template = "for (int32_t i = 0; i < {{y.size}}; i++) y[i] = table[x[i]{{plus(-x.encoding.low)}}];"
 
@@ -46,7 +31,7 @@ class Table(_Elementwise[Lookup]):
 
 
 @implements(Interpolate)
-class InterpolatedTable(_Elementwise[Interpolate]):
+class InterpolatedTable(PortableElementwise[Interpolate]):
     title = "interpolated table"
     template = """
         for (int32_t i = 0; i < {{y.size}}; i++) {
@@ -67,7 +52,7 @@ class InterpolatedTable(_Elementwise[Interpolate]):
 
 
 @implements(Affine)
-class ScaleAndShift(_Elementwise[Affine]):
+class ScaleAndShift(PortableElementwise[Affine]):
     title = "scale and shift"
     template = """
         % set kind = accumulator_type(op.bound)
@@ -107,7 +92,7 @@ class ScaleAndShift(_Elementwise[Affine]):
         return {"loops": loops, "gain": gain, "offset": element("offsets")}
 
 
-class _Binary(_Elementwise[BinaryType]):
+class _Binary(PortableElementwise[BinaryType]):
     @property
     def _loads(self) -> Work:
         return Work.total(map(load_centred, self.op.inputs))

@@ -4,9 +4,24 @@ import math
 
 import numpy as np
 
-from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.emit.unit import TranslationUnit, float_literal
 from qonnx_tools.fixedpoint import Array, Integers, signed_bits
 from qonnx_tools.program import Tensor
+
+ROUND_TO_EVEN = """int32_t NAME(float value, int32_t low, int32_t high) {
+    if (value >= (float)high) return high;
+    if (!(value > (float)low)) return value <= (float)low ? low : 0;
+    const int32_t whole = (int32_t)value;
+    const float rest = value - (float)whole;
+    const int32_t odd = whole % 2 != 0;
+    return whole + (rest > 0.5f || (odd && rest >= 0.5f)) - (rest < -0.5f || (odd && rest <= -0.5f));
+}"""
+"""Rounds half to even and saturates, with no call into libm. NaN becomes zero."""
+
+_FLOAT_PRODUCT = """float NAME(float a, float b) {
+    const volatile float product = a * b; /* Volatile, as a fused multiply-add rounds otherwise. */
+    return product;
+}"""
 
 
 def plus(value: int) -> str:
@@ -57,6 +72,32 @@ def requantized(
         kind = accumulator_type(bound // multiplier + (1 << shift))
         return saturated(unit, tensor, shifted(f"({kind}){value}", shift), kind)
     return saturated(unit, tensor, shifted(f"({kind}){value} * {multiplier}", shift), kind)
+
+
+def float_product(unit: TranslationUnit, a: str, b: str) -> str:
+    """Rounded to float32, whatever is added to it. A plain `a * b + c` gives other bytes on a core with an FMA."""
+    return f"{unit.function('float_product', _FLOAT_PRODUCT, inline=True)}({a}, {b})"
+
+
+def quantized(unit: TranslationUnit, tensor: Tensor, value: str) -> str:
+    """The code nearest to a float, as `Encoding.quantize` finds it."""
+    encoding = tensor.encoding
+    low, high = encoding.span
+    function = unit.function("round", ROUND_TO_EVEN, inline=True)
+    steps = f"{function}(({value}) / {float_literal(encoding.scale)}, {low}, {high})"
+    return f"({encoding.dtype}_t)({steps}{plus(encoding.zero_point)})"
+
+
+def copied(value: str, source: Tensor, result: Tensor) -> str:
+    """An element of one tensor as the other stores it. If both are quantized, their scales are equal."""
+    if stores_alike(source, result):
+        return value
+    return f"({result.dtype}_t)({value}{plus(result.encoding.zero_point - source.encoding.zero_point)})"
+
+
+def stores_alike(source: Tensor, result: Tensor) -> bool:
+    """Whether a copy from one to the other leaves the bytes as they are."""
+    return source.is_float or source.encoding.shares_codes(result.encoding)
 
 
 class Loops:

@@ -6,9 +6,9 @@ from typing import Any
 from qonnx_tools.codegen.kernel import OpType, implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
-from qonnx_tools.codegen.portable.expressions import narrowest, plus
-from qonnx_tools.fixedpoint import Array
-from qonnx_tools.program import Tensor
+from qonnx_tools.codegen.portable.expressions import copied, narrowest, stores_alike
+from qonnx_tools.fixedpoint import Array, Encoding
+from qonnx_tools.program import Float, Tensor
 from qonnx_tools.program.ops import Advance, RingRead, RingWrite, Shift
 from qonnx_tools.targets import Work
 
@@ -17,12 +17,11 @@ _UNROLLED_WORDS = 4
 
 def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -> str:
     """Copies elements in rising order, by words where every row starts on one and no code changes."""
-    change, kind = wanted.encoding.zero_point - given.encoding.zero_point, wanted.dtype
-    value = f"({kind}_t)(({source})[i]{plus(change)})" if change or given.dtype != kind else f"({source})[i]"
+    value = copied(f"({source})[i]", given, wanted)
     by_element = f"for (int32_t i = 0; i < {count}; i++) ({target})[i] = {value};"
     if not _moves_words(given, wanted):
         return by_element
-    words = count * kind.itemsize // 4
+    words = count * wanted.dtype.itemsize // 4
     blocks, rest = divmod(words, _UNROLLED_WORDS)
     lines = [
         "#if defined(__GNUC__)",
@@ -43,9 +42,8 @@ def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -
 
 
 def _moves_words(given: Tensor, wanted: Tensor) -> bool:
-    same_codes = given.encoding.shares_codes(wanted.encoding)
     row = wanted.shape[-1] * wanted.dtype.itemsize
-    return same_codes and given.is_word_aligned and wanted.is_word_aligned and row % 4 == 0
+    return stores_alike(given, wanted) and given.is_word_aligned and wanted.is_word_aligned and row % 4 == 0
 
 
 def _copy_work(count: int, given: Tensor, wanted: Tensor) -> Work:
@@ -55,6 +53,8 @@ def _copy_work(count: int, given: Tensor, wanted: Tensor) -> Work:
 
 
 class _Copying(Portable[OpType]):
+    tensor_types = (Encoding, Float)
+
     def values(self) -> dict[str, Any]:
         return {"copy": _copy}
 

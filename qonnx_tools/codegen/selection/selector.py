@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from qonnx_tools.codegen.kernel import Cost, Kernel, kernels_for
 from qonnx_tools.codegen.selection.options import Priorities, Usage
+from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import Needs
 from qonnx_tools.memory.arena import allows_own_overlap, pressure
 from qonnx_tools.memory.liveness import ProgramPoint
@@ -95,11 +96,27 @@ class Selector:
     def _candidates_for(self, op: Op) -> list[Candidate]:
         if op not in self._candidates:
             usable = [kernel for kernel in kernels_for(op, self._core) if self._is_usable(kernel)]
+            if not usable:
+                raise QonnxError(_why_no_kernel(op, self._core))
             self._candidates[op] = [Candidate(kernel, kernel.cost, kernel.needs) for kernel in usable]
         return self._candidates[op]
 
     def _is_usable(self, kernel: Kernel[Any]) -> bool:
         return allows_own_overlap(kernel.op, kernel.needs) and (self._skip_zeros or kernel.cost.worst is None)
+
+
+def _why_no_kernel(op: Op, core: Core) -> str:
+    kind = type(op).__name__
+    if kernels_for(op, core):
+        return (
+            f'node "{op.name}": no kernel for the op {kind} can write over its own input, or all of them skip zeros. '
+            "Give one an `overlap_offset`, and a cost with no `worst`."
+        )
+    types = ", ".join(dict.fromkeys(str(tensor.dtype) for tensor in (*op.inputs, op.output)))
+    return (
+        f'node "{op.name}": {core.name} has no kernel for the op {kind} on {types}. '
+        f"Register one with `@implements({kind})`, and list `Float` in its `tensor_types` if it takes floats."
+    )
 
 
 def _fast_enough(choices: list[Choice], slowdown: float) -> list[Choice]:

@@ -39,7 +39,7 @@ _PRICES = Counts(
     divisions=100,
     long_multiplies=55,
     long_divisions=750,
-    float_operations=75,
+    float_operations=100,
     float_divisions=400,
 )
 CORTEX_M0PLUS = CortexM0Plus("cortex-m0plus", _PRICES)

@@ -36,7 +36,7 @@ _PRICES = Counts(
     long_multiplies=4.4,
     # The rest are calls of the compiler's library.
     long_divisions=230,
-    float_operations=55,
+    float_operations=80,
     float_divisions=220,
 )
 RV32 = InOrderRiscV("rv32", _PRICES)
