@@ -34,8 +34,7 @@ class Build:
     @property
     def worst_cycles(self) -> int:
         """Estimated, for the slowest input. It differs from `cycles` only where kernels skip zeros."""
-        costs = ((self.kernels[op].cost, runs) for op, runs in all_ops(self.program.steps))
-        return sum((cost.worst or cost.cycles) * runs for cost, runs in costs)
+        return sum(self.kernels[op].cost.worst_cycles * runs for op, runs in all_ops(self.program.steps))
 
     @cached_property
     def flash(self) -> int:

@@ -59,6 +59,10 @@ class Cost:
     """The most cycles for any input, where time depends on the data. `cycles` is then for typical data."""
     traffic: Traffic = field(default_factory=Traffic)
 
+    @property
+    def worst_cycles(self) -> int:
+        return self.worst or self.cycles
+
 
 @dataclass(frozen=True)
 class Call:

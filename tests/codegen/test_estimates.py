@@ -96,7 +96,7 @@ def test_every_kernel_takes_about_the_cycles_that_it_estimates(target):
     for kernel, layer in zip(kernels, counted.layers, strict=True):
         if target == "rv32" and isinstance(kernel.op, Embed):
             continue  # gcc calls memcpy for each row, and picolibc's goes byte by byte.
-        estimate = kernel.cost.worst or kernel.cost.cycles  # Random codes are hardly ever zero.
+        estimate = kernel.cost.worst_cycles  # Random codes are hardly ever zero.
         tolerance = ASSEMBLY_TOLERANCE if kernel.method.isa else C_TOLERANCE
         if abs(estimate - layer.cycles) > tolerance * layer.cycles + SLACK:
             x = kernel.op.inputs[0]

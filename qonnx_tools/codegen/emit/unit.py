@@ -68,7 +68,8 @@ class TranslationUnit:
         """A word-aligned constant array of the type of `values`. Returns its name."""
         key = values.dtype, values.tobytes()
         if key not in self._names:
-            name, macro = self._name(hint, key), self.prefix.upper()
+            name = self._name(hint, key)
+            macro = self.prefix.upper()
             head = f"static const {c_type(values.dtype)} {name}[{values.size}] {macro}_TABLE"
             self.constants.append(f"{head} = {{\n{initializer(values.ravel())}\n}};")
         return self._names[key]

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.codegen.nests import Nest, find_nests, stride_of
+from qonnx_tools.codegen.nests import IN_INPUT, IN_OUTPUT, Nest, find_nests, stride_of
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
@@ -14,16 +14,14 @@ from qonnx_tools.program import Float
 from qonnx_tools.program.ops import Rearrange
 from qonnx_tools.targets import Work
 
-_RESULT, _SOURCE = 0, 1
-"""The two sides of a level of a nest."""
-
 
 def _table_name(nest: Nest, level: int, side: int) -> str:
-    return f"{('to', 'from')[side]}_{nest.input}_{level}"
+    direction = "to" if side == IN_OUTPUT else "from"
+    return f"{direction}_{nest.input}_{level}"
 
 
 @implements(Rearrange)
-class StridedCopy(Portable[Rearrange]):
+class PortableCopy(Portable[Rearrange]):
     tensor_types = (Encoding, Float)
     title = "copy"
     template = """
@@ -63,15 +61,16 @@ class StridedCopy(Portable[Rearrange]):
 
     def _lines(self, nest: Nest) -> list[str]:
         name = "x" if len(self.op.inputs) == 1 else f"x{nest.input}"
-        value = copied(f"{name}[{self._index(nest, _SOURCE)}]", self.op.inputs[nest.input], self.op.output)
+        value = copied(f"{name}[{self._index(nest, IN_INPUT)}]", self.op.inputs[nest.input], self.op.output)
         lines = [f"for (int32_t i{n} = 0; i{n} < {level.shape[1]}; i{n}++)" for n, level in enumerate(nest.levels)]
-        lines.append(f"y[{self._index(nest, _RESULT)}] = {value};")
+        lines.append(f"y[{self._index(nest, IN_OUTPUT)}] = {value};")
         return ["    " * depth + line for depth, line in enumerate(lines)]
 
     def _index(self, nest: Nest, side: int) -> str:
         terms = [str(nest.start[side])] if nest.start[side] else []
         for number, level in enumerate(nest.levels):
-            if (stride := stride_of(level[side])) is None:
+            stride = stride_of(level[side])
+            if stride is None:
                 terms.append(f"{_table_name(nest, number, side)}[i{number}]")
             elif stride:
                 terms.append(f"i{number}" if stride == 1 else f"i{number} * {stride}")

@@ -17,7 +17,7 @@ BinaryType = TypeVar("BinaryType", bound=Binary)
 
 
 @implements(Lookup)
-class Table(PortableElementwise[Lookup]):
+class PortableLookup(PortableElementwise[Lookup]):
     title = "table"
     template = "for (int32_t i = 0; i < {{y.size}}; i++) y[i] = table[x[i]{{plus(-x.encoding.low)}}];"
 
@@ -31,7 +31,7 @@ class Table(PortableElementwise[Lookup]):
 
 
 @implements(Interpolate)
-class InterpolatedTable(PortableElementwise[Interpolate]):
+class PortableInterpolate(PortableElementwise[Interpolate]):
     title = "interpolated table"
     template = """
         for (int32_t i = 0; i < {{y.size}}; i++) {
@@ -52,7 +52,7 @@ class InterpolatedTable(PortableElementwise[Interpolate]):
 
 
 @implements(Affine)
-class ScaleAndShift(PortableElementwise[Affine]):
+class PortableAffine(PortableElementwise[Affine]):
     title = "scale and shift"
     template = """
         % set kind = accumulator_type(op.bound)
@@ -65,9 +65,7 @@ class ScaleAndShift(PortableElementwise[Affine]):
     @property
     def element_work(self) -> Work:
         op = self.op
-        gain = Work(
-            loads=len(self.tables),
-        )
+        gain = Work(loads=len(self.tables))
         if op.is_prelu:
             gain += Work(operations=2, jumps=1)
         return load_centred(op.inputs[0]) + gain + multiply_add(op.bound) + store_shifted(op.output, op.bound)
@@ -86,9 +84,9 @@ class ScaleAndShift(PortableElementwise[Affine]):
             array = getattr(self.op, name)
             return f"{name}[{loops.index(array.shape)}]" if name in self.tables else str(array.item())
 
-        gain = (
-            f"(value < 0 ? {element('negative_gains')} : {element('gains')})" if self.op.is_prelu else element("gains")
-        )
+        gain = element("gains")
+        if self.op.is_prelu:
+            gain = f"(value < 0 ? {element('negative_gains')} : {gain})"
         return {"loops": loops, "gain": gain, "offset": element("offsets")}
 
 
@@ -105,7 +103,7 @@ class _Binary(PortableElementwise[BinaryType]):
 
 
 @implements(Add)
-class WeightedSum(_Binary[Add]):
+class PortableAdd(_Binary[Add]):
     title = "add"
     template = """
         % set kind = accumulator_type(op.bound)
@@ -117,16 +115,12 @@ class WeightedSum(_Binary[Add]):
 
     @property
     def element_work(self) -> Work:
-        return (
-            self._loads
-            + 2 * multiply_add(self.op.bound)
-            + Work(spills=2)
-            + store_shifted(self.op.output, self.op.bound)
-        )
+        products = 2 * multiply_add(self.op.bound)
+        return self._loads + products + Work(spills=2) + store_shifted(self.op.output, self.op.bound)
 
 
 @implements(Maximum)
-class Extreme(_Binary[Maximum]):
+class PortableMinMax(_Binary[Maximum]):
     title = "maximum"
     template = """
         % set kind = accumulator_type(op.bound)
@@ -143,7 +137,7 @@ class Extreme(_Binary[Maximum]):
 
 
 @implements(Multiply)
-class Product(_Binary[Multiply]):
+class PortableMultiply(_Binary[Multiply]):
     title = "multiply"
     template = """
         % set kind = accumulator_type(op.bound)
@@ -160,13 +154,13 @@ class Product(_Binary[Multiply]):
 
 
 @implements(Divide)
-class Quotient(_Binary[Divide]):
+class PortableDivide(_Binary[Divide]):
     title = "divide"
     template = """
         {{loops.header}} {
             const int64_t dividend = (int64_t){{a}} * {{m[0]}}, divisor = {{b}};
-            const int64_t extreme = dividend < 0 ? INT32_MIN : dividend > 0 ? INT32_MAX : 0;
-            *y++ = {{saturated("divisor ? " ~ shifted("dividend / divisor", shift) ~ " : extreme", "int64_t")}};
+            const int64_t by_zero = dividend < 0 ? INT32_MIN : dividend > 0 ? INT32_MAX : 0;
+            *y++ = {{saturated("divisor ? " ~ shifted("dividend / divisor", shift) ~ " : by_zero", "int64_t")}};
         }
     """
 

@@ -11,7 +11,7 @@ from qonnx_tools.targets import Work
 
 
 @implements(Embed)
-class DirectEmbed(Portable[Embed]):
+class PortableEmbed(Portable[Embed]):
     title = "embedding"
     template = """
         % set rows, width = op.table.shape

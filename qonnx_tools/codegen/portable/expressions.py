@@ -39,8 +39,10 @@ def accumulator_type(bound: int) -> str:
 def narrowest(values: Integers) -> Array:
     """The same numbers in the smallest type that holds them."""
     low, high = int(values.min()), int(values.max())
-    kinds = (np.int8, np.uint8, np.int16, np.uint16, np.int32, np.int64)
-    return values.astype(next(kind for kind in kinds if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max))
+    for dtype in (np.int8, np.uint8, np.int16, np.uint16, np.int32):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return values.astype(dtype)
+    return values.astype(np.int64)
 
 
 def centred(tensor: Tensor, element: str) -> str:
@@ -120,7 +122,8 @@ class Loops:
         return " ".join(f"for (int32_t i{n} = 0; i{n} < {count}; i{n}++)" for n, count in enumerate(counts))
 
     def index(self, operand: tuple[int, ...]) -> str:
-        sizes, terms = self._padded(operand), []
+        sizes = self._padded(operand)
+        terms = []
         for number, group in enumerate(self._groups):
             if sizes[group[0]] > 1:
                 stride = math.prod(sizes[group[-1] + 1 :])

@@ -65,7 +65,7 @@ class _InPlace(_Copying[OpType]):
 
 
 @implements(Shift)
-class ShiftRows(_InPlace[Shift]):
+class PortableShift(_InPlace[Shift]):
     title = "shift"
     template = """
         % set depth, size = y.shape
@@ -82,7 +82,7 @@ class ShiftRows(_InPlace[Shift]):
 
 
 @implements(RingWrite)
-class WriteRow(_InPlace[RingWrite]):
+class PortableRingWrite(_InPlace[RingWrite]):
     title = "ring write"
     template = """
         (void)x0;
@@ -97,7 +97,7 @@ class WriteRow(_InPlace[RingWrite]):
 
 
 @implements(RingRead)
-class ReadRows(_Copying[RingRead]):
+class PortableRingRead(_Copying[RingRead]):
     title = "ring read"
     template = """
         % set depth, size = x.shape
@@ -118,7 +118,7 @@ class ReadRows(_Copying[RingRead]):
 
 
 @implements(Advance)
-class NextPosition(_InPlace[Advance]):
+class PortableAdvance(_InPlace[Advance]):
     title = "ring position"
     template = "*y = *x < {{op.depth - 1}} ? *x + 1 : 0;"
 

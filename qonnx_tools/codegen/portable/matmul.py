@@ -16,19 +16,21 @@ from qonnx_tools.targets import Work
 
 
 @implements(MatMul)
-class MatrixProduct(Portable[MatMul]):
+class PortableMatMul(Portable[MatMul]):
     """Takes the columns two at a time, so that each value of a row is loaded and centred once for both."""
 
     title = "matmul"
     template = """
         % set count, rows, columns = y.shape
-        % set depth, right, kind = x.shape[2], op.inputs[1], accumulator_type(op.bound)
+        % set depth = x.shape[2]
+        % set right = op.inputs[1]
+        % set kind = accumulator_type(op.bound)
         for (int32_t matrix = 0; matrix < {{count}}; matrix++) {
             for (int32_t row = 0; row < {{rows}}; row++) {
                 const {{x.dtype}}_t *a = x0 + ({{"matrix * %d + " % rows if x.shape[0] > 1}}row) * {{depth}};
                 const {{right.dtype}}_t *b = x1{{" + matrix * %d" % (columns * depth) if right.shape[0] > 1}};
-        % for width, turns in ((2, columns // 2), (1, columns % 2)) if turns
-                for (int32_t turn = 0; turn < {{turns}}; turn++, b += {{width * depth}}) {
+        % for width, tiles in ((2, columns // 2), (1, columns % 2)) if tiles
+                for (int32_t tile = 0; tile < {{tiles}}; tile++, b += {{width * depth}}) {
                     {{kind}} sum0 = 0{{", sum1 = 0" if width > 1}};
                     for (int32_t i = 0; i < {{depth}}; i++) {
                         const {{kind}} value = {{centred(x, "a[i]")}};

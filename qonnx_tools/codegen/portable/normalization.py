@@ -19,7 +19,7 @@ _USUAL_DOUBLINGS = 10
 
 
 @implements(Normalize)
-class RowNormalization(Portable[Normalize]):
+class PortableNormalize(Portable[Normalize]):
     title = "normalization"
     template = """
         % set rows, count = x.shape
@@ -72,8 +72,10 @@ class RowNormalization(Portable[Normalize]):
         return {name: narrowest(array) for name, array in self._parameters.items() if array.size > 1}
 
     def values(self) -> dict[str, Any]:
-        items = self._parameters.items()
-        return {"unit_bits": UNIT_BITS} | {key: f"{key}[i]" if key in self.tables else x.item() for key, x in items}
+        values: dict[str, Any] = {"unit_bits": UNIT_BITS}
+        for name, array in self._parameters.items():
+            values[name] = f"{name}[i]" if name in self.tables else array.item()
+        return values
 
     def overlap_offset(self, index: int) -> int | None:
         return elementwise_overlap_offset(self.op, index)

@@ -8,11 +8,7 @@ import numpy as np
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.overlap import window_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
-from qonnx_tools.codegen.portable.counts import (
-    ITERATION,
-    load_centred,
-    store_requantized,
-)
+from qonnx_tools.codegen.portable.counts import ITERATION, load_centred, store_requantized
 from qonnx_tools.codegen.portable.window import window_loops, window_work
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import ArgMax, MaxPool, SumPool
@@ -20,7 +16,7 @@ from qonnx_tools.targets import Work
 
 
 @implements(MaxPool)
-class DirectMaxPool(Portable[MaxPool]):
+class PortableMaxPool(Portable[MaxPool]):
     title = "max pool"
     template = """
         {{pixels}} {
@@ -53,7 +49,7 @@ class DirectMaxPool(Portable[MaxPool]):
 
 
 @implements(SumPool)
-class DirectSumPool(Portable[SumPool]):
+class PortableSumPool(Portable[SumPool]):
     title = "average pool"
     template = """
         {{pixels}} {
@@ -86,7 +82,12 @@ class DirectSumPool(Portable[SumPool]):
     def values(self) -> dict[str, Any]:
         factors = self.op.multipliers.values
         rows, columns, _ = factors.shape
-        index = " + ".join([f"oy * {columns}"] * (rows > 1) + ["ox"] * (columns > 1))
+        terms = []
+        if rows > 1:
+            terms.append(f"oy * {columns}")
+        if columns > 1:
+            terms.append("ox")
+        index = " + ".join(terms)
         return window_loops(self.op, self.op.window) | {
             "multiplier": f"multipliers[{index}]" if self.tables else int(factors.item()),
             "product": self.op.bound * int(factors.max()),
@@ -97,15 +98,15 @@ class DirectSumPool(Portable[SumPool]):
 
 
 @implements(ArgMax)
-class DirectArgMax(Portable[ArgMax]):
+class PortableArgMax(Portable[ArgMax]):
     title = "arg max"
     template = """
         % set outer, count, inner = x.shape
         for (int32_t o = 0; o < {{outer}}; o++) for (int32_t i = 0; i < {{inner}}; i++) {
-            const {{x.dtype}}_t *line = x + o * {{count * inner}} + i;
+            const {{x.dtype}}_t *values = x + o * {{count * inner}} + i;
             int32_t best = 0;
             for (int32_t n = 1; n < {{count}}; n++) {
-                if (line[n * {{inner}}] {{"<" if op.least else ">"}}{{"=" if op.last}} line[best * {{inner}}]) best = n;
+                if (values[n * {{inner}}] {{"<" if op.least else ">"}}{{"=" if op.last}} values[best * {{inner}}]) best = n;
             }
             *y++ = best;
         }

@@ -1,4 +1,4 @@
-"""Resizing by blending."""
+"""Linear and cubic resizing."""
 
 from functools import cached_property
 
@@ -18,12 +18,14 @@ from qonnx_tools.targets import Work
 
 
 @implements(Resize)
-class Blend(Portable[Resize]):
+class PortableResize(Portable[Resize]):
     title = "resize"
     template = """
         % set kind = accumulator_type(op.bound)
-        % set down, across = op.rows.weights.shape[1], op.columns.weights.shape[1]
-        % set multiplier, (_, width, channels) = op.multipliers.values.item(), x.shape
+        % set down = op.rows.weights.shape[1]
+        % set across = op.columns.weights.shape[1]
+        % set multiplier = op.multipliers.values.item()
+        % set _, width, channels = x.shape
         for (int32_t oy = 0; oy < {{y.shape[0]}}; oy++) for (int32_t ox = 0; ox < {{y.shape[1]}}; ox++) {
         % if kernel.is_unrolled
         % for i in range(down)

@@ -73,7 +73,7 @@ class _Rows(Portable[RowOp]):
 
 
 @implements(Softmax)
-class RowSoftmax(_Rows[Softmax]):
+class PortableSoftmax(_Rows[Softmax]):
     title = "softmax"
     template = (
         _SUM_OF_ROW
@@ -103,7 +103,7 @@ class RowSoftmax(_Rows[Softmax]):
 
 
 @implements(LogSoftmax)
-class RowLogSoftmax(_Rows[LogSoftmax]):
+class PortableLogSoftmax(_Rows[LogSoftmax]):
     title = "log softmax"
     template = (
         _SUM_OF_ROW

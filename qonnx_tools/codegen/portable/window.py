@@ -1,9 +1,6 @@
 """The loops that convolutions and pools share, as pieces of their templates."""
 
-from qonnx_tools.codegen.portable.counts import (
-    ITERATION,
-    OUTER_ITERATION,
-)
+from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
 from qonnx_tools.codegen.portable.expressions import plus
 from qonnx_tools.program import Op, Window
 from qonnx_tools.targets import Work
@@ -14,13 +11,18 @@ _UNROLLED_TAPS = 4
 
 def window_loops(op: Op, window: Window) -> dict[str, str]:
     """`pixels` and `taps` are loop headers, `position` declares a tap's input pixel, and `outside` tests it."""
-    source, result = op.inputs[0].shape, op.output.shape
-    coordinates, tests = [], []
+    source = op.inputs[0].shape
+    result = op.output.shape
+    coordinates = []
+    tests = []
     for axis, (name, outer, tap) in enumerate((("iy", "oy", "ky"), ("ix", "ox", "kx"))):
         start = f"{_times(outer, window.stride[axis])} + {_times(tap, window.dilation[axis])}"
         coordinates.append(f"{name} = {start}{plus(-window.padding[axis])}")
         before, after = window.overhang(axis, source[axis], result[axis])
-        tests += [f"{name} < 0"] * bool(before) + [f"{name} >= {source[axis]}"] * bool(after)
+        if before:
+            tests.append(f"{name} < 0")
+        if after:
+            tests.append(f"{name} >= {source[axis]}")
     return {
         "pixels": f"{_loop('oy', result[0])} {_loop('ox', result[1])}",
         "taps": f"{_loop('ky', window.size[0])} {_loop('kx', window.size[1])}",

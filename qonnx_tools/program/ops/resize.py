@@ -13,7 +13,7 @@ from qonnx_tools.program.tiling import ElementsRead, RowTiling
 
 @dataclass(frozen=True, eq=False)
 class Taps:
-    """For each output along one axis, the inputs that it blends and their weights. Both are (outputs, taps)."""
+    """For each output along one axis, the inputs that it interpolates and their weights. Both are (outputs, taps)."""
 
     positions: Integers
     weights: Integers
@@ -25,7 +25,7 @@ class Taps:
 
 @dataclass(frozen=True, eq=False)
 class Resize(Op):
-    """Blends the rows and the columns of a (rows, columns, channels) image."""
+    """Interpolates along the rows and the columns of a (rows, columns, channels) image."""
 
     rows: Taps
     columns: Taps
@@ -49,7 +49,7 @@ class Resize(Op):
 
 
 class _ResizeTiling(RowTiling):
-    """A tile reads the rows that it blends."""
+    """A tile reads the rows that it interpolates."""
 
     op: Resize
 

@@ -25,9 +25,9 @@ def test_pointwise_layers_below_at_and_above_each_tile(target):
     check(
         target,
         [
-            random_conv(random, (pixels, 1, depth), channels, dtypes=TYPES[(number + turn) % len(TYPES)])
+            random_conv(random, (pixels, 1, depth), channels, dtypes=TYPES[(number + shift) % len(TYPES)])
             for number, (pixels, depth, channels) in enumerate(sizes)
-            for turn in (0, 3)
+            for shift in (0, 3)
         ],
     )
 
