@@ -103,10 +103,10 @@ class PortableArgMax(Portable[ArgMax]):
     template = """
         % set outer, count, inner = x.shape
         for (int32_t o = 0; o < {{outer}}; o++) for (int32_t i = 0; i < {{inner}}; i++) {
-            const {{x.dtype}}_t *values = x + o * {{count * inner}} + i;
+            const {{x.dtype}}_t *run = x + o * {{count * inner}} + i;
             int32_t best = 0;
             for (int32_t n = 1; n < {{count}}; n++) {
-                if (values[n * {{inner}}] {{"<" if op.least else ">"}}{{"=" if op.last}} values[best * {{inner}}]) best = n;
+                if (run[n * {{inner}}] {{"<" if op.least else ">"}}{{"=" if op.last}} run[best * {{inner}}]) best = n;
             }
             *y++ = best;
         }
