@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from qonnx_tools.codegen.kernel import kernels_for
+from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.targets import CORES
 from tests.programs import random_conv
@@ -30,3 +31,12 @@ print(sorted(name for name in sys.modules if name.startswith("onnx")))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8", check=True)
     assert done.stdout.strip() == "[]"
+
+
+def test_a_portable_kernel_may_give_cycles_in_place_of_work():
+    class Rough(Portable):
+        cycles = 1000
+
+    op = random_conv(np.random.default_rng(0), (2, 2, 4), 4)
+    for core in CORES.values():
+        assert 1000 < Rough(op, core).cost.cycles < 1050
