@@ -41,10 +41,18 @@ def captured(node: Node) -> list[Value]:
     found: dict[int, Value] = {}
     for body in subgraphs(node):
         nodes = list(walk(body))
-        graphs = [body, *(inner for each in nodes for inner in subgraphs(each))]
-        own = {id(x) for graph in graphs for x in graph.inputs} | {id(x) for each in nodes for x in each.outputs}
-        read = [*(x for each in nodes for x in present(each.inputs)), *(x for graph in graphs for x in graph.outputs)]
-        found |= {id(value): value for value in read if id(value) not in own}
+        graphs = [body]
+        own: list[Value] = []
+        read: list[Value] = []
+        for inner in nodes:
+            graphs += subgraphs(inner)
+            own += inner.outputs
+            read += present(inner.inputs)
+        for graph in graphs:
+            own += graph.inputs
+            read += graph.outputs
+        own_ids = set(map(id, own))
+        found |= {id(value): value for value in read if id(value) not in own_ids}
     return list(found.values())
 
 

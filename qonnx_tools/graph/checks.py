@@ -16,7 +16,7 @@ _NEED_FINITE_WEIGHTS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "
 def check_structure(proto: onnx.ModelProto) -> None:
     if not proto.graph.output:
         raise QonnxError("the model has no outputs. Export it again.")
-    if _NodeCounter(proto).count(proto.graph, 0) > MAX_NODES:
+    if _NodeCounter(proto).count(proto.graph, depth=0) > MAX_NODES:
         raise QonnxError(f"the model has more than {MAX_NODES:,} nodes, which is the limit.")
 
 
@@ -28,6 +28,7 @@ class _NodeCounter:
             (function.domain, function.name, function.overload): function for function in proto.functions
         }
         self._counts: dict[tuple[int, int], int] = {}
+        """By function and depth. Functions that call each other many times would otherwise take exponential time."""
 
     def count(self, graph: onnx.GraphProto | onnx.FunctionProto, depth: int) -> int:
         if depth > MAX_NESTING:
@@ -38,7 +39,8 @@ class _NodeCounter:
         for node in graph.node:
             total += sum(self.count(body, depth + 1) for body in bodies_of(node))
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
-                if (key := (id(function), depth)) not in self._counts:
+                key = id(function), depth
+                if key not in self._counts:
                     self._counts[key] = self.count(function, depth + 1)
                 total += self._counts[key]
         return total
@@ -46,26 +48,29 @@ class _NodeCounter:
 
 def check_constants(model: Editor) -> None:
     """Infinities are fine as masks and bounds, but not as weights."""
-    largest: dict[int, float] = {}
+    max_abs: dict[int, float] = {}
     for node in walk(model.graph):
         for value in node.inputs:
-            if (array := constant_of(value)) is None or array.dtype.kind != "f":
+            array = constant_of(value)
+            if array is None or array.dtype.kind != "f":
                 continue
-            if id(value) not in largest:
+            if id(value) not in max_abs:
                 check_size(value)
-                largest[id(value)] = float(np.abs(array).max(initial=0))
-            if fault := _fault(node, value, largest[id(value)]):
+                max_abs[id(value)] = float(np.abs(array).max(initial=0))
+            if fault := _fault(node, value, max_abs[id(value)]):
                 raise QonnxError(
                     f'{describe(node)}: its constant "{value.name}" contains {fault}. '
                     "Training has probably diverged: export an earlier checkpoint."
                 )
 
 
-def _fault(node: Node, value: Value, largest: float) -> str | None:
-    if np.isnan(largest):
+def _fault(node: Node, value: Value, max_abs: float) -> str | None:
+    if np.isnan(max_abs):
         return "NaN"
     if node.op not in _NEED_FINITE_WEIGHTS:
         return None
-    if np.isinf(largest):
+    if np.isinf(max_abs):
         return "an infinity"
-    return f"a weight of {largest:.3g}" if largest > MAX_WEIGHT and value is node.inputs[1] else None
+    if max_abs > MAX_WEIGHT and value is node.inputs[1]:
+        return f"a weight of {max_abs:.3g}"
+    return None

@@ -77,17 +77,26 @@ class Editor:
 
     def owns(self, node: Node) -> bool:
         """Whether the node is in this very graph, not in a body within it or in a graph around it."""
+        # A node that a user made with GraphSurgeon has no owner until the next `tidy`.
         return getattr(node, "owner", self.graph) is self.graph
 
     def is_output(self, value: Value) -> bool:
         return any(value is output for output in self.graph.outputs)
+
+    def is_used(self, value: Value) -> bool:
+        """Whether a node reads the value, or it is an output."""
+        return bool(value.outputs) or self.is_output(value)
 
     def only_reader(self, value: Value) -> Node | None:
         """The node that reads the value, if nothing else does and it is no output. Never across the edge of a body."""
         found = value.outputs
         if not found or any(node is not found[0] for node in found) or self.is_output(value):
             return None
-        return found[0] if all(map(self.owns, (found[0], *value.inputs))) else None
+        reader = found[0]
+        source = producer(value)
+        if not self.owns(reader) or (source is not None and not self.owns(source)):
+            return None
+        return reader
 
     def constant(self, values: ArrayLike, hint: str) -> Value:
         return gs.Constant(self.names.fresh(hint), np.array(values, order="C"))
@@ -155,11 +164,15 @@ class Editor:
         """Drops a node whose result equals `source`. False if an Identity must stay, to carry an output's name."""
         result = node.outputs[0]
         writer = producer(source)
-        if not self.is_output(result) or writer is None or self.is_output(source) or not self.owns(writer):
-            if node.op == "Identity" and self.is_output(result):
+        if not self.is_output(result):
+            self.substitute(result, source)
+            return True
+        if writer is None or self.is_output(source) or not self.owns(writer):
+            if node.op == "Identity":
                 return False
             self.substitute(result, source)
             return True
+        # The output must keep its name, so the node that wrote `source` writes the output instead.
         node.outputs.clear()
         self.replace(source, result)
         writer.outputs = [result if value is source else value for value in writer.outputs]
@@ -183,18 +196,26 @@ class Editor:
         stack = list(nodes)
         while stack:
             node = stack.pop()
-            if node and self.owns(node) and not any(value.outputs or self.is_output(value) for value in node.outputs):
+            if node and self.owns(node) and not any(map(self.is_used, node.outputs)):
                 stack += [producer(value) for value in node.inputs]
                 node.inputs.clear()
                 node.outputs.clear()
 
     def tidy(self) -> None:
-        """Drops the nodes that no output needs and sorts the rest, without recursion on the depth of the graph."""
-        local = {id(node) for node in self.graph.nodes}
+        """Drops the nodes that no output needs, and sorts the rest topologically."""
         for node in self.graph.nodes:
             node.owner = self.graph
             for body in self.bodies(node):
                 body.tidy()
+        needed = self._needed_nodes()
+        for node in self.graph.nodes:
+            if id(node) not in needed:
+                _stop_reading(node)
+        self.graph.nodes = list(needed.values())
+
+    def _needed_nodes(self) -> dict[int, Node]:
+        """By `id`, in running order. The depth-first search has its own stack, as graphs outgrow Python's."""
+        local = {id(node) for node in self.graph.nodes}
         done: dict[int, Node] = {}
         entered: set[int] = set()
         stack = [(node, False) for node in reversed(producers(self.graph.outputs))]
@@ -208,11 +229,7 @@ class Editor:
                 entered.add(id(node))
                 stack.append((node, True))
                 stack += [(source, False) for source in reversed(producers(dependencies(node)))]
-        for node in self.graph.nodes:
-            if id(node) not in done:
-                for inner in [node, *(inner for body in subgraphs(node) for inner in walk(body))]:
-                    inner.inputs.clear()
-        self.graph.nodes = list(done.values())
+        return done
 
     def refresh(self) -> None:
         """Tidies the graph, works out every shape and type anew, and computes whatever no data affects."""
@@ -227,10 +244,19 @@ class Editor:
         for node in self.nodes:
             for body in self.bodies(node):
                 body._make_constant(known)
+            # Such an Identity gives a constant output its name. Replacing it would only make another.
             names_a_constant = node.op == "Identity" and constant_of(node.inputs[0]) is not None
             for value in present(node.outputs):
                 if id(value) in known and (value.outputs or not names_a_constant):
                     self.replace(value, self.constant(known[id(value)], value.name))
+
+
+def _stop_reading(node: Node) -> None:
+    """Takes a dead node, and the nodes of its bodies, off the readers of every value."""
+    node.inputs.clear()
+    for body in subgraphs(node):
+        for inner in walk(body):
+            inner.inputs.clear()
 
 
 def _infer_early(node: Node) -> None:

@@ -16,7 +16,8 @@ from qonnx_tools.graph.reader import all_graphs
 def load_onnx(path: Path) -> onnx.ModelProto:
     """The model with its external data, which must lie in its own folder or below."""
     check_readable(path)
-    room = _room_left(path, MAX_MODEL_BYTES, path.stat().st_size)
+    size = path.stat().st_size
+    _check_model_size(path, size)
     try:
         proto = onnx.load_model_from_string(path.read_bytes())
     except DecodeError as error:
@@ -29,7 +30,7 @@ def load_onnx(path: Path) -> onnx.ModelProto:
     _repair_text(proto)
     for tensor in _tensors(proto):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            room = _load_external(path, tensor, room)
+            size += _load_external(path, tensor, size)
     return proto
 
 
@@ -54,22 +55,21 @@ def _repair_text(message: Any) -> None:
                 ]
 
 
-def _room_left(path: Path, room: int, size: int) -> int:
-    if size > room:
+def _check_model_size(path: Path, size: int) -> None:
+    if size > MAX_MODEL_BYTES:
         raise QonnxError(f"{path}: the model is larger than {MAX_MODEL_BYTES // 2**20:,} MiB, which is the limit.")
-    return room - size
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     graphs = list(all_graphs(proto.graph))
     yield from (tensor for graph in graphs for tensor in graph.initializer)
-    nodes = [node for graph in graphs for node in graph.node] + [
-        node for function in proto.functions for node in function.node
-    ]
+    nodes = [node for graph in graphs for node in graph.node]
+    nodes += [node for function in proto.functions for node in function.node]
     yield from (attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t"))
 
 
-def _load_external(path: Path, tensor: onnx.TensorProto, room: int) -> int:
+def _load_external(path: Path, tensor: onnx.TensorProto, bytes_so_far: int) -> int:
+    """Returns how many bytes it has added to the model."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
     subject = f'{path}: the data of "{tensor.name}"'
@@ -87,10 +87,10 @@ def _load_external(path: Path, tensor: onnx.TensorProto, room: int) -> int:
     if not (start.isdecimal() and (length or "0").isdecimal()) or int(start) + int(length or 0) > size:
         raise QonnxError(f'{subject} does not lie within "{location}", which may be truncated. Copy that file again.')
     count = int(length) if length else size - int(start)
-    room = _room_left(path, room, count)
+    _check_model_size(path, bytes_so_far + count)
     with file.open("rb") as stream:
         stream.seek(int(start))
         tensor.raw_data = stream.read(count)
     tensor.ClearField("data_location")
     tensor.ClearField("external_data")
-    return room
+    return count

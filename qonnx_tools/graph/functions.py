@@ -18,30 +18,37 @@ def inline_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
     try:
         if proto.functions:
             proto = onnx.inliner.inline_selected_functions(proto, list(CUSTOM_OPERATORS), exclude=True)
-        for _ in range(MAX_NESTING if opset_of(proto) > OPSET else 0):
-            # What a newer operator means may depend on the types and ranks of its inputs.
-            proto = onnx.shape_inference.infer_shapes(proto)
-            if not (newer := _newer_operators(proto)):
-                break
-            for graph in all_graphs(proto.graph):
-                graph.value_info.extend(
-                    onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                    for tensor in graph.initializer
-                )
-            proto = onnx.inliner.inline_selected_functions(proto, newer, inline_schema_functions=True)
+        if opset_of(proto) > OPSET:
+            proto = _inline_newer_operators(proto)
     except (RuntimeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise QonnxError(f"the model's functions cannot be expanded: {error}") from error
     return proto
 
 
+def _inline_newer_operators(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """The definition of one may hold others, so this takes several iterations."""
+    for _ in range(MAX_NESTING):
+        # What a newer operator means may depend on the types and ranks of its inputs.
+        proto = onnx.shape_inference.infer_shapes(proto)
+        newer = _newer_operators(proto)
+        if not newer:
+            break
+        for graph in all_graphs(proto.graph):
+            for tensor in graph.initializer:
+                graph.value_info.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+        proto = onnx.inliner.inline_selected_functions(proto, newer, inline_schema_functions=True)
+    return proto
+
+
 def _newer_operators(proto: onnx.ModelProto) -> list[tuple[str, str]]:
+    """The domain and name of each operator in the model that our opset lacks and that ONNX defines by a function."""
     opset = opset_of(proto)
     used = {node.op_type for graph in all_graphs(proto.graph) for node in graph.node if not node.domain}
-    schemas: list[Any] = [
-        schema_of(op, opset) for op in sorted(used) if not schema_of(op) and ("", op) not in CUSTOM_OPERATORS
-    ]
-    return [
-        ("", schema.name)
-        for schema in schemas
-        if schema and (schema.has_function or schema.has_context_dependent_function)
-    ]
+    found = []
+    for op in sorted(used):
+        if schema_of(op) or ("", op) in CUSTOM_OPERATORS:
+            continue
+        schema: Any = schema_of(op, opset)
+        if schema and (schema.has_function or schema.has_context_dependent_function):
+            found.append(("", op))
+    return found

@@ -16,6 +16,9 @@ from qonnx_tools.graph.reader import declared_dtype, declared_shape, metadata_of
 from qonnx_tools.graph.shapes import check_size
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, write_graph
 
+_LONGEST_ADVICE = 400
+"""In characters. With no close match, the advice would list every value of the model."""
+
 
 @dataclass
 class Interface:
@@ -40,19 +43,22 @@ class Interface:
             value.name: onnx.ValueInfoProto.FromString(value.SerializeToString())
             for value in (*proto.graph.input, *proto.graph.output)
         }
-        metadata = metadata_of(proto)
-        return cls(header, metadata, {entry.domain: entry.version for entry in proto.opset_import}, declared)
+        domains = {entry.domain: entry.version for entry in proto.opset_import}
+        return cls(header=header, metadata=metadata_of(proto), domains=domains, declared=declared)
 
     def shape(self, name: str) -> list[int | str | None]:
         """As declared, or empty."""
-        return declared_shape(self.declared[name]) or [] if name in self.declared else []
+        if name not in self.declared:
+            return []
+        return declared_shape(self.declared[name]) or []
 
     def write(self, model: Editor) -> onnx.ModelProto:
         model.tidy()
         proto = onnx.ModelProto(ir_version=IR_VERSION)
         proto.MergeFrom(self.header)
         domains = {node.domain: self.domains.get(node.domain, 1) for node in walk(model.graph) if node.domain}
-        proto.opset_import.extend(helper.make_opsetid(*entry) for entry in {"": OPSET, **domains}.items())
+        for domain, version in {"": OPSET, **domains}.items():
+            proto.opset_import.append(helper.make_opsetid(domain, version))
         helper.set_model_props(proto, self.metadata)
         write_graph(model.graph, proto.graph)
         for value in (*proto.graph.input, *proto.graph.output):
@@ -68,12 +74,12 @@ class Interface:
         """Casts at the edges of a model whose inputs or outputs were not float32."""
         for value in {id(value): value for value in (*model.inputs, *model.outputs)}.values():
             original = self.declared.get(value.name)
-            if (
-                not original
-                or (kind := original.type.tensor_type.elem_type) not in OTHER_FLOATS
-                or value.dtype != np.float32
-            ):
+            if original is None or value.dtype != np.float32:
                 continue
+            kind = original.type.tensor_type.elem_type
+            if kind not in OTHER_FLOATS:
+                continue
+            # The value that users see takes over the name.
             outer = model.variable(value.name, value.shape, declared_dtype(original))
             outer.name, value.name = value.name, outer.name
             if producer(value):
@@ -90,7 +96,8 @@ def cut(model: Editor, names: Sequence[str]) -> None:
     for name in names:
         if name not in values:
             advice = did_you_mean(name, values)
-            advice = advice if len(advice) < 400 else "A viewer such as Netron shows the names."
+            if len(advice) >= _LONGEST_ADVICE:
+                advice = "A viewer such as Netron shows the names."
             raise QonnxError(f'outputs: no node of the model computes "{name}". {advice}')
         if names.count(name) > 1:
             raise QonnxError(f'outputs: "{name}" is listed twice.')
@@ -110,15 +117,13 @@ def fix_inputs(model: Editor, proto: onnx.ModelProto, shapes: Mapping[str, Seque
         if value.dtype is None:
             raise QonnxError(f'the input "{value.name}" is not a tensor. Export the model with tensors as its inputs.')
         declared = list(value.shape or [])
-        is_batch = [
-            not isinstance(size, int) and (axis == 0 or size in batch_names or "batch" in str(size).lower())
-            for axis, size in enumerate(declared)
-        ]
+        is_batch = [_is_batch(axis, size, batch_names) for axis, size in enumerate(declared)]
         value.shape = _fixed_shape(value, shapes.get(value.name), is_batch)
         check_size(value)
-        if found := [axis for axis, size in enumerate(value.shape[: len(declared)]) if is_batch[axis] and size == 1]:
-            named = [axis for axis in found if "batch" in str(declared[axis]).lower()]
-            axes[value.name] = (named or found)[0]
+        found = [axis for axis in range(len(declared)) if is_batch[axis] and value.shape[axis] == 1]
+        if found:
+            named = [axis for axis in found if _is_called_batch(declared[axis])]
+            axes[value.name] = named[0] if named else found[0]
     # Values behind an operator that we do not know have only their declared shapes.
     for node in walk(model.graph):
         for value in node.outputs:
@@ -127,11 +132,23 @@ def fix_inputs(model: Editor, proto: onnx.ModelProto, shapes: Mapping[str, Seque
     return axes
 
 
+def _is_batch(axis: int, size: int | str | None, batch_names: set[str]) -> bool:
+    """`batch_names` are the names of the inputs' first axes."""
+    if isinstance(size, int):
+        return False
+    return axis == 0 or size in batch_names or _is_called_batch(size)
+
+
+def _is_called_batch(size: int | str | None) -> bool:
+    return "batch" in str(size).lower()
+
+
 def _fixed_shape(value: Value, given: Sequence[int] | None, is_batch: list[bool]) -> list[int]:
     declared = value.shape
-    shown = (
-        "no declared shape" if declared is None else f"the shape [{', '.join(str(size or '?') for size in declared)}]"
-    )
+    if declared is None:
+        shown = "no declared shape"
+    else:
+        shown = f"the shape [{', '.join(str(size or '?') for size in declared)}]"
     if given is None:
         sizes = [1 if batch else size for size, batch in zip(declared or [], is_batch, strict=True)]
         if declared is None or not all(isinstance(size, int) for size in sizes):
@@ -139,10 +156,14 @@ def _fixed_shape(value: Value, given: Sequence[int] | None, is_batch: list[bool]
                 f'the input "{value.name}" has {shown}. Fix its sizes with `inputs:`, or give calibration data.'
             )
         return sizes
-    fits = declared is None or (
-        len(given) == len(declared)
-        and all(old == new for old, new in zip(declared, given, strict=True) if isinstance(old, int))
-    )
-    if not fits or min(given, default=1) < 1:
+    if not _fits(given, declared) or min(given, default=1) < 1:
         raise QonnxError(f'the input "{value.name}" has {shown}, so it cannot be {list(given)}.')
     return [int(size) for size in given]
+
+
+def _fits(given: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:
+    if declared is None:
+        return True
+    if len(given) != len(declared):
+        return False
+    return all(old == new for old, new in zip(declared, given, strict=True) if isinstance(old, int))

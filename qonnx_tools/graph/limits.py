@@ -11,5 +11,5 @@ MAX_MODEL_BYTES = 2**31 - 2**26
 """protobuf cannot hold 2 GiB."""
 MAX_WEIGHT = 1e25
 """Beyond it, the sums of a layer overflow float32 while it is quantized."""
-MAX_TRIPS = 2**16
+MAX_ITERATIONS = 2**16
 """Of a counted Loop."""

@@ -10,13 +10,14 @@ import onnx_graphsurgeon as gs
 from qonnx_tools.graph import opsets, precision, quirks
 from qonnx_tools.graph.batch import MixesAxis, restore_batch
 from qonnx_tools.graph.checks import check_constants, check_structure
+from qonnx_tools.graph.copying import copy_graph
 from qonnx_tools.graph.editor import Editor
 from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.interface import Interface, cut, fix_inputs
 from qonnx_tools.graph.names import Names
 from qonnx_tools.graph.nodes import has_shape, is_op
 from qonnx_tools.graph.qoperator import standardize_quantizers, write_as_qdq
-from qonnx_tools.graph.reader import copy_graph, read_graph
+from qonnx_tools.graph.reader import read_graph
 from qonnx_tools.graph.sequences import remove_sequence
 
 
@@ -37,13 +38,16 @@ class Model(Editor):
         """`shapes` fixes the dynamic sizes of inputs, and a dynamic batch becomes 1. `outputs` cuts the graph there."""
         check_structure(proto)
         opset = opsets.opset_of(proto)
-        model = cls(*read_graph(inline_functions(proto).graph), Interface.of(proto))
+        outermost, names = read_graph(inline_functions(proto).graph)
+        model = cls(outermost, names, Interface.of(proto))
         if outputs:
             cut(model, outputs)
         model.tidy()
         model.interface.batch_axes = fix_inputs(model, proto, shapes or {})
         precision.to_float32(model)
         check_constants(model)
+
+        # First the conversions that shape inference depends on, and then those that depend on it.
         for graph, node in model.walk():
             standardize_quantizers(node)
             remove_sequence(graph, node)
@@ -88,5 +92,6 @@ class Model(Editor):
 
 
 def _is_no_op(node: gs.Node) -> bool:
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     return has_shape(source) and source.dtype == result.dtype and list(source.shape) == result.shape

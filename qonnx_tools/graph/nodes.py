@@ -1,6 +1,7 @@
 """Questions about single nodes and values."""
 
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from typing import TypeAlias
 
 import numpy as np
@@ -20,6 +21,19 @@ class GraphNode(gs.Node):  # type: ignore[misc]
     __hash__ = object.__hash__
 
 
+class RecurrentInput(IntEnum):
+    """The inputs of an RNN, GRU or LSTM. Only an LSTM has the last two."""
+
+    SEQUENCE = 0
+    WEIGHTS = 1
+    RECURRENT_WEIGHTS = 2
+    BIAS = 3
+    LENGTHS = 4
+    INITIAL_HIDDEN = 5
+    INITIAL_CELL = 6
+    PEEPHOLES = 7
+
+
 def constant_of(value: Value | None) -> Array | None:
     """The array behind a constant. It may be shared: never change it in place."""
     return np.asarray(value.values) if isinstance(value, gs.Constant) else None
@@ -35,7 +49,7 @@ def producer(value: Value) -> Node | None:
 
 
 def producers(values: Iterable[Value]) -> list[Node]:
-    """Those of the values that a node computes, in order."""
+    """The nodes that compute the values, in order. Inputs and constants have none."""
     return [value.inputs[0] for value in values if value.inputs]
 
 
@@ -52,6 +66,11 @@ def shape_of(value: Value) -> tuple[int, ...]:
     if not has_shape(value):
         raise QonnxError(f'the shape of "{value.name}" depends on the data. Cut that part off with `outputs:`.')
     return tuple(value.shape)
+
+
+def epsilon_of(node: Node) -> float:
+    """What a normalization adds to the variance. All of ONNX's have the same default."""
+    return float(node.attrs.get("epsilon", 1e-5))
 
 
 def describe(node: Node) -> str:
@@ -75,7 +94,9 @@ def dependencies(node: Node) -> list[Value]:
     """What a node reads: its inputs, and whatever its bodies read or return."""
     found = present(node.inputs)
     for body in subgraphs(node):
-        found += [value for inner in body.nodes for value in dependencies(inner)] + list(body.outputs)
+        for inner in body.nodes:
+            found += dependencies(inner)
+        found += body.outputs
     return found
 
 

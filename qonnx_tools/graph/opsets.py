@@ -5,41 +5,51 @@ meaning of GroupNormalization-18 and Resize-10. Few operators ever changed other
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph.editor import Editor
-from qonnx_tools.graph.nodes import Node, Value, constant_of, describe, has_shape, input_at, is_op, shape_of
-from qonnx_tools.graph.reader import read_attribute
+from qonnx_tools.graph.nodes import Node, Value, constant_of, describe, epsilon_of, has_shape, input_at, is_op, shape_of
+from qonnx_tools.graph.reader import ONNX_DOMAINS, read_attribute
 from qonnx_tools.graph.writer import OPSET, schema_of
 
 OLDEST_OPSET = 7
 
+
+class _BecameInputs(NamedTuple):
+    """Attributes that a later opset takes as inputs."""
+
+    since: int
+    attributes: dict[str, Callable[[Any], Any]]
+    """In the order of the inputs, each with what makes an array of its value."""
+
+
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-_BECAME_INPUTS: dict[str, tuple[int, dict[str, Any]]] = {
-    "Clip": (11, {"min": np.float32, "max": np.float32}),
-    "Dropout": (12, {"ratio": np.float32}),
-    "Pad": (11, {"pads": np.int64, "value": np.float32}),
-    "ReduceSum": (13, {"axes": np.int64}),
-    "Slice": (10, {"starts": np.int64, "ends": np.int64, "axes": np.int64}),
-    "Split": (13, {"split": np.int64}),
-    "Squeeze": (13, {"axes": np.int64}),
-    "TopK": (10, {"k": lambda count: np.array([count], np.int64)}),
-    "Unsqueeze": (13, {"axes": np.int64}),
-    "Upsample": (9, {"scales": np.float32}),
-    **{f"Reduce{kind}": (18, {"axes": np.int64}) for kind in _REDUCTIONS},
+_BECAME_INPUTS = {
+    "Clip": _BecameInputs(11, {"min": np.float32, "max": np.float32}),
+    "Dropout": _BecameInputs(12, {"ratio": np.float32}),
+    "Pad": _BecameInputs(11, {"pads": np.int64, "value": np.float32}),
+    "ReduceSum": _BecameInputs(13, {"axes": np.int64}),
+    "Slice": _BecameInputs(10, {"starts": np.int64, "ends": np.int64, "axes": np.int64}),
+    "Split": _BecameInputs(13, {"split": np.int64}),
+    "Squeeze": _BecameInputs(13, {"axes": np.int64}),
+    "TopK": _BecameInputs(10, {"k": lambda count: np.array([count], np.int64)}),
+    "Unsqueeze": _BecameInputs(13, {"axes": np.int64}),
+    "Upsample": _BecameInputs(9, {"scales": np.float32}),
+    **{f"Reduce{kind}": _BecameInputs(18, {"axes": np.int64}) for kind in _REDUCTIONS},
 }
-"""The opset in which attributes became inputs, and those attributes in the order of the inputs."""
 
 _ONLY_PRECISION = ("output_dtype", "precision", "round_mode", "stash_type")
 """Newer attributes that mean nothing once every float is float32."""
 
 
 def opset_of(proto: onnx.ModelProto) -> int:
-    versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+    versions = [entry.version for entry in proto.opset_import if entry.domain in ONNX_DOMAINS]
+    # A model may import other domains only. One that imports none dates from before opsets were stated.
     unstated = OPSET if proto.opset_import else 1
     version = versions[0] if versions else unstated
     if version < OLDEST_OPSET:
@@ -58,15 +68,9 @@ def convert(model: Editor, node: Node, opset: int) -> None:
     if opset > OPSET:
         _convert_newer(model, node, opset)
         return
-    since, moved = _BECAME_INPUTS.get(node.op, (0, {}))
-    if opset < since:
-        added = [
-            model.constant(kind(node.attrs.pop(key)), f"{node.name}_{key}") if key in node.attrs else None
-            for key, kind in moved.items()
-        ]
-        while added and added[-1] is None:
-            added.pop()
-        model.rewire(node, [*node.inputs, *added])
+    change = _BECAME_INPUTS.get(node.op)
+    if change and opset < change.since:
+        _attributes_to_inputs(model, node, change)
     match node.op:
         case "Upsample" | "Resize" if opset < 11:
             _old_resize(model, node)
@@ -74,11 +78,13 @@ def convert(model: Editor, node: Node, opset: int) -> None:
             _resize_without_placeholders(model, node)
         case "Split" if opset < 18 and input_at(node, 1) is None:
             node.attrs["num_outputs"] = len(node.outputs)
-        case "BatchNormalization" if not node.attrs.pop("spatial", 1):
-            _expand_normalization(model, node)
-        case "BatchNormalization" if opset < 14:
-            statistics = [value for value in node.outputs[1:] if value.outputs or model.is_output(value)]
-            node.outputs = node.outputs[:1] + statistics
+        case "BatchNormalization":
+            is_spatial = node.attrs.pop("spatial", 1)
+            if not is_spatial:
+                _expand_normalization(model, node)
+            elif opset < 14:
+                statistics = list(filter(model.is_used, node.outputs[1:]))
+                node.outputs = node.outputs[:1] + statistics
         case "Scatter":
             node.op = "ScatterElements"
         case "RoiAlign" if opset < 16:
@@ -99,12 +105,29 @@ def convert_by_shape(model: Editor, node: Node, opset: int) -> None:
     if is_op(node, "Softmax", "LogSoftmax", "Hardmax") and opset < 13:
         _span_trailing_axes(model, node)
     elif is_op(node, "GroupNormalization") and opset < 21:
-        channels = shape_of(node.inputs[0])[1]
-        for index in (1, 2):
-            spread = model.integers(
-                np.arange(channels) * shape_of(node.inputs[index])[0] // channels, f"{node.name}_groups"
-            )
-            node.inputs[index] = model.add("Gather", [node.inputs[index], spread], f"{node.name}_per_channel")
+        _parameters_per_channel(model, node)
+
+
+def _attributes_to_inputs(model: Editor, node: Node, change: _BecameInputs) -> None:
+    added: list[Value | None] = []
+    for key, to_array in change.attributes.items():
+        if key in node.attrs:
+            added.append(model.constant(to_array(node.attrs.pop(key)), f"{node.name}_{key}"))
+        else:
+            added.append(None)
+    while added and added[-1] is None:
+        added.pop()
+    model.rewire(node, [*node.inputs, *added])
+
+
+def _parameters_per_channel(model: Editor, node: Node) -> None:
+    """Before opset 21, a GroupNormalization has a scale and a bias for each group."""
+    channels = shape_of(node.inputs[0])[1]
+    for index in (1, 2):
+        parameter = node.inputs[index]
+        groups = shape_of(parameter)[0]
+        group_of_channel = model.integers(np.arange(channels) * groups // channels, f"{node.name}_groups")
+        node.inputs[index] = model.add("Gather", [parameter, group_of_channel], f"{node.name}_per_channel")
 
 
 def _convert_newer(model: Editor, node: Node, opset: int) -> None:
@@ -137,31 +160,44 @@ def _expand_gemm(model: Editor, node: Node) -> None:
     rank = len(node.inputs[0].shape)
     if node.attrs.get("transA") and rank > 1:
         rows = model.add("Transpose", [rows], node.name, perm=[*range(rank - 2), rank - 1, rank - 2])
-    weights = model.add("Transpose", node.inputs[1:2], node.name) if node.attrs.get("transB") else node.inputs[1]
+    weights = node.inputs[1]
+    if node.attrs.get("transB"):
+        weights = model.add("Transpose", [weights], node.name)
     product = times(model.add("MatMul", [rows, weights], node.name), "alpha")
     bias = input_at(node, 2)
-    node.op, node.inputs = ("Identity", [product]) if bias is None else ("Add", [product, times(bias, "beta")])
+    if bias is None:
+        node.op = "Identity"
+        node.inputs = [product]
+    else:
+        node.op = "Add"
+        node.inputs = [product, times(bias, "beta")]
     node.attrs = {}
 
 
 def _drop_newer_attributes(node: Node, opset: int) -> None:
-    theirs, ours = schema_of(node.op, opset), schema_of(node.op)
+    theirs = schema_of(node.op, opset)
+    ours = schema_of(node.op)
     if theirs is None or ours is None:
         return  # It is listed with the other operators that we do not know.
-    for key in sorted(set(node.attrs) & set(theirs.attributes) - set(ours.attributes)):
-        if node.attrs.pop(key) != read_attribute(theirs.attributes[key].default_value) and key not in _ONLY_PRECISION:
+    newer = set(theirs.attributes) - set(ours.attributes)
+    for key in sorted(newer.intersection(node.attrs)):
+        given = node.attrs.pop(key)
+        default = read_attribute(theirs.attributes[key].default_value)
+        if given != default and key not in _ONLY_PRECISION:
             raise QonnxError(f'{describe(node)}: opset {OPSET} has no attribute "{key}". Export with that opset.')
 
 
 def _old_resize(model: Editor, node: Node) -> None:
     scales = constant_of(node.inputs[1])
     shrinks = scales is not None and bool((scales < 1).any())
-    if shrinks and scales is not None and (scales > 1).any() and node.attrs.get("mode", "nearest") == "nearest":
+    grows = scales is not None and bool((scales > 1).any())
+    mode = node.attrs.get("mode", "nearest")
+    if shrinks and grows and mode == "nearest":
         raise QonnxError(
             f"{describe(node)} both grows and shrinks, which opset 10 leaves open. Export with a later one."
         )
     node.op = "Resize"
-    node.attrs["mode"] = node.attrs.get("mode", "nearest").removeprefix("bi")
+    node.attrs["mode"] = mode.removeprefix("bi")
     node.attrs.update(coordinate_transformation_mode="asymmetric", nearest_mode="ceil" if shrinks else "floor")
     model.rewire(node, [node.inputs[0], None, node.inputs[1]])
 
@@ -170,16 +206,16 @@ def _resize_without_placeholders(model: Editor, node: Node) -> None:
     """Opset 11 wants an empty tensor for an input that is left out."""
     inputs = [input_at(node, index) for index in range(len(node.inputs))]
     if input_at(node, 3) is not None:
-        inputs[2] = None
+        inputs[2] = None  # The sizes are given, so the scales are a placeholder.
     if node.attrs.get("coordinate_transformation_mode") != "tf_crop_and_resize":
-        inputs[1] = None
+        inputs[1] = None  # No other mode reads the region of interest.
     model.rewire(node, inputs)
 
 
 def _expand_normalization(model: Editor, node: Node) -> None:
     """With `spatial=0` the statistics have the shape of a whole sample."""
     source, gamma, beta, mean, variance = node.inputs
-    epsilon = model.constant(np.float32(node.attrs.get("epsilon", 1e-5)), f"{node.name}_epsilon")
+    epsilon = model.constant(np.float32(epsilon_of(node)), f"{node.name}_epsilon")
     deviation = model.add("Sqrt", [model.add("Add", [variance, epsilon], node.name)], node.name)
     centered = model.add("Sub", [source, mean], node.name)
     scaled = model.add("Mul", [centered, model.add("Div", [gamma, deviation], node.name)], node.name)
@@ -194,8 +230,10 @@ def _span_trailing_axes(model: Editor, node: Node) -> None:
     source = node.inputs[0]
     result = node.outputs[0]
     axis = node.attrs["axis"]
-    if source.shape is not None and (axis == -1 or set(source.shape[axis:][1:]) <= {1}):
-        return
+    if source.shape is not None:
+        later_sizes = source.shape[axis:][1:]
+        if all(size == 1 for size in later_sizes):
+            return
     if has_shape(source):
         rows = model.integers([*source.shape[:axis], math.prod(source.shape[axis:])], f"{node.name}_sizes")
         flat = model.add("Reshape", [source, rows], f"{node.name}_rows")

@@ -25,45 +25,48 @@ def write_as_qdq(model: Editor, node: Node) -> None:
 
 
 class _Rewrite:
+    """Builds the QDQ form of one node. Its operands come as three inputs in a row: codes, scale and zero point."""
+
     def __init__(self, model: Editor, node: Node) -> None:
         self.model = model
         self.node = node
 
-    def real(self, first: int, axis: int = 1) -> Value:
-        """The float meaning of the integers, scale and zero point that start at this input."""
-        inputs = [input_at(self.node, index) for index in range(first, first + 3)]
-        return self._dequantize(inputs if inputs[2] else inputs[:2], axis)
+    def dequantized(self, first: int, axis: int = 1) -> Value:
+        """The operand that starts at this input. `axis` is that of its scales, if it has several."""
+        codes, scale, zero_point = (input_at(self.node, index) for index in range(first, first + 3))
+        return self._dequantize(codes, scale, zero_point, axis)
 
     def bias(self, index: int, factor: float = 1.0) -> list[Value]:
-        """An int32 bias counts in steps of input scale times weight scale."""
-        if (bias := input_at(self.node, index)) is None:
+        """Empty if there is none. An int32 bias counts in steps of input scale times weight scale."""
+        bias = input_at(self.node, index)
+        if bias is None:
             return []
-        scales = (self.node.inputs[1], self.node.inputs[4])
+        model = self.model
+        scales = [self.node.inputs[1], self.node.inputs[4]]
         hint = f"{self.node.name}_bias_scale"
-        first, second = map(constant_of, scales)
-        if first is None or second is None:
-            scale = self.model.add(
-                "Mul", [self.model.add("Mul", scales, hint), self.model.constant(np.float32(factor), hint)], hint
-            )
+        input_scale, weight_scale = map(constant_of, scales)
+        if input_scale is None or weight_scale is None:
+            product = model.add("Mul", scales, hint)
+            scale = model.add("Mul", [product, model.constant(np.float32(factor), hint)], hint)
         else:
-            scale = self.model.constant(np.squeeze(first * second * np.float32(factor)), hint)
-        return [self._dequantize([bias, scale], max(len(shape_of(bias)) - 1, 0))]
+            scale = model.constant(np.squeeze(input_scale * weight_scale * np.float32(factor)), hint)
+        last_axis = max(len(shape_of(bias)) - 1, 0)
+        return [self._dequantize(bias, scale, zero_point=None, axis=last_axis)]
 
     def compute(self, op: str, inputs: list[Value], **attributes: Any) -> Value:
         return self.model.add(op, inputs, self.node.name, node_name=self.node.name, **attributes)
 
     def in_layout(self, op: str, others: list[Value]) -> Value:
         """For the operators that may have their channels last."""
-        source = self.real(0)
+        source = self.dequantized(0)
         attributes = dict(self.node.attrs)
         if not attributes.pop("channels_last", 0):
             return self.compute(op, [source, *others], **attributes)
         last = len(shape_of(source)) - 1
         hint = f"{self.node.name}_layout"
         source = self.model.add("Transpose", [source], hint, perm=[0, last, *range(1, last)])
-        return self.model.add(
-            "Transpose", [self.compute(op, [source, *others], **attributes)], hint, perm=[0, *range(2, last + 1), 1]
-        )
+        result = self.compute(op, [source, *others], **attributes)
+        return self.model.add("Transpose", [result], hint, perm=[0, *range(2, last + 1), 1])
 
     def finish(self, result: Value, scale_index: int) -> None:
         """Makes the quantized result the node's output."""
@@ -72,60 +75,69 @@ class _Rewrite:
         self.node.outputs.clear()
         scale = input_at(self.node, scale_index)
         zero_point = input_at(self.node, scale_index + 1)
-        if scale is None:
+        if scale is None:  # A QGemm may give floats.
             result.inputs[0].outputs = [output]
             return
         zero_point = zero_point or self.model.constant(np.zeros((), output.dtype), f"{name}_zero_point")
         self.model.add_node("QuantizeLinear", [result, scale, zero_point], [output], f"{name}_quantize")
 
-    def _dequantize(self, inputs: list[Value | None], axis: int) -> Value:
-        per_axis = inputs[1] is not None and np.prod(shape_of(inputs[1])) > 1
-        if per_axis and len(inputs) > 2 and (zero := constant_of(inputs[2])) is not None and zero.size == 1:
-            inputs[2] = self.model.constant(
-                np.full(shape_of(inputs[1]), zero.item(), zero.dtype), f"{self.node.name}_zero_point"
-            )
+    def _dequantize(self, codes: Value | None, scale: Value | None, zero_point: Value | None, axis: int) -> Value:
+        per_axis = scale is not None and np.prod(shape_of(scale)) > 1
+        zero = constant_of(zero_point)
+        if per_axis and zero is not None and zero.size == 1:
+            # DequantizeLinear wants as many zero points as scales.
+            repeated = np.full(shape_of(scale), zero.item(), zero.dtype)
+            zero_point = self.model.constant(repeated, f"{self.node.name}_zero_point")
+        inputs = [codes, scale] if zero_point is None else [codes, scale, zero_point]
         attributes: dict[str, Any] = {"axis": axis} if per_axis else {}
         return self.model.add("DequantizeLinear", inputs, f"{self.node.name}_dequantize", **attributes)
 
 
 def _convolution(rewrite: _Rewrite) -> None:
-    rewrite.finish(rewrite.in_layout("Conv", [rewrite.real(3, axis=0), *rewrite.bias(8)]), 6)
+    weights = rewrite.dequantized(3, axis=0)
+    result = rewrite.in_layout("Conv", [weights, *rewrite.bias(8)])
+    rewrite.finish(result, scale_index=6)
 
 
 def _gemm(rewrite: _Rewrite) -> None:
     attributes = rewrite.node.attrs
-    weights = rewrite.real(3, axis=0 if attributes.get("transB") else 1)
-    rewrite.finish(
-        rewrite.compute(
-            "Gemm", [rewrite.real(0), weights, *rewrite.bias(6, attributes.get("alpha", 1.0))], **attributes
-        ),
-        7,
-    )
+    weights = rewrite.dequantized(3, axis=0 if attributes.get("transB") else 1)
+    source = rewrite.dequantized(0)
+    bias = rewrite.bias(6, factor=attributes.get("alpha", 1.0))
+    result = rewrite.compute("Gemm", [source, weights, *bias], **attributes)
+    rewrite.finish(result, scale_index=7)
 
 
 def _binary(rewrite: _Rewrite) -> None:
-    second = rewrite.real(3, axis=len(shape_of(rewrite.node.inputs[3])) - 1)
-    rewrite.finish(rewrite.compute(rewrite.node.op.removeprefix("QLinear"), [rewrite.real(0), second]), 6)
+    second = rewrite.dequantized(3, axis=len(shape_of(rewrite.node.inputs[3])) - 1)
+    first = rewrite.dequantized(0)
+    result = rewrite.compute(rewrite.node.op.removeprefix("QLinear"), [first, second])
+    rewrite.finish(result, scale_index=6)
 
 
 def _unary(rewrite: _Rewrite) -> None:
-    rewrite.finish(rewrite.in_layout(rewrite.node.op.removeprefix("QLinear"), []), 3)
+    result = rewrite.in_layout(rewrite.node.op.removeprefix("QLinear"), [])
+    rewrite.finish(result, scale_index=3)
 
 
 def _softmax(rewrite: _Rewrite) -> None:
     attributes = rewrite.node.attrs
-    result = rewrite.compute("Softmax", [rewrite.real(0)], axis=attributes.get("axis", -1))
-    rewrite.finish(result, 3)
-    convert_by_shape(rewrite.model, result.inputs[0], attributes["opset"])
+    result = rewrite.compute("Softmax", [rewrite.dequantized(0)], axis=attributes.get("axis", -1))
+    softmax = result.inputs[0]
+    rewrite.finish(result, scale_index=3)
+    convert_by_shape(rewrite.model, softmax, attributes["opset"])
 
 
 def _concat(rewrite: _Rewrite) -> None:
-    parts = [rewrite.real(first) for first in range(2, len(rewrite.node.inputs), 3)]
-    rewrite.finish(rewrite.compute("Concat", parts, axis=rewrite.node.attrs["axis"]), 0)
+    parts = [rewrite.dequantized(first) for first in range(2, len(rewrite.node.inputs), 3)]
+    result = rewrite.compute("Concat", parts, axis=rewrite.node.attrs["axis"])
+    rewrite.finish(result, scale_index=0)
 
 
 def _where(rewrite: _Rewrite) -> None:
-    rewrite.finish(rewrite.compute("Where", [rewrite.node.inputs[0], rewrite.real(1), rewrite.real(4)]), 7)
+    condition = rewrite.node.inputs[0]
+    result = rewrite.compute("Where", [condition, rewrite.dequantized(1), rewrite.dequantized(4)])
+    rewrite.finish(result, scale_index=7)
 
 
 _FORMS: dict[str, Callable[[_Rewrite], None]] = {

@@ -3,7 +3,16 @@
 import numpy as np
 
 from qonnx_tools.graph.editor import Editor
-from qonnx_tools.graph.nodes import Node, constant_of, has_shape, input_at, is_op, is_recurrent, shape_of
+from qonnx_tools.graph.nodes import (
+    Node,
+    RecurrentInput,
+    constant_of,
+    has_shape,
+    input_at,
+    is_op,
+    is_recurrent,
+    shape_of,
+)
 from qonnx_tools.graph.windows import WindowAttributes
 
 
@@ -11,15 +20,16 @@ def put_time_first(model: Editor, node: Node) -> None:
     """onnxruntime has no recurrent layers with `layout=1`."""
     if not is_recurrent(node) or not node.attrs.pop("layout", 0):
         return
-    for index in (0, 5, 6):
+    for index in (RecurrentInput.SEQUENCE, RecurrentInput.INITIAL_HIDDEN, RecurrentInput.INITIAL_CELL):
         if given := input_at(node, index):
             node.inputs[index] = model.add("Transpose", [given], f"{node.name}_layout", perm=[1, 0, 2])
-    for index, result in enumerate(list(node.outputs)):
+    for position, result in enumerate(list(node.outputs)):
         if result.name:
-            node.outputs[index] = inner = model.variable(result.name)
-            model.add_node(
-                "Transpose", [inner], [result], f"{node.name}_layout", perm=[1, 0, 2] if index else [2, 0, 1, 3]
-            )
+            time_first = model.variable(result.name)
+            node.outputs[position] = time_first
+            # The first output is the whole sequence, and the others are final states.
+            order = [2, 0, 1, 3] if position == 0 else [1, 0, 2]
+            model.add_node("Transpose", [time_first], [result], f"{node.name}_layout", perm=order)
 
 
 def resize_by_sizes(model: Editor, node: Node) -> None:
@@ -39,11 +49,8 @@ def resize_by_sizes(model: Editor, node: Node) -> None:
 
 def drop_windows_in_padding(node: Node) -> None:
     """With `ceil_mode`, runtimes skip a last window that starts in the padding, but opset 21's checker counts it."""
-    if (
-        not is_op(node, "AveragePool", "LpPool", "MaxPool")
-        or not node.attrs.get("ceil_mode")
-        or not has_shape(node.outputs[0])
-    ):
+    is_pool = is_op(node, "AveragePool", "LpPool", "MaxPool")
+    if not is_pool or not node.attrs.get("ceil_mode") or not has_shape(node.outputs[0]):
         return
     window = WindowAttributes(node)
     if window.has_auto_pad:

@@ -21,6 +21,9 @@ from qonnx_tools.graph.names import Names
 from qonnx_tools.graph.nodes import GraphNode, Node, Value, describe
 
 Scope = ChainMap[str, Value]
+"""Values by their names in the file: first those of the graph being read, then those of each graph round it."""
+
+ONNX_DOMAINS = ("", "ai.onnx")
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -37,10 +40,12 @@ def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    """By the nodes and by their bodies."""
+    """The names that the nodes and their bodies read."""
     found = set[str]()
     for node in nodes:
-        found.update(node.input, *(names_read(body.node) for body in bodies_of(node)))
+        found.update(node.input)
+        for body in bodies_of(node):
+            found |= names_read(body.node)
     return found - {""}
 
 
@@ -51,7 +56,7 @@ def metadata_of(proto: onnx.ModelProto) -> dict[str, str]:
 def read_graph(proto: onnx.GraphProto) -> tuple[gs.Graph, Names]:
     """The graph and the names in it. The outermost graph's values keep theirs; all others do unless they clash."""
     reader = _Reader()
-    return reader.graph(proto, ChainMap()), reader.names
+    return reader.graph(proto, ChainMap(), is_body=False), reader.names
 
 
 def read_attribute(attribute: AttributeProto) -> Any:
@@ -87,7 +92,9 @@ def _read_sparse(tensor: onnx.SparseTensorProto) -> Array:
         raise QonnxError(f'"{tensor.values.name}" has the shape {list(shape)}, above {MAX_ELEMENTS:,} elements.')
     try:
         dense = np.zeros(shape, values.dtype)
-        dense[np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)] = values
+        # ONNX allows flat positions, or a row of coordinates for each value.
+        coordinates = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
+        dense[coordinates] = values
     except (ValueError, IndexError) as error:
         raise QonnxError(
             f'the indices of "{tensor.values.name}" do not fit its shape. Export the model again.'
@@ -99,9 +106,8 @@ def declared_shape(proto: onnx.ValueInfoProto) -> list[int | str | None] | None:
     """A dynamic size is its name or None. Some exporters write -1 or 0 for one."""
     if not proto.type.tensor_type.HasField("shape"):
         return None
-    return [
-        size.dim_value if size.dim_value > 0 else size.dim_param or None for size in proto.type.tensor_type.shape.dim
-    ]
+    sizes = proto.type.tensor_type.shape.dim
+    return [size.dim_value if size.dim_value > 0 else (size.dim_param or None) for size in sizes]
 
 
 def declared_dtype(proto: onnx.ValueInfoProto) -> Any:
@@ -113,23 +119,30 @@ class _Reader:
     def __init__(self) -> None:
         self.names = Names()
 
-    def graph(self, proto: onnx.GraphProto, outer: Scope) -> gs.Graph:
+    def graph(self, proto: onnx.GraphProto, outer: Scope, *, is_body: bool) -> gs.Graph:
         scope = outer.new_child()
         for tensor in proto.initializer:
             scope[tensor.name] = gs.Constant(self.names.fresh(tensor.name), _read_tensor(tensor))
         for sparse in proto.sparse_initializer:
             scope[sparse.values.name] = gs.Constant(self.names.fresh(sparse.values.name), _read_sparse(sparse))
-        # Old exporters list the weights among the inputs.
         declared = {value.name: value for value in (*proto.value_info, *proto.output, *proto.input)}
+        # Old exporters list the weights among the inputs.
         fed = [value.name for value in proto.input if value.name not in scope.maps[0]]
         inputs = [self._define(name, scope, declared) for name in fed]
-        computing = [node for node in proto.node if not self._define_constant(node, scope)]
+
+        computing = []
+        for node in proto.node:
+            if _is_constant_node(node):
+                self._define_constant(node, scope)
+            else:
+                computing.append(node)
+        # Every result is defined before any node is read, since the file need not list nodes in running order.
         results = [[self._define(name, scope, declared) for name in node.output] for node in computing]
-        nodes = [self._node(node, outputs, scope) for node, outputs in zip(computing, results, strict=True)]
-        graph = gs.Graph([], inputs, [], proto.name or "graph", proto.doc_string)
-        graph.nodes = nodes
+
+        graph = gs.Graph(inputs=inputs, name=proto.name or "graph", doc_string=proto.doc_string)
+        graph.nodes = [self._node(node, outputs, scope) for node, outputs in zip(computing, results, strict=True)]
         for value in proto.output:
-            graph.outputs.append(self._output(value.name, graph, scope, is_body=len(scope.maps) > 2))
+            graph.outputs.append(self._output(value.name, graph, scope, is_body))
         return graph
 
     def _define(self, name: str, scope: Scope, declared: dict[str, onnx.ValueInfoProto]) -> Value:
@@ -137,40 +150,35 @@ class _Reader:
             return gs.Variable.empty()
         if name in scope.maps[0]:
             raise QonnxError(f'the model defines "{name}" twice. Export it again.')
-        scope[name] = value = gs.Variable(self.names.fresh(name))
+        value = gs.Variable(self.names.fresh(name))
+        scope[name] = value
         if name in declared:
             value.dtype = declared_dtype(declared[name])
             value.shape = declared_shape(declared[name])
         return value
 
-    def _define_constant(self, node: onnx.NodeProto, scope: Scope) -> bool:
-        if (
-            node.op_type != "Constant"
-            or node.domain not in ("", "ai.onnx")
-            or len(node.attribute) != 1
-            or len(node.output) != 1
-        ):
-            return False
+    def _define_constant(self, node: onnx.NodeProto, scope: Scope) -> None:
         (attribute,) = node.attribute
-        value = read_attribute(attribute)
-        array = (
-            value.values
-            if isinstance(value, gs.Constant)
-            else np.array(value, _CONSTANT_TYPES.get(attribute.name, object))
-        )
-        self._define(node.output[0], scope, {}).to_constant(array)
-        return True
+        content = read_attribute(attribute)
+        if isinstance(content, gs.Constant):
+            array = content.values
+        else:
+            array = np.array(content, _CONSTANT_TYPES.get(attribute.name, object))
+        self._define(node.output[0], scope, declared={}).to_constant(array)
 
     def _node(self, proto: onnx.NodeProto, outputs: list[Value], scope: Scope) -> Node:
-        domain = None if proto.domain in ("", "ai.onnx") else proto.domain
-        node = GraphNode(proto.op_type, self.names.fresh_node(proto.name or proto.op_type), {}, [], outputs, domain)
+        domain = None if proto.domain in ONNX_DOMAINS else proto.domain
+        node_name = self.names.fresh_node(proto.name or proto.op_type)
+        node = GraphNode(proto.op_type, node_name, attrs={}, outputs=outputs, domain=domain)
         for name in proto.input:
             if name and name not in scope:
                 raise QonnxError(f'{describe(node)} reads "{name}", which nothing computes. Export the model again.')
             node.inputs.append(scope[name] if name else gs.Variable.empty())
         for attribute in proto.attribute:
-            is_body = attribute.type == AttributeProto.GRAPH
-            node.attrs[attribute.name] = self.graph(attribute.g, scope) if is_body else read_attribute(attribute)
+            if attribute.type == AttributeProto.GRAPH:
+                node.attrs[attribute.name] = self.graph(attribute.g, scope, is_body=True)
+            else:
+                node.attrs[attribute.name] = read_attribute(attribute)
         if proto.doc_string or proto.metadata_props:
             node.notes = onnx.NodeProto(doc_string=proto.doc_string or None, metadata_props=proto.metadata_props)
         return node
@@ -180,36 +188,20 @@ class _Reader:
         if name not in scope:
             raise QonnxError(f'nothing in the model computes the output "{name}". Export it again.')
         value = scope[name]
-        is_own = name in scope.maps[0] and value.inputs and not any(value is output for output in graph.outputs)
-        if is_own or not (is_body or isinstance(value, gs.Constant)):
+        is_computed_here = name in scope.maps[0] and bool(value.inputs)
+        is_repeated = any(value is output for output in graph.outputs)
+        if is_computed_here and not is_repeated:
+            return value
+        if not is_body and not isinstance(value, gs.Constant):
             return value
         output = gs.Variable(self.names.fresh(name), value.dtype)
-        if not is_body:
+        if not is_body:  # Users know the model's outputs by name.
             output.name, value.name = value.name, output.name
-        graph.nodes.append(GraphNode("Identity", self.names.fresh_node("Identity"), {}, [value], [output]))
+        identity = GraphNode("Identity", self.names.fresh_node("Identity"), attrs={}, inputs=[value], outputs=[output])
+        graph.nodes.append(identity)
         return output
 
 
-def copy_graph(graph: gs.Graph, twins: dict[int, Value] | None = None) -> gs.Graph:
-    known = {} if twins is None else twins
-
-    def twin(value: Value) -> Value:
-        if id(value) not in known:
-            is_constant = isinstance(value, gs.Constant)
-            shape = None if value.shape is None else list(value.shape)
-            known[id(value)] = (
-                gs.Constant(value.name, value.values) if is_constant else gs.Variable(value.name, value.dtype, shape)
-            )
-        return known[id(value)]
-
-    copied = gs.Graph([], map(twin, graph.inputs), map(twin, graph.outputs), graph.name, graph.doc_string)
-    for node in graph.nodes:
-        attributes = {
-            key: copy_graph(item, known) if isinstance(item, gs.Graph) else item for key, item in node.attrs.items()
-        }
-        inputs, outputs = list(map(twin, node.inputs)), list(map(twin, node.outputs))
-        new = GraphNode(node.op, node.name, attributes, inputs, outputs, node.domain)
-        copied.nodes.append(new)
-        new.owner = copied
-        new.notes = getattr(node, "notes", None)
-    return copied
+def _is_constant_node(node: onnx.NodeProto) -> bool:
+    is_well_formed = len(node.attribute) == 1 and len(node.output) == 1
+    return node.op_type == "Constant" and node.domain in ONNX_DOMAINS and is_well_formed

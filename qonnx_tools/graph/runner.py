@@ -29,8 +29,8 @@ class Runner:
         self._one_by_one = any((node.domain, node.op_type) in CUSTOM_OPERATORS for node in proto.graph.node)
         """Users' operators run in numpy, which cannot be inside a `Scan`."""
         if self._computed:
-            probe = _with_outputs if self._one_by_one else _over_samples
-            self._session = Session(probe(proto, self._computed), optimize=optimize)
+            wrap = _with_outputs if self._one_by_one else _over_samples
+            self._session = Session(wrap(proto, self._computed), optimize=optimize)
 
     def run(self, batch: Mapping[str, Array]) -> Batch:
         found = dict(batch)

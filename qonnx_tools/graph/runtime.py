@@ -22,8 +22,11 @@ RUNTIME_DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3}
 """The other domains that onnxruntime implements, with their versions."""
 
 
+_ONLY_FATAL = 4
+"""The severity from which onnxruntime logs."""
+
 # Kernels log their deprecation notices here, not to their session.
-ort.set_default_logger_severity(4)
+ort.set_default_logger_severity(_ONLY_FATAL)
 
 
 class Session:
@@ -45,7 +48,8 @@ class Session:
         """Floats are given the width that the model takes, and entries that it has no input for are left out."""
         arrays = {name: np.asarray(array) for name, array in feed.items() if name in self._dtypes}
         for name, array in arrays.items():
-            if array.dtype.kind == "f" and (dtype := self._dtypes[name]) is not None and dtype.kind == "f":
+            dtype = self._dtypes[name]
+            if array.dtype.kind == "f" and dtype is not None and dtype.kind == "f":
                 arrays[name] = array.astype(dtype, copy=False)
         return self._engine.run(arrays)
 
@@ -56,7 +60,7 @@ class _Runtime:
         levels = ort.GraphOptimizationLevel
         options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
-        options.log_severity_level = 4
+        options.log_severity_level = _ONLY_FATAL
         options.intra_op_num_threads = 1
         self._outputs = [value.name for value in proto.graph.output]
         try:
@@ -86,13 +90,12 @@ def _cause(error: Exception) -> str:
 
 def _unknown_operators(proto: onnx.ModelProto) -> str | None:
     defined = {(function.domain, function.name) for function in proto.functions}
-    unknown = [
-        f'{node.op_type} "{node.name}"'
-        for graph in all_graphs(proto.graph)
-        for node in graph.node
-        if (node.domain not in RUNTIME_DOMAINS if node.domain else not schema_of(node.op_type))
-        and (node.domain, node.op_type) not in defined
-    ]
+    unknown = []
+    for graph in all_graphs(proto.graph):
+        for node in graph.node:
+            is_known = node.domain in RUNTIME_DOMAINS if node.domain else schema_of(node.op_type) is not None
+            if not is_known and (node.domain, node.op_type) not in defined:
+                unknown.append(f'{node.op_type} "{node.name}"')
     advice = "Register each as an operator of your own, outside any loop, or cut it off with `outputs:`."
     return f"onnxruntime does not know {', '.join(unknown)}. {advice}" if unknown else None
 
@@ -123,19 +126,22 @@ class _Stages:
             if _is_custom(nodes[0]):
                 for node in nodes:
                     attributes = {attribute.name: read_attribute(attribute) for attribute in node.attribute}
-                    results = CUSTOM_OPERATORS[node.domain, node.op_type](
-                        [values.get(name) for name in node.input], attributes
-                    )
+                    compute = CUSTOM_OPERATORS[node.domain, node.op_type]
+                    results = compute([values.get(name) for name in node.input], attributes)
                     values.update(zip(node.output, map(np.asarray, results), strict=True))
                 continue
             if index not in self._sessions:
                 self._sessions[index] = self._open(index, values)
             inputs, session = self._sessions[index]
-            values.update(session.run({name: values[name] for name in inputs}) if session else {})
+            if session:
+                values.update(session.run({name: values[name] for name in inputs}))
         return {name: values[name] for name in self._outputs}
 
     def _open(self, index: int, values: Mapping[str, Array]) -> tuple[list[str], _Runtime | None]:
-        """Types are known only once the stretches before have run."""
+        """The inputs of a stretch, and its session unless nothing reads its results.
+
+        Types are known only once the stretches before have run.
+        """
         nodes = self._stretches[index]
         read = names_read(self._stretches[index])
         later = names_read(node for stretch in self._stretches[index + 1 :] for node in stretch) | set(self._outputs)
@@ -160,18 +166,20 @@ def noise_for(inputs: Iterable[Value], seed: int) -> dict[str, Array]:
         shape = shape_of(value)
         if dtype.kind in "iu" and dtype.itemsize <= 2 and not _is_index(value):
             feed[value.name] = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+        elif dtype.kind == "f":
+            feed[value.name] = np.asarray(random.normal(size=shape)).astype(dtype)
         else:
-            feed[value.name] = np.asarray(
-                random.normal(size=shape) if dtype.kind == "f" else random.integers(2, size=shape)
-            ).astype(dtype)
+            feed[value.name] = np.asarray(random.integers(2, size=shape)).astype(dtype)
     return feed
 
 
 def _is_index(value: Value) -> bool:
-    return any(
-        node.inputs[1] is value if node.op.startswith("Gather") else node.op == "Cast" and _is_index(node.outputs[0])
-        for node in value.outputs
-    )
+    for node in value.outputs:
+        if node.op.startswith("Gather") and node.inputs[1] is value:
+            return True
+        if node.op == "Cast" and _is_index(node.outputs[0]):
+            return True
+    return False
 
 
 def evaluate_node(node: Node, arguments: Sequence[Array | None], opset: int = OPSET) -> list[Array]:

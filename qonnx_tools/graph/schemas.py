@@ -8,10 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from qonnx_tools.graph.nodes import (
-    Node,
-    Value,
-)
+from qonnx_tools.graph.nodes import Node, Value
 from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type, schema_of
 
@@ -28,6 +25,15 @@ SCHEMA_ERRORS = (
 class TensorType(NamedTuple):
     dtype: Any = None
     shape: tuple[int | None, ...] | None = None
+
+
+class KnownInput(NamedTuple):
+    """What a schema is told of one input. It can be hashed, so that nodes which are alike are inferred once."""
+
+    name: str
+    type: TensorType
+    content: bytes | None
+    """That of a constant which may decide a shape."""
 
 
 def type_of(value: Value) -> TensorType:
@@ -55,29 +61,34 @@ def set_type(value: Value, kind: TensorType) -> None:
 def schema_is_unreliable(node: Node) -> bool:
     """onnx and onnxruntime disagree on windows that start in the padding, and some operators have no inference."""
     schema = schema_of(node.op)
-    automatic = WindowAttributes(node).has_auto_pad and node.op != "Conv"
-    return bool(
-        node.attrs.get("ceil_mode") or automatic or not (schema and schema.has_type_and_shape_inference_function)
-    )
+    if schema is None or not schema.has_type_and_shape_inference_function:
+        return True
+    if node.attrs.get("ceil_mode"):
+        return True
+    return WindowAttributes(node).has_auto_pad and node.op != "Conv"
 
 
 @lru_cache(maxsize=4096)
-def infer_by_schema(serialized: bytes, facts: tuple[tuple[str, TensorType, bytes | None], ...]) -> list[TensorType]:
+def infer_by_schema(serialized: bytes, inputs: tuple[KnownInput, ...]) -> list[TensorType]:
     node = onnx.NodeProto.FromString(serialized)
-    types = {name: helper.make_tensor_type_proto(element_type(kind.dtype), kind.shape) for name, kind, _ in facts}
-    data = {
-        name: numpy_helper.from_array(np.frombuffer(raw, kind.dtype).reshape(kind.shape))  # type: ignore[arg-type]
-        for name, kind, raw in facts
-        if raw is not None
-    }
+    types = {}
+    data = {}
+    for name, kind, content in inputs:
+        types[name] = helper.make_tensor_type_proto(element_type(kind.dtype), kind.shape)
+        if content is not None:
+            array = np.frombuffer(content, kind.dtype).reshape(kind.shape)  # type: ignore[arg-type]
+            data[name] = numpy_helper.from_array(array)
     schema = onnx.defs.get_schema(node.op_type, OPSET)
     imports = [helper.make_opsetid("", OPSET)]
     found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, imports, IR_VERSION)
     if any(size.dim_value < 0 for kind in found.values() for size in kind.tensor_type.shape.dim):
         raise ValueError("its output would have a negative size")
     results = [_read_type(found[name]) if name in found else TensorType() for name in node.output]
-    if node.op_type == "Reshape" and len({_size(facts[0][1]), _size(results[0])} - {None}) > 1:
-        raise ValueError(f"they do not fill the shape {list(results[0].shape or ())}")
+    if node.op_type == "Reshape":
+        before = _size(inputs[0].type)
+        after = _size(results[0])
+        if before is not None and after is not None and before != after:
+            raise ValueError(f"they do not fill the shape {list(results[0].shape or ())}")
     return results
 
 

@@ -8,27 +8,35 @@ from qonnx_tools.graph.nodes import Node, Value, constant_of, input_at, is_op, p
 
 def remove_sequence(model: Editor, node: Node) -> None:
     """Rewrites a node that takes tensors out of a sequence to read what the sequence was made from."""
-    if not is_op(node, "SequenceAt", "ConcatFromSequence") or (maker := producer(node.inputs[0])) is None:
+    if not is_op(node, "SequenceAt", "ConcatFromSequence"):
         return
+    maker = producer(node.inputs[0])
+    if maker is None:
+        return
+    items = _items(maker)
     if node.op == "ConcatFromSequence":
-        if (items := _items(maker)) is not None:
+        if items is not None:
             _join(model, node, items)
-    elif (position := constant_of(node.inputs[1])) is not None:
-        if (items := _items(maker)) is not None and -len(items) <= position.item() < len(items):
-            node.op = "Identity"
-            node.inputs = [items[position.item()]]
-        elif is_op(maker, "SplitToSequence"):
-            _take_part(model, node, maker, position.item())
+        return
+    position = constant_of(node.inputs[1])
+    if position is None:
+        return
+    if items is not None and -len(items) <= position.item() < len(items):
+        node.op = "Identity"
+        node.inputs = [items[position.item()]]
+    elif is_op(maker, "SplitToSequence"):
+        _take_part(model, node, maker, position.item())
 
 
 def _items(maker: Node | None) -> list[Value] | None:
+    """The tensors of a sequence that is constructed, and then only appended to."""
     appended = []
     while maker is not None and is_op(maker, "SequenceInsert") and input_at(maker, 2) is None:
         appended.append(maker.inputs[1])
         maker = producer(maker.inputs[0])
-    return (
-        [*maker.inputs, *reversed(appended)] if maker and is_op(maker, "SequenceConstruct", "SequenceEmpty") else None
-    )
+    if maker is None or not is_op(maker, "SequenceConstruct", "SequenceEmpty"):
+        return None
+    return [*maker.inputs, *reversed(appended)]
 
 
 def _join(model: Editor, node: Node, items: list[Value]) -> None:
@@ -48,8 +56,17 @@ def _take_part(model: Editor, node: Node, split: Node, position: int) -> None:
         node.op = "Gather"
         node.attrs = {"axis": axis}
         node.inputs = [source, index]
-    elif sizes is not None and (-len(sizes) <= position < len(sizes) if sizes.ndim else position >= 0):
-        size = sizes[position] if sizes.ndim else sizes
-        end = np.cumsum(sizes)[position] if sizes.ndim else size * (position + 1)
-        node.op = "Slice"
-        node.inputs = [source, *(model.integers([number], f"{node.name}_part") for number in (end - size, end, axis))]
+        return
+    if sizes is None:
+        return
+    if sizes.ndim == 0 and position >= 0:  # One size for all parts.
+        size = sizes
+        end = sizes * (position + 1)
+    elif sizes.ndim > 0 and -len(sizes) <= position < len(sizes):
+        size = sizes[position]
+        end = np.cumsum(sizes)[position]
+    else:
+        return
+    settings = [model.integers([number], f"{node.name}_part") for number in (end - size, end, axis)]
+    node.op = "Slice"
+    node.inputs = [source, *settings]

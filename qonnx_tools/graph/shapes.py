@@ -9,7 +9,8 @@ import onnx_graphsurgeon as gs
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.custom import custom_operator
-from qonnx_tools.graph.limits import MAX_ELEMENTS, MAX_MODEL_BYTES, MAX_TRIPS
+from qonnx_tools.graph.folding import is_foldable
+from qonnx_tools.graph.limits import MAX_ELEMENTS, MAX_MODEL_BYTES
 from qonnx_tools.graph.nodes import (
     Node,
     Value,
@@ -19,53 +20,26 @@ from qonnx_tools.graph.nodes import (
     input_at,
     is_op,
     present,
-    producer,
     subgraphs,
 )
 from qonnx_tools.graph.runtime import RUNTIME_DOMAINS, evaluate_node
 from qonnx_tools.graph.schemas import (
     SCHEMA_ERRORS,
+    KnownInput,
     TensorType,
     infer_by_schema,
     schema_is_unreliable,
     set_type,
     type_of,
 )
+from qonnx_tools.graph.trip_count import trip_count
 from qonnx_tools.graph.writer import schema_of, write_node
 
-SMALL = 1024
+SMALL_TENSOR = 1024
 """Tensors up to this many elements are cheap to hash, and may be sizes or axes."""
 
-_MAX_GROWTH = 2**20
-"""How many elements folding one node may add to the model."""
-
-_RANDOM_OPS = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 _READ_OTHER_TYPES = ("DFT", "OneHot", "Range", "Resize", "Slice", "STFT")
 """Operators whose shapes depend on inputs that are not int64."""
-
-
-def is_pure(node: Node) -> bool:
-    """Whether the node's results follow from its inputs alone, and onnxruntime can work them out."""
-    values = present([*node.inputs, *node.outputs])
-    if node.domain or node.op in _RANDOM_OPS or subgraphs(node) or not schema_of(node.op):
-        return False
-    return all(value.dtype is not None and np.dtype(value.dtype).kind in "biuf" for value in values)
-
-
-def is_foldable(node: Node) -> bool:
-    """Whether a node with constant inputs is better replaced by its results. Quantized weights must stay integers."""
-    if node.op == "DequantizeLinear" or not all(map(has_shape, present([*node.inputs, *node.outputs]))):
-        return False
-    before, after = (sum(math.prod(value.shape) for value in present(side)) for side in (node.inputs, node.outputs))
-    return after <= before + _MAX_GROWTH and is_pure(node)
 
 
 class Inference:
@@ -91,19 +65,28 @@ class Inference:
     def _output_types(self, node: Node) -> list[TensorType]:
         if is_op(node, "Scan", "Loop", "If"):
             try:
-                return {"Scan": self._scan, "Loop": self._loop, "If": self._branches}[node.op](node)
+                return self._control_flow(node)
             except (LookupError, ValueError) as error:
                 raise QonnxError(f"{describe(node)} does not fit its body. Export the model again.") from error
-        fixed = all(has_shape(value) and value.dtype is not None for value in present(node.inputs))
+        can_probe = all(has_shape(value) and value.dtype is not None for value in present(node.inputs))
         if node.domain or not schema_of(node.op) or custom_operator(node):
-            runs = custom_operator(node) or node.domain in RUNTIME_DOMAINS
-            return self._probe(node) if runs and fixed else [type_of(value) for value in node.outputs]
+            can_run = custom_operator(node) or node.domain in RUNTIME_DOMAINS
+            return self._probe(node) if can_run and can_probe else _declared_types(node)
         if subgraphs(node) or any(value.dtype is None for value in present(node.inputs)):
-            return [type_of(value) for value in node.outputs]
+            return _declared_types(node)
         if node.op == "GroupNormalization":
             return [type_of(node.inputs[0])]
-        types = self._by_schema(node)
-        return self._probe(node) if fixed and (schema_is_unreliable(node) or self._is_sized_by_values(node)) else types
+        types = self._by_schema(node)  # Even where a probe has the last word, this finds invalid nodes.
+        if can_probe and (schema_is_unreliable(node) or self._is_sized_by_values(node)):
+            return self._probe(node)
+        return types
+
+    def _control_flow(self, node: Node) -> list[TensorType]:
+        if node.op == "Scan":
+            return self._scan(node)
+        if node.op == "Loop":
+            return self._loop(node)
+        return self._branches(node)
 
     def _is_sized_by_values(self, node: Node) -> bool:
         """onnx does not read the condition of a Compress, and rounds the fractional scales of a Resize its own way."""
@@ -115,24 +98,26 @@ class Inference:
     def _by_schema(self, node: Node) -> list[TensorType]:
         inputs = [f"x{index}" if value.name else "" for index, value in enumerate(node.inputs)]
         outputs = [f"y{index}" if value.name else "" for index, value in enumerate(node.outputs)]
-        facts = tuple(
-            (name, type_of(value), self._bytes_of(node, value))
+        known = tuple(
+            KnownInput(name, type_of(value), self._bytes_of(node, value))
             for name, value in zip(inputs, node.inputs, strict=True)
             if name
         )
         try:
-            return infer_by_schema(write_node(node, inputs, outputs).SerializeToString(), facts)
+            return infer_by_schema(write_node(node, inputs, outputs).SerializeToString(), known)
         except SCHEMA_ERRORS as error:
             # onnxruntime is more lenient, and a node that is folded away need not please onnx.
             if node.op == "Range" and all(self.value_of(value) is not None for value in node.inputs):
                 return self._probe(node)
             shapes = ", ".join(str(list(value.shape or [])) for value in present(node.inputs))
-            cause = (str(error).strip() or "an attribute has the wrong type").splitlines()[0].rstrip(".")
+            message = str(error).strip() or "an attribute has the wrong type"
+            cause = message.splitlines()[0].rstrip(".")
             raise QonnxError(f"{describe(node)} is not valid for inputs of shape {shapes}: {cause}.") from error
 
     def _bytes_of(self, node: Node, value: Value) -> bytes | None:
+        """The content of an input that may decide the shape of the node's results."""
         array = self.value_of(value)
-        if array is None or array.size > SMALL or not (array.dtype == np.int64 or node.op in _READ_OTHER_TYPES):
+        if array is None or array.size > SMALL_TENSOR or not (array.dtype == np.int64 or node.op in _READ_OTHER_TYPES):
             return None
         return array.tobytes()
 
@@ -145,6 +130,7 @@ class Inference:
         return [TensorType(array.dtype, array.shape) for array in evaluate_node(node, arguments)]
 
     def _evaluate(self, node: Node) -> None:
+        """Constant folding: adds the node's results to `known`, if no data affects them."""
         for value in node.outputs:
             self.known.pop(id(value), None)
         if is_op(node, "Shape", "Size") and has_shape(node.inputs[0]):
@@ -175,16 +161,17 @@ class Inference:
         states = len(node.inputs) - node.attrs["num_scan_inputs"]
         inputs = [type_of(value) for value in node.inputs]
         steps = None
-        for index, axis in enumerate(node.attrs.get("scan_input_axes") or [0] * (len(inputs) - states), states):
-            if (shape := inputs[index].shape) is not None:
+        input_axes = node.attrs.get("scan_input_axes") or [0] * (len(inputs) - states)
+        for index, axis in enumerate(input_axes, start=states):
+            shape = inputs[index].shape
+            if shape is not None:
                 sizes = list(shape)
                 steps = sizes.pop(axis)
                 inputs[index] = TensorType(inputs[index].dtype, tuple(sizes))
         results = self._visit_body(node, node.attrs["body"], inputs)
-        axes = node.attrs.get("scan_output_axes") or [0] * (len(results) - states)
-        return inputs[:states] + [
-            _stacked(kind, steps, axis) for kind, axis in zip(results[states:], axes, strict=True)
-        ]
+        output_axes = node.attrs.get("scan_output_axes") or [0] * (len(results) - states)
+        sequences = [_stacked(kind, steps, axis) for kind, axis in zip(results[states:], output_axes, strict=True)]
+        return inputs[:states] + sequences
 
     def _loop(self, node: Node) -> list[TensorType]:
         body = node.attrs["body"]
@@ -192,63 +179,27 @@ class Inference:
         counter = TensorType(np.dtype(np.int64), type_of(body.inputs[0]).shape or ())
         given = input_at(node, 1)
         condition = type_of(given) if given else TensorType(np.dtype(bool), ())
+        # A carried value whose shape changes has none, and neither has what is made from it.
         while True:
             results = self._visit_body(node, body, [counter, condition, *carried])[1:]
             stable = [old if old == new else TensorType(old.dtype) for old, new in zip(carried, results, strict=False)]
             if stable == carried:
                 break
             carried = stable
-        trips = self.trip_count(node) if results[len(carried) :] else None
-        return carried + [_stacked(kind, trips, 0) for kind in results[len(carried) :]]
-
-    def trip_count(self, node: Node) -> int | None:
-        """How often a Loop runs, if no data decides that. Only the nodes that steer it are evaluated."""
-        body = node.attrs["body"]
-        given = [input_at(node, 0), input_at(node, 1)]
-        limit, going = (self.value_of(value) for value in given)
-        if (given[0] and limit is None) or (given[1] and going is None):
-            return None
-        steering, places = self._steering(body)
-        state = {id(body.inputs[place + 1]): self.value_of(input_at(node, place + 1)) for place in places}
-        # onnxruntime heeds the body's condition even where the Loop has none.
-        state[id(body.inputs[1])] = np.array(True) if going is None else going
-        for trip in range(MAX_TRIPS + 1):
-            if (going := state[id(body.inputs[1])]) is None:
-                return None
-            if not going.item() or (limit is not None and trip >= limit.item()):
-                return trip
-            state[id(body.inputs[0])] = np.full(body.inputs[0].shape or (), trip, np.int64)
-            for inner in steering:
-                arguments = [state.get(id(value), self.value_of(value)) for value in inner.inputs]
-                if not is_pure(inner) or sum(array is not None for array in arguments) < len(present(inner.inputs)):
-                    return None
-                state.update(zip(map(id, inner.outputs), evaluate_node(inner, arguments), strict=True))
-            ends = {place: body.outputs[place] for place in places}
-            state = {id(body.inputs[place + 1]): state.get(id(end), self.value_of(end)) for place, end in ends.items()}
-        raise QonnxError(f"{describe(node)} runs more than {MAX_TRIPS} times, which is the limit.")
-
-    def _steering(self, body: gs.Graph) -> tuple[list[Node], set[int]]:
-        """The nodes that a Loop's condition depends on, and the places of the body's outputs that it does."""
-        feeds = {id(value): place for place, value in enumerate(body.inputs[1:])}
-        needed = set()
-        places = {0}
-        stack = [body.outputs[0]]
-        while stack:
-            value = stack.pop()
-            if (place := feeds.get(id(value))) is not None and place not in places:
-                places.add(place)
-                stack.append(body.outputs[place])
-            elif (source := producer(value)) and id(source) not in needed and self.value_of(value) is None:
-                needed.add(id(source))
-                stack += present(source.inputs)
-        return [node for node in body.nodes if id(node) in needed], places
+        collected = results[len(carried) :]
+        if not collected:
+            return carried
+        iterations = trip_count(node, self.value_of)
+        return carried + [_stacked(kind, iterations, axis=0) for kind in collected]
 
     def _branches(self, node: Node) -> list[TensorType]:
-        names = ["then_branch", "else_branch"]
-        if (condition := self.value_of(node.inputs[0])) is not None:
+        condition = self.value_of(node.inputs[0])
+        if condition is not None:
             # The branch that is never taken need not be valid for these shapes.
-            return self._visit_body(node, node.attrs[names[not condition.item()]], [])
-        first, second = (self._visit_body(node, node.attrs[name], []) for name in names)
+            taken = node.attrs["then_branch" if condition.item() else "else_branch"]
+            return self._visit_body(node, taken, [])
+        first = self._visit_body(node, node.attrs["then_branch"], [])
+        second = self._visit_body(node, node.attrs["else_branch"], [])
         return [one if one == other else TensorType(one.dtype) for one, other in zip(first, second, strict=True)]
 
 
@@ -257,6 +208,10 @@ def check_size(value: Value) -> None:
         raise QonnxError(
             f'"{value.name}" has the shape {list(value.shape)}: a tensor may hold at most {MAX_ELEMENTS:,} elements.'
         )
+
+
+def _declared_types(node: Node) -> list[TensorType]:
+    return [type_of(value) for value in node.outputs]
 
 
 def _stacked(kind: TensorType, steps: int | None, axis: int) -> TensorType:

@@ -43,9 +43,10 @@ def run_with_state(
 ) -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
     """The complete feed and the outputs of each call. State is reset where the recording changes."""
     session = Session(model.to_proto())
-    state = zeros = {x.name: np.zeros(shape_of(x), x.dtype) for x in model.inputs if x.name in pairs}
+    zeros = {value.name: np.zeros(shape_of(value), value.dtype) for value in model.inputs if value.name in pairs}
+    state = zeros
     for index, given in enumerate(feeds):
-        if recordings is not None and index and recordings[index] != recordings[index - 1]:
+        if recordings is not None and index > 0 and recordings[index] != recordings[index - 1]:
             state = zeros
         feed = {**state, **given}
         outputs = session.run(feed)

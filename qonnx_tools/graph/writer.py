@@ -45,6 +45,7 @@ def write_node(node: Node, inputs: Sequence[str], outputs: Sequence[str]) -> onn
 
 
 def _write_attribute(key: str, value: Any, kind: Any) -> AttributeProto:
+    """`kind` is the type that the schema wants, or None where there is no schema."""
     if isinstance(value, gs.Graph):
         body = onnx.GraphProto()
         _write_structure(value, body)
@@ -56,16 +57,18 @@ def _write_attribute(key: str, value: Any, kind: Any) -> AttributeProto:
     elif kind == AttributeProto.FLOATS:
         value = [float(item) for item in value]
     elif kind is None and isinstance(value, list) and not value:
-        kind = AttributeProto.INTS
+        kind = AttributeProto.INTS  # onnx cannot tell the type of an empty list.
     return helper.make_attribute(key, value, attr_type=kind)
 
 
 def write_graph(graph: gs.Graph, proto: onnx.GraphProto) -> None:
     """Every constant goes into the outermost graph, where all bodies see it."""
     _write_structure(graph, proto)
-    read = [value for node in walk(graph) for value in node.inputs] + list(graph.outputs)
+    read = [value for node in walk(graph) for value in node.inputs]
+    read += graph.outputs
     read += [value for node in walk(graph) for body in subgraphs(node) for value in body.outputs]
-    for value in {id(value): value for value in read if isinstance(value, gs.Constant)}.values():
+    constants = {id(value): value for value in read if isinstance(value, gs.Constant)}
+    for value in constants.values():
         proto.initializer.append(numpy_helper.from_array(np.asarray(value.values), value.name))
     names = [value.name for value in (*proto.initializer, *proto.input)]
     names += [value.name for node in graph.nodes for value in present(node.outputs)]

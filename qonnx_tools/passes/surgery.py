@@ -12,9 +12,9 @@ import onnx_graphsurgeon as gs
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, Node, Value, describe, present
+from qonnx_tools.graph.copying import copy_graph
 from qonnx_tools.graph.names import Names
 from qonnx_tools.graph.nodes import walk
-from qonnx_tools.graph.reader import copy_graph
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type
 from qonnx_tools.passes.changes import all_graphs, all_values
 

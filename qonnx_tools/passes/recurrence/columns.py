@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, present, producer
+from qonnx_tools.graph.folding import is_pure
 from qonnx_tools.graph.nodes import dependencies, producers
-from qonnx_tools.graph.shapes import is_pure
 
 Column = tuple[Value, ...]
 Key = tuple[str, ...]

@@ -8,9 +8,10 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, has_shape, is_op, present, producer
 from qonnx_tools.graph.bodies import captured, copy_node, without_identities
+from qonnx_tools.graph.folding import is_pure
 from qonnx_tools.graph.nodes import is_recurrent, shape_of, subgraphs
 from qonnx_tools.graph.positions import index_map, positions
-from qonnx_tools.graph.shapes import Inference, is_pure
+from qonnx_tools.graph.trip_count import trip_count
 from qonnx_tools.ops.scan import ScanForm
 from qonnx_tools.passes.recurrence.cell import Cell
 from qonnx_tools.passes.rules.driver import Kept
@@ -31,7 +32,7 @@ def loop_to_scan(model: Model, node: Node) -> str | Kept | None:
     (body,) = model.bodies(node)
     if any(subgraphs(inner) or is_recurrent(inner) for inner in body.nodes):
         return Kept("it holds another loop or a branch")
-    steps = Inference().trip_count(node) if node.op == "Loop" else ScanForm(node).steps
+    steps = trip_count(node) if node.op == "Loop" else ScanForm(node).steps
     if not steps:
         return Kept("the number of its steps depends on the data, or is zero")
     loop = _Loop(model, node, body, steps)

@@ -2,7 +2,7 @@
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, present, producer, readers, shape_of
 from qonnx_tools.graph.bodies import copy_node
-from qonnx_tools.graph.shapes import is_pure
+from qonnx_tools.graph.folding import is_pure
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.recurrence.cell import Cell

@@ -9,8 +9,8 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, is_op, producer, readers, shape_of
 from qonnx_tools.graph.bodies import copy_node
+from qonnx_tools.graph.folding import is_pure
 from qonnx_tools.graph.nodes import dependencies
-from qonnx_tools.graph.shapes import is_pure
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.recurrence.cell import Cell
 from qonnx_tools.passes.recurrence.columns import Column, Key, Steps, alike, inputs_of, key_of, outputs_of

@@ -1,7 +1,8 @@
 """Constant folding, no-op elimination and common subexpression elimination (CSE)."""
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, input_at, is_op, present, producer
-from qonnx_tools.graph.shapes import SMALL, is_foldable, is_pure
+from qonnx_tools.graph.folding import is_foldable, is_pure
+from qonnx_tools.graph.shapes import SMALL_TENSOR
 from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
@@ -128,4 +129,6 @@ def _signature(model: Model, node: Node) -> object:
 
 def _identity(value: Value) -> object:
     array = constant_of(value)
-    return (array.dtype, array.shape, array.tobytes()) if array is not None and array.size <= SMALL else value.name
+    return (
+        (array.dtype, array.shape, array.tobytes()) if array is not None and array.size <= SMALL_TENSOR else value.name
+    )
