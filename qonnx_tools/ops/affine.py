@@ -1,17 +1,24 @@
 """Scaling and shifting by constants that differ from element to element, and PRelu."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Node, Value, has_shape, is_op, present, shape_of
+from qonnx_tools.graph.nodes import epsilon_of
 from qonnx_tools.ops.algebra import Algebra
 from qonnx_tools.ops.description import Broadcasting, Vjp
 from qonnx_tools.ops.gradients import binary_vjp
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, Scaled, Stored, View, affine_op, compress
 from qonnx_tools.ops.operator import Operator, Role, activations, is_constant, is_float, why_not_constant
 from qonnx_tools.ops.registry import register
+
+
+class AffineTerms(NamedTuple):
+    gain: Array
+    offset: Array
 
 
 def affine_input(node: Node | None) -> Value | None:
@@ -47,9 +54,10 @@ def fold_affine(node: Node, lowering: Lowering) -> View | None:
     return view.with_source(folded) if folded else None
 
 
-def affine_terms(node: Node, is_first: bool, constants: Sequence[Array]) -> tuple[Array, Array] | None:
+def affine_terms(node: Node, is_first: bool, constants: Sequence[Array]) -> AffineTerms | None:
     """The gain and the offset that a node applies to its one tensor, which `is_first` or not. None unless finite."""
-    gain, offset = np.ones(()), np.zeros(())
+    gain = np.ones(())
+    offset = np.zeros(())
     with np.errstate(all="ignore"):
         match node.op:
             case "Add":
@@ -68,14 +76,15 @@ def affine_terms(node: Node, is_first: bool, constants: Sequence[Array]) -> tupl
             case "BatchNormalization":
                 trailing = (1,) * (len(shape_of(node.outputs[0])) - 2)
                 scale, bias, mean, variance = (array.reshape(-1, *trailing) for array in constants)
-                gain = scale / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+                gain = scale / np.sqrt(variance + epsilon_of(node))
                 offset = bias - mean * gain
-    return (gain, offset) if np.isfinite(gain).all() and np.isfinite(offset).all() else None
+    return AffineTerms(gain, offset) if np.isfinite(gain).all() and np.isfinite(offset).all() else None
 
 
-def _coefficients(node: Node, lowering: Lowering) -> tuple[Array, Array]:
+def _coefficients(node: Node, lowering: Lowering) -> AffineTerms:
     constants = [lowering.view(value).constants() for value in node.inputs if is_constant(value)]
-    if (terms := affine_terms(node, not is_constant(node.inputs[0]), constants)) is None:
+    terms = affine_terms(node, is_first=not is_constant(node.inputs[0]), constants=constants)
+    if terms is None:
         raise RefusalError("its constants make some results infinite. Use finite ones, and do not divide by zero")
     return terms
 
@@ -147,7 +156,7 @@ class PRelu(Broadcasting, Operator):
         result = Computed(
             x.shape,
             (-max_abs, max_abs),
-            lambda output: affine_op(node.name, x, output, 1, 0, slope),
+            lambda output: affine_op(node.name, x, output, gain=1, offset=0, slope=slope),
             is_loose=x.encoding.bits > 16,
         )
         return [View.of(result).untranspose(order)]

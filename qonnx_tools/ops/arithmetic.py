@@ -15,23 +15,25 @@ from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Op, Tensor
 from qonnx_tools.program.ops import Add, Divide, Maximum, Multiply
 
+_NARROW_MULTIPLIER_BITS = 15
 _LONGEST_NARROW_SHIFT = 22
+"""With such multipliers and at most this shift, the sum of two 8-bit operands fits 32 bits."""
 
 
 def _weights(inputs: tuple[Tensor, Tensor], output: Tensor, gains: tuple[float, float]) -> Multipliers:
     factors = [gain * x.encoding.scale / output.encoding.scale for x, gain in zip(inputs, gains, strict=True)]
     max_codes = np.array([x.encoding.reach for x in inputs])
     # Where one step of an input saturates the output, as a mask's does, more would only cost the other its precision.
-    larger = int(abs(factors[1]) > abs(factors[0]))
-    saturating = 2 * output.encoding.reach + abs(factors[1 - larger]) * max_codes[1 - larger]
+    larger = int(np.argmax(np.abs(factors)))
+    smaller = 1 - larger
+    saturating = 2 * output.encoding.reach + abs(factors[smaller]) * max_codes[smaller]
     factors[larger] = float(np.clip(factors[larger], -saturating, saturating))
-    narrow = Multipliers.fitting(factors, 15)
+    narrow = Multipliers.fitting(factors, _NARROW_MULTIPLIER_BITS)
     if narrow.shift > _LONGEST_NARROW_SHIFT:
         narrow = Multipliers.at_shift(factors, _LONGEST_NARROW_SHIFT)
-    if (
-        max(x.encoding.bits for x in (*inputs, output)) == 8
-        and np.abs(narrow.factors - factors) @ max_codes <= TOLERANCE
-    ):
+    is_byte_wide = all(x.encoding.bits == 8 for x in (*inputs, output))
+    worst_error = np.abs(narrow.factors - factors) @ max_codes
+    if is_byte_wide and worst_error <= TOLERANCE:
         return narrow
     return Multipliers.fitting(factors, min(31, 61 - signed_bits(max_codes.max())))
 
@@ -51,7 +53,12 @@ def _combine(name: str, kind: str, inputs: tuple[Tensor, Tensor], gains: tuple[f
         return Add(name, inputs, output, _weights(inputs, output, gains))
 
     left, right = (max(map(abs, Stored(x).bounds)) for x in inputs)
-    max_abs = {"Mul": left * right, "Div": math.inf}.get(kind, left + right)
+    if kind == "Mul":
+        max_abs = left * right
+    elif kind == "Div":
+        max_abs = math.inf
+    else:
+        max_abs = left + right
     shape = np.broadcast_shapes(inputs[0].shape, inputs[1].shape)
     return Computed(shape, (-max_abs, max_abs), build, is_loose=max(first.bits, second.bits) > 8)
 
@@ -74,12 +81,14 @@ class Arithmetic(Algebra, Operator):
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         rank = len(shape_of(node.outputs[0]))
         views = [lowering.view(value).with_rank(rank) for value in node.inputs]
-        order = max(views, key=lambda view: (not view.is_constant, view.index.size, bool(view.source))).memory_order()
+        # The operand that would be dearest to copy stays as it lies.
+        leading = max(views, key=lambda view: (not view.is_constant, view.index.size, bool(view.source)))
+        order = leading.memory_order()
         result, *others = (view.transpose(order) for view in views)
         share = 1 / len(views) if node.op == "Mean" else 1.0
         for position, other in enumerate(others):
             first_gain = 1.0 if position else share
             second_gain = -1.0 if node.op == "Sub" else share
-            gains = first_gain, second_gain
-            result = View.of(_combine(node.name, node.op, (lowering.tensor(result), lowering.tensor(other)), gains))
+            operands = lowering.tensor(result), lowering.tensor(other)
+            result = View.of(_combine(node.name, node.op, operands, gains=(first_gain, second_gain)))
         return [result.untranspose(order)]

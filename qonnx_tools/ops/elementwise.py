@@ -32,12 +32,16 @@ def scalar_of(value: Value | None) -> Array | None:
     source = None if value is None else producer(value)
     if source and source.op == "DequantizeLinear":
         parts = [scalar_of(part) for part in source.inputs if part.name]
-        if any(part is None for part in parts):
+        numbers = [float(part) for part in parts if part is not None]
+        if len(numbers) < len(parts):
             return None
-        codes, scale, zero_point = (*(float(part) for part in parts if part is not None), 0.0)[:3]
+        codes, scale = numbers[:2]
+        zero_point = numbers[2] if len(numbers) > 2 else 0.0
         return np.asarray(np.float32(codes - zero_point) * np.float32(scale))
     array = constant_of(value)
-    return np.asarray(array.flat[0]) if array is not None and array.size and (array == array.flat[0]).all() else None
+    if array is None or not array.size or (array != array.flat[0]).any():
+        return None
+    return np.asarray(array.flat[0])
 
 
 def is_elementwise(node: Node) -> bool:
@@ -85,6 +89,7 @@ def match_clamp(node: Node | None) -> Clamp | None:
         return None
     low = -math.inf if input_at(node, 1) is None else limits[0]
     high = math.inf if input_at(node, 2) is None else limits[-1]
+    # Where min is above max, ONNX gives max throughout.
     return Clamp(source, min(low, high), high)
 
 

@@ -25,15 +25,19 @@ def _private_state(previous: Value, following: Value, lowering: Lowering) -> Ten
     origin = _origin(previous, model)
     if origin is None or not _is_next_value(following, origin, model):
         return None
-    # A branch that keeps the state as it is reads it too, but never in the same call.
-    others = [
-        node for node in readers(previous) if node.op != "Identity" or model.owns(node) or node.outputs[0].outputs
-    ]
+    others = [node for node in readers(previous) if not _keeps_in_branch(node, model)]
     if len(others) > 1 or (others and not _only_shifts(others[0], model)):
         return None
     view = lowering.view(previous)
     port = lowering.ports.get(origin.name)
-    return view.source.tensor if port and isinstance(view.source, Stored) and is_in_place(view, port.tensor) else None
+    if port and isinstance(view.source, Stored) and is_in_place(view, port.tensor):
+        return view.source.tensor
+    return None
+
+
+def _keeps_in_branch(node: Node, model: Model) -> bool:
+    """Whether a branch hands the state out as it is. That reads it too, but never in a call that changes it."""
+    return node.op == "Identity" and not model.owns(node) and not node.outputs[0].outputs
 
 
 def _origin(value: Value, model: Model) -> Value | None:
@@ -79,7 +83,8 @@ def shift_in_place(node: Node, lowering: Lowering) -> View | None:
     older = producer(node.inputs[0])
     if len(node.inputs) != 2 or older is None or not is_op(older, "Slice") or node.attrs["axis"] != 0:
         return None
-    if (state := _private_state(older.inputs[0], node.outputs[0], lowering)) is None:
+    state = _private_state(older.inputs[0], node.outputs[0], lowering)
+    if state is None:
         return None
     kept, frame = (lowering.view(value) for value in node.inputs)
     if frame.shape[0] != 1 or not np.array_equal(kept.index.ravel(), np.arange(frame.index.size, state.size)):
@@ -113,7 +118,10 @@ class Branch(Operator):
             views = [lowering.quantize(view, target.encoding) for view, target in zip(ends, targets, strict=True)]
             update_together(list(zip(targets, views, strict=True)), lowering)
         lowering.steps.append(If(node.name, flag, tuple(steps)))
-        return [View.of(Stored(_holding(*pair))).reshape(*pair[1].shape) for pair in zip(targets, views, strict=True)]
+        return [
+            View.of(Stored(_holding(target, view))).reshape(*view.shape)
+            for target, view in zip(targets, views, strict=True)
+        ]
 
 
 def _target(previous: Value, result: Value, lowering: Lowering) -> Tensor:

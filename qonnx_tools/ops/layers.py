@@ -68,15 +68,17 @@ class Layer:
 
 def find_layers(model: Model, is_body: bool = False) -> list[Layer]:
     """The layers in running order. A body's inputs are already quantized, so it has no prelude."""
-    layers = [] if is_body else list(filter(None, (_prelude(model, value) for value in model.inputs)))
+    preludes = [] if is_body else [_prelude(model, value) for value in model.inputs]
+    layers = [layer for layer in preludes if layer]
     taken = {id(node) for layer in layers for node in layer.nodes}
     roots: dict[int, Value] = {}  # For each value inside a chain of element-wise nodes, where the chain starts.
-    order: dict[int, int] = {}
+    order: dict[int, int] = {}  # For each node of such a chain, its position in the model.
     for position, node in enumerate(model.nodes):
         inputs = activations(node)
         if id(node) in taken or not inputs:
             continue
-        sources = list({id(root): root for root in (roots.get(id(value), value) for value in inputs)}.values())
+        starts = [roots.get(id(value), value) for value in inputs]
+        sources = list({id(start): start for start in starts}.values())
         if len(sources) == 1 and is_elementwise(node):
             roots[id(node.outputs[0])] = sources[0]
             order[id(node)] = position

@@ -11,6 +11,7 @@ from qonnx_tools.program.ops import Conv
 
 _CONSTANT_FACTOR = 2.0**-8  # Any factor serves a constant channel; this one keeps its bias small and exact.
 _UNSEEN_SWING = 1 / 16  # Output steps. A channel that moves by less than this is constant.
+_GRID_TOLERANCE = 1e-3  # Steps. Float weights this near to whole codes were quantized before.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,8 @@ class PendingConv:
     def _fold(self, gain: Array, offset: Array) -> Computed | None:
         if gain.shape[:2] != (1, 1) or offset.shape[:2] != (1, 1):
             return None
-        gain, offset = gain.ravel(), offset.ravel()
+        gain = gain.ravel()
+        offset = offset.ravel()
         weights = self.weights * np.sign(gain).astype(np.int64)[:, None, None, None]
         return replace(self, weights=weights, steps=self.steps * np.abs(gain), bias=self.bias * gain + offset).result()
 
@@ -82,18 +84,20 @@ class PendingConv:
 
 def _grid_of(rows: Array) -> Array:
     """Scales for weights that the model holds as floats: the 8-bit grid that they lie on, or else a 16-bit one."""
-    for peaks in (np.abs(rows).max(axis=1, keepdims=True), np.full((len(rows), 1), np.abs(rows).max())):
+    per_channel = np.abs(rows).max(axis=1, keepdims=True)
+    per_tensor = np.full((len(rows), 1), per_channel.max())
+    for peaks in (per_channel, per_tensor):
         for steps in (peaks / 127, peaks / 128):
             codes = rows / np.where(steps > 0, steps, 1)
-            if np.abs(codes - np.rint(codes)).max() < 1e-3:
+            if np.abs(codes - np.rint(codes)).max() < _GRID_TOLERANCE:
                 return np.asarray(steps)
-    return np.asarray(np.abs(rows).max(axis=1, keepdims=True) / 32767)
+    return np.asarray(per_channel / np.iinfo(np.int16).max)
 
 
 def integer_weights(view: View) -> tuple[Integers, Array]:
     """Weights whose axis 0 counts output channels: their centred codes, and each channel's scale."""
     values = view.constants()
-    steps = view.constants("steps").reshape(view.shape[0], -1)
+    steps = view.constant_steps().reshape(view.shape[0], -1)
     if np.isnan(steps).all():
         steps = _grid_of(values.reshape(steps.shape))
     scale = np.nanmax(steps, axis=1, initial=0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Multipliers
 from qonnx_tools.graph import Node, input_at, shape_of
+from qonnx_tools.graph.nodes import epsilon_of
 from qonnx_tools.ops.description import AlongOneAxis, axis_of
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, View, compress
 from qonnx_tools.ops.operator import Operator, Role, why_not_constant
@@ -69,7 +70,8 @@ def _normalized(node: Node, lowering: Lowering, axes: list[int], epsilon: float,
     gain, offset = (np.broadcast_to(array, view.shape).transpose(order).reshape(x.shape) for array in (gain, offset))
     if (gain != gain[0]).any() or (offset != offset[0]).any():
         raise RefusalError("its scale or bias differs from row to row. Apply them in nodes of their own")
-    norm = _Norm(node.name, x, node.op == "LayerNormalization", epsilon, gain[0], offset[0])
+    subtracts_mean = node.op == "LayerNormalization"
+    norm = _Norm(node.name, x, subtracts_mean, epsilon, gain=gain[0], offset=offset[0])
     return View.of(norm.result()).reshape(*rows.shape).untranspose(order)
 
 
@@ -97,7 +99,7 @@ class LayerNormalization(Operator):
         axes = list(range(axis_of(node, -1), rank))
         gain = lowering.view(node.inputs[1]).constants()
         offset = np.zeros(()) if bias is None else lowering.view(bias).constants()
-        return [_normalized(node, lowering, axes, node.attrs.get("epsilon", 1e-5), gain, offset)]
+        return [_normalized(node, lowering, axes, epsilon_of(node), gain, offset)]
 
 
 @register
@@ -113,4 +115,5 @@ class UnitLength(AlongOneAxis, Operator):
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         shape = shape_of(node.inputs[0])
         axis = axis_of(node, -1)
-        return [_normalized(node, lowering, [axis], 0.0, np.array(shape[axis] ** -0.5), np.zeros(()))]
+        gain = np.array(shape[axis] ** -0.5)  # From a root mean square of 1 to a length of 1.
+        return [_normalized(node, lowering, [axis], epsilon=0.0, gain=gain, offset=np.zeros(()))]

@@ -66,7 +66,8 @@ class _Pool(Spatial, Operator):
 
 def _counted_cells(node: Node, geometry: Geometry, axis: int, size: int) -> Array:
     """Declared padding counts when asked for. The overhang that `ceil_mode` adds never does."""
-    start, end = 0, size
+    start = 0
+    end = size
     if node.attrs.get("count_include_pad"):
         start -= geometry.pads_before[axis]
         end += geometry.pads_after[axis]
@@ -170,7 +171,8 @@ class _Reduction(Operator):
         if self.role is Role.MOVE:
             result = _max_pool(node, lowering, image, window, (rows, 1))
         else:
-            result = _mean(node, lowering, image, window, np.full((rows, 1), 1 if node.op == "ReduceSum" else count))
+            divisor = 1 if node.op == "ReduceSum" else count
+            result = _mean(node, lowering, image, window, np.full((rows, 1), divisor))
         return [scatter_axes(result, view.shape, kept, shape_of(node.outputs[0]))]
 
 

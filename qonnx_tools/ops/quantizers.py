@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,15 +14,29 @@ from qonnx_tools.ops.lowering import Constant, Lowering, RefusalError, Source, S
 from qonnx_tools.ops.operator import Operator, Role, evaluate_constant, why_not_constant
 from qonnx_tools.ops.registry import register
 
-_STORAGE = {"int4": ("int8", -8, 7), "uint4": ("uint8", 0, 15), "int2": ("int8", -2, 1), "uint2": ("uint8", 0, 3)}
+_SUB_BYTE_ENCODINGS = {
+    "int4": Encoding(1.0, 0, np.dtype(np.int8), low=-8, high=7),
+    "uint4": Encoding(1.0, 0, np.dtype(np.uint8), low=0, high=15),
+    "int2": Encoding(1.0, 0, np.dtype(np.int8), low=-2, high=1),
+    "uint2": Encoding(1.0, 0, np.dtype(np.uint8), low=0, high=3),
+}
+
+
+class _Labels(NamedTuple):
+    """What codes are read with."""
+
+    scale: float
+    zero_point: int
+
+
+_AS_INTEGERS = _Labels(scale=1.0, zero_point=0)
 
 
 def integer_encoding(value: Value) -> Encoding:
     """The encoding under which the values of an integer type are their own codes."""
     dtype = np.dtype(value.dtype)
-    if dtype.name in _STORAGE:
-        name, low, high = _STORAGE[dtype.name]
-        return Encoding(1.0, 0, np.dtype(name), low, high)
+    if dtype.name in _SUB_BYTE_ENCODINGS:
+        return _SUB_BYTE_ENCODINGS[dtype.name]
     if dtype.kind not in "iu" or dtype.itemsize > 4:
         raise RefusalError(f'"{value.name}" has the type {dtype}. Use an integer type of 8 or 16 bits')
     return Encoding.of(1.0, 0, dtype)
@@ -77,14 +91,15 @@ def encoding_of(node: Node) -> Encoding | None:
     return replace(integer_encoding(codes), scale=float(parameters.scale), zero_point=int(parameters.zero_point))
 
 
-def _relabelled(view: View, old: tuple[float, int], new: tuple[float, int]) -> View:
+def _relabelled(view: View, old: _Labels, new: _Labels) -> View:
     """The same codes, read with a new scale and zero point."""
 
     def relabel(source: Source) -> Source:
         if isinstance(source, Constant):
-            return Constant((np.rint(source.values / old[0]) + old[1] - new[1]) * new[0])
+            codes = np.rint(source.values / old.scale) + old.zero_point
+            return Constant((codes - new.zero_point) * new.scale)
         assert isinstance(source, Stored)
-        encoding = replace(source.tensor.encoding, scale=new[0], zero_point=new[1])
+        encoding = replace(source.tensor.encoding, scale=new.scale, zero_point=new.zero_point)
         return Stored(replace(source.tensor, type=encoding))
 
     return replace(view, sources=tuple(map(relabel, view.sources)))
@@ -119,10 +134,10 @@ class Quantize(_Quantizer):
             codes = codes.clamped(*limits)
         step, zero = parameters.per_tensor()
         stored = lowering.quantize(view, replace(codes, scale=step, zero_point=zero))
-        lowering.quantizers.update(
-            (x.tensor.buffer, x.tensor.encoding) for x in stored.sources if isinstance(x, Stored)
-        )
-        return [_relabelled(stored, (step, zero), (1.0, 0))]
+        for source in stored.sources:
+            if isinstance(source, Stored):
+                lowering.quantizers[source.tensor.buffer] = source.tensor.encoding
+        return [_relabelled(stored, old=_Labels(step, zero), new=_AS_INTEGERS)]
 
 
 @register
@@ -143,4 +158,4 @@ class Dequantize(_Quantizer):
         for source in stored.sources:
             if isinstance(source, Stored):
                 lowering.quantizers.setdefault(source.tensor.buffer, replace(codes, scale=step, zero_point=zero))
-        return [_relabelled(stored, (1.0, 0), (step, zero))]
+        return [_relabelled(stored, old=_AS_INTEGERS, new=_Labels(step, zero))]

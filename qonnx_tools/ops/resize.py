@@ -39,11 +39,17 @@ def _resized_axes(node: Node) -> list[int]:
 
 
 def _taps(node: Node, axis: int | None, bits: int) -> Taps:
-    impulses = np.eye(1 if axis is None else shape_of(node.inputs[0])[axis])
-    blend = impulses if axis is None else np.array([_response(node, axis, impulse) for impulse in impulses]).T
+    """None stands for an axis of size 1, where the node resizes fewer than two."""
+    if axis is None:
+        blend = np.eye(1)
+    else:
+        impulses = np.eye(shape_of(node.inputs[0])[axis])
+        blend = np.array([_response(node, axis, impulse) for impulse in impulses]).T
     # Rounding running sums keeps each output's weights adding up to one.
-    matrix = np.diff(np.rint(np.cumsum(blend, axis=1, dtype=np.float64) * 2**bits), axis=1, prepend=0).astype(np.int64)
-    positions = np.argsort(matrix == 0, axis=1, kind="stable")[:, : np.count_nonzero(matrix, axis=1).max()]
+    running_sums = np.rint(np.cumsum(blend, axis=1, dtype=np.float64) * 2**bits)
+    matrix = np.diff(running_sums, axis=1, prepend=0).astype(np.int64)
+    most_taps = np.count_nonzero(matrix, axis=1).max()
+    positions = np.argsort(matrix == 0, axis=1, kind="stable")[:, :most_taps]
     return Taps(positions, np.take_along_axis(matrix, positions, axis=1))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Model, Node, Value, constant_of, input_at, is_op, readers, shape_of
-from qonnx_tools.graph.nodes import subgraphs, walk
+from qonnx_tools.graph.nodes import RecurrentInput, subgraphs, walk
 from qonnx_tools.ops.lowering import Lowering, RefusalError, Stored, View
 from qonnx_tools.ops.operator import Operator, Role, is_float
 from qonnx_tools.ops.quantizers import encoding_of, integer_encoding
@@ -58,10 +58,17 @@ class ScanForm:
 
 def why_not_cell(node: Node) -> str | None:
     """For an RNN, GRU or LSTM that cannot be written as a Scan."""
-    for index in (1, 2, 3, 7):
-        if (value := input_at(node, index)) is not None and constant_of(value) is None:
+    for index in (
+        RecurrentInput.WEIGHTS,
+        RecurrentInput.RECURRENT_WEIGHTS,
+        RecurrentInput.BIAS,
+        RecurrentInput.PEEPHOLES,
+    ):
+        value = input_at(node, index)
+        if value is not None and constant_of(value) is None:
             return f'its parameter "{value.name}" is not a float constant. {_FROM_FLOAT}'
-    if (given := input_at(node, 4)) is not None:
+    given = input_at(node, RecurrentInput.LENGTHS)
+    if given is not None:
         lengths = constant_of(given)
         if lengths is None or np.ptp(lengths) or not 0 < lengths[0] <= shape_of(node.inputs[0])[0]:
             return "its sequences have no one fixed length. Export the model without `sequence_lens`"
@@ -127,14 +134,18 @@ class Recurrence(Operator):
         else:
             finals, results = _loop(node, body, initial, sequences, lowering)
         placed = zip(results, form.output_axes, form.outputs_backwards, strict=True)
-        return finals + [
-            view.with_index(np.moveaxis(view.index[:: -1 if backwards else 1], 0, axis))
-            for view, axis, backwards in placed
-        ]
+        return finals + [_steps_along(view, axis, backwards) for view, axis, backwards in placed]
 
 
 def _steps_first(view: View, axis: int, backwards: bool) -> View:
-    return view.with_index(np.moveaxis(view.index, axis, 0)[:: -1 if backwards else 1])
+    index = np.moveaxis(view.index, axis, 0)
+    return view.with_index(index[::-1] if backwards else index)
+
+
+def _steps_along(view: View, axis: int, backwards: bool) -> View:
+    """Undoes `_steps_first`."""
+    index = view.index[::-1] if backwards else view.index
+    return view.with_index(np.moveaxis(index, 0, axis))
 
 
 def _one_step(
@@ -153,18 +164,19 @@ def _loop(
     states: dict[int, Tensor] = {}
     steps = sequences[0].shape[0]
     for place, (value, view) in enumerate(zip(body.inputs, initial, strict=False)):
-        if readers(value) or body.is_output(value):
+        if body.is_used(value):
             states[place] = Tensor.new(value.name, view.shape, _state_encoding(value))
             lowering.write(view, states[place])
             lowering.bind(value, View.of(Stored(states[place])))
     for value, sequence in zip(body.inputs[len(initial) :], sequences, strict=True):
-        if readers(value) or body.is_output(value):
+        if body.is_used(value):
             lowering.bind(value, _moving(sequence, _encoding_ahead(value), lowering))
     with lowering.block() as inner:
         ends = lower_body(body, lowering)
         results = [_collect(view, steps, lowering) for view in ends[len(initial) :]]
-        for place in (place for place in range(len(initial)) if place not in states):  # Written, but never read.
-            states[place] = Tensor.new(node.name, ends[place].shape, lowering.tensor(ends[place]).encoding)
+        for place, end in enumerate(ends[: len(initial)]):
+            if place not in states:  # It is written, but never read.
+                states[place] = Tensor.new(node.name, end.shape, lowering.tensor(end).encoding)
         update_together([(state, ends[place]) for place, state in states.items()], lowering)
     lowering.steps.append(Loop(node.name, steps, tuple(inner)))
     return [View.of(Stored(states[place])) for place in range(len(initial))], results

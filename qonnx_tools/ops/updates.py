@@ -17,16 +17,24 @@ def lower_body(body: Model, lowering: Lowering) -> list[View]:
 
 def update_together(updates: Sequence[tuple[Tensor, View]], lowering: Lowering) -> None:
     """Writes each view into its tensor as if all at once: a view may show what any of the tensors holds now."""
-    pending = [(target, lowering.quantize(view, target.encoding)) for target, view in updates]
-    pending = [(target, view) for target, view in pending if not is_in_place(view, target)]
-    overwritten = {target.buffer for target, _ in pending}
-    for index, (target, view) in enumerate(pending):
-        if any(isinstance(source, Stored) and source.tensor.buffer in overwritten for source in view.sources):
-            aside = Tensor.new(lowering.name, target.shape, target.encoding)
-            lowering.write(view, aside)
-            pending[index] = target, View.of(Stored(aside))
-    for target, view in pending:
+    quantized = [(target, lowering.quantize(view, target.encoding)) for target, view in updates]
+    changes = [(target, view) for target, view in quantized if not is_in_place(view, target)]
+    overwritten = {target.buffer for target, _ in changes}
+    writes = []
+    for target, view in changes:
+        read = {source.tensor.buffer for source in view.sources if isinstance(source, Stored)}
+        if read & overwritten:
+            writes.append((target, _copied_aside(view, target, lowering)))
+        else:
+            writes.append((target, view))
+    for target, view in writes:
         lowering.write(view, target)
+
+
+def _copied_aside(view: View, target: Tensor, lowering: Lowering) -> View:
+    temporary = Tensor.new(lowering.name, target.shape, target.encoding)
+    lowering.write(view, temporary)
+    return View.of(Stored(temporary))
 
 
 def is_in_place(view: View, target: Tensor) -> bool:
@@ -34,5 +42,5 @@ def is_in_place(view: View, target: Tensor) -> bool:
     if not isinstance(view.source, Stored):
         return False
     tensor = view.source.tensor
-    same_bytes = (tensor.buffer, tensor.extent(), tensor.step) == (target.buffer, target.extent(), target.step)
+    same_bytes = tensor.buffer == target.buffer and tensor.extent() == target.extent() and tensor.step == target.step
     return same_bytes and view.index.ravel().tolist() == list(range(target.size))

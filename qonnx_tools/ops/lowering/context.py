@@ -16,6 +16,12 @@ from qonnx_tools.ops.lowering.view import View
 from qonnx_tools.program import Buffer, Port, Step, Tensor
 from qonnx_tools.program.ops import Rearrange
 
+_ON_GRID_TOLERANCE = 0.01
+"""In steps: how far from a code a constant may lie and still be stored as that code."""
+
+_LARGEST_LOOSE_CODE = (1 << 23) - 1
+"""For unquantized values whose bounds are far wider than real data. They are stored as int32."""
+
 
 class RefusalError(Exception):
     """The node being lowered has no integer form. The message gives the cause and the way out."""
@@ -53,7 +59,8 @@ class Lowering:
         """A constant in its ONNX type, dequantized if need be."""
         if value is None or not value.name:
             return None
-        if (array := constant_of(value)) is not None:
+        array = constant_of(value)
+        if array is not None:
             return array
         view = self.view(value)
         return view.constants().astype(value.dtype) if view.is_constant else None
@@ -67,13 +74,15 @@ class Lowering:
     @contextmanager
     def block(self) -> Iterator[list[Step]]:
         """Collects the steps of a body. What is emitted inside it is not reused outside."""
-        outer = self.steps, self._emitted
+        outer_steps = self.steps
+        outer_emitted = self._emitted
         self.steps = []
         self._emitted = dict(self._emitted)
         try:
             yield self.steps
         finally:
-            self.steps, self._emitted = outer
+            self.steps = outer_steps
+            self._emitted = outer_emitted
 
     def quantize(self, view: View, encoding: Encoding) -> View:
         """The same arrangement, with every source on the grid of `encoding`."""
@@ -98,15 +107,13 @@ class Lowering:
     def tensor(self, view: View) -> Tensor:
         """The view's elements in row-major order. They are copied only if they do not lie that way already."""
         view = self.settle(view)
-        if isinstance(view.source, Stored) and (start := _start_of_run(view.index)) is not None:
-            return view.source.tensor.part(start, view.shape)
+        if isinstance(view.source, Stored) and _is_contiguous(view.index):
+            return view.source.tensor.part(int(view.index.flat[0]), view.shape)
         encoding = _shared_encoding(view) or _wide_encoding(view)
         if view.is_constant:
-            return Tensor.holding(self.name, encoding.quantize(view.constants()), encoding)
-        identities = tuple(
-            x.tensor if isinstance(x, Stored) else View.of(x).constants().tobytes() for x in view.sources
-        )
-        key = identities, hashlib.sha256(view.index.tobytes()).digest()
+            return self._constant_tensor(view, encoding)
+        # The same elements in the same order are copied only once.
+        key = tuple(map(_identity, view.sources)), hashlib.sha256(view.index.tobytes()).digest()
         if key not in self._emitted:
             self._emitted[key] = Tensor.new(self.name, view.shape, encoding)
             self.write(view, self._emitted[key])
@@ -117,21 +124,25 @@ class Lowering:
         encoding = destination.encoding
         view = self.quantize(view.reshape(*destination.shape), encoding)
         tensors = tuple(
-            source.tensor
-            if isinstance(source, Stored)
-            else Tensor.holding(self.name, encoding.quantize(View.of(source).constants()), encoding)
+            source.tensor if isinstance(source, Stored) else self._constant_tensor(View.of(source), encoding)
             for source in view.sources
         )
         flat = view.index.ravel()
         owners = view.owners.ravel()
-        cuts = [0, *(np.flatnonzero((np.diff(flat) != 1) | (np.diff(owners) != 0)) + 1).tolist(), len(flat)]
-        if len(cuts) - 1 > len(tensors):
+        ends_run = (np.diff(flat) != 1) | (np.diff(owners) != 0)
+        cuts = (np.flatnonzero(ends_run) + 1).tolist()
+        runs = len(cuts) + 1
+        if runs > len(tensors):
             self.steps.append(Rearrange(self.name, tensors, destination, np.ascontiguousarray(view.index)))
             return
         # Plain copies of whole runs, which later vanish where a producer can write in place.
-        for first, end in pairwise(cuts):
-            run = tensors[owners[first]].part(int(flat[first] - view.starts[owners[first]]), (end - first,))
+        for first, end in pairwise([0, *cuts, len(flat)]):
+            owner = owners[first]
+            run = tensors[owner].part(int(flat[first] - view.starts[owner]), (end - first,))
             self.steps.append(Rearrange.copy(self.name, run, destination.part(first, run.shape)))
+
+    def _constant_tensor(self, view: View, encoding: Encoding) -> Tensor:
+        return Tensor.holding(self.name, encoding.quantize(view.constants()), encoding)
 
     def _quantized(self, source: Source, encoding: Encoding) -> Source:
         if isinstance(source, Constant):
@@ -143,42 +154,53 @@ class Lowering:
         return Stored(self._emitted[source, encoding])
 
     def _store(self, source: Source, encoding: Encoding, name: str) -> Tensor:
+        """Emits the ops that give a source this encoding."""
         if isinstance(source, FloatInput):
             return self._input(source, encoding.clamped(*source.limits))
         if isinstance(source, Stored):
-            name = self.name
-            if source.tensor.encoding.bits == 8:
-                source = Mapped(source.tensor, source.levels())
-            else:
-                source = Scaled(source.tensor, np.ones(()), np.zeros(()))
+            return self._requantize(source, encoding)
         if isinstance(source, Mapped):
-            given = source.tensor.encoding
-            codes = encoding.quantize(source.values)
-            if given.dtype == encoding.dtype and np.array_equal(codes, np.arange(given.low, given.high + 1)):
-                return replace(source.tensor, type=replace(encoding, low=given.low, high=given.high))
-            if given.bits > 8:
-                source = source.as_line() or source
-        if isinstance(source, Mapped):
-            output = Tensor.new(name, source.layout, encoding)
-            self.steps += table_ops(name, source.tensor, output, source.values)
-        elif isinstance(source, Scaled):
-            output = Tensor.new(name, source.layout, encoding.clamped(*source.limits))
+            return self._look_up(source, encoding, name)
+        assert isinstance(source, Scaled | Computed)
+        output = Tensor.new(name, source.layout, encoding.clamped(*source.limits))
+        if isinstance(source, Scaled):
             self.steps.append(affine_op(name, source.tensor, output, source.gain, source.offset))
         else:
-            assert isinstance(source, Computed)
-            output = Tensor.new(name, source.layout, encoding.clamped(*source.limits))
             self.steps.append(source.build(output))
+        return output
+
+    def _requantize(self, source: Stored, encoding: Encoding) -> Tensor:
+        if source.tensor.encoding.bits == 8:
+            return self._look_up(Mapped(source.tensor, source.levels()), encoding, self.name)
+        return self._store(Scaled(source.tensor, gain=np.ones(()), offset=np.zeros(())), encoding, self.name)
+
+    def _look_up(self, source: Mapped, encoding: Encoding, name: str) -> Tensor:
+        given = source.tensor.encoding
+        codes = encoding.quantize(source.values)
+        keeps_codes = given.dtype == encoding.dtype and np.array_equal(codes, np.arange(given.low, given.high + 1))
+        if keeps_codes:
+            return replace(source.tensor, type=replace(encoding, low=given.low, high=given.high))
+        if given.bits > 8 and (line := source.as_line()):
+            return self._store(line, encoding, name)
+        output = Tensor.new(name, source.layout, encoding)
+        self.steps += table_ops(name, source.tensor, output, source.values)
         return output
 
     def _input(self, source: FloatInput, encoding: Encoding) -> Tensor:
         # Firmware may write any code, so a narrower range is enforced by an op and not assumed.
         whole = Encoding.of(encoding.scale, encoding.zero_point, encoding.dtype)
-        gain, offset = source.gain.astype(np.float32), source.offset.astype(np.float32)
+        gain = source.gain.astype(np.float32)
+        offset = source.offset.astype(np.float32)
         fresh = Port(source.name, Tensor.new(source.name, source.shape, whole), gain=gain, offset=offset)
         port = self.ports.setdefault(source.name, fresh)
         if port.tensor.encoding != whole or (port.gain != gain).any() or (port.offset != offset).any():
             raise RefusalError(f'the input "{source.name}" is quantized in two ways. Give it one QuantizeLinear')
-        return port.tensor if whole == encoding else self._store(Stored(port.tensor), encoding, self.name)
+        return port.tensor if whole == encoding else self._requantize(Stored(port.tensor), encoding)
+
+
+def _identity(source: Source) -> Hashable:
+    """For one that is stored or constant."""
+    return source.tensor if isinstance(source, Stored) else View.of(source).constants().tobytes()
 
 
 def _same_grid(given: Encoding, wanted: Encoding) -> bool:
@@ -199,7 +221,7 @@ def _shared_encoding(view: View) -> Encoding | None:
     ends = [end for encoding in stored for end in (encoding.low, encoding.high)]
     for values in constants:
         codes = whole.quantize(values)
-        if np.abs(whole.centre(codes) - values / whole.scale).max() > 0.01:
+        if np.abs(whole.centre(codes) - values / whole.scale).max() > _ON_GRID_TOLERANCE:
             return None
         ends += [int(codes.min()), int(codes.max())]
     return replace(whole, low=min(ends), high=max(ends))
@@ -213,17 +235,20 @@ def _wide_encoding(view: View) -> Encoding:
     max_abs = max(abs(end) for source in view.sources for end in source.bounds) or 1.0
     if not np.isfinite(max_abs):
         raise RefusalError("one of its inputs has no finite range. Put a QuantizeLinear before it")
-    loose = any(
-        source.is_loose if isinstance(source, Computed) else source.tensor.encoding.bits > 16
-        for source in view.sources
-        if isinstance(source, Computed | Stored | Scaled)
-    )
-    dtype, largest = (np.int32, (1 << 23) - 1) if loose else (np.int16, (1 << 15) - 1)
+    is_loose = any(map(_is_loose, view.sources))
+    dtype = np.dtype(np.int32) if is_loose else np.dtype(np.int16)
+    largest = _LARGEST_LOOSE_CODE if is_loose else int(np.iinfo(np.int16).max)
     is_whole = view.is_constant and max_abs <= largest and not (view.constants() % 1).any()
-    return Encoding(1.0 if is_whole else float(np.float32(max_abs / largest)), 0, np.dtype(dtype), -largest, largest)
+    scale = 1.0 if is_whole else float(np.float32(max_abs / largest))
+    return Encoding(scale, 0, dtype, low=-largest, high=largest)
 
 
-def _start_of_run(index: Array) -> int | None:
-    """The first position, if the index counts up from it in steps of one."""
-    flat = index.ravel()
-    return int(flat[0]) if (np.diff(flat) == 1).all() else None
+def _is_loose(source: Source) -> bool:
+    if isinstance(source, Computed):
+        return source.is_loose
+    return isinstance(source, Stored | Scaled) and source.tensor.encoding.bits > 16
+
+
+def _is_contiguous(index: Array) -> bool:
+    """Whether the positions count up in steps of one."""
+    return bool((np.diff(index.ravel()) == 1).all())

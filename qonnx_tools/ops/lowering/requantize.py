@@ -15,6 +15,13 @@ TOLERANCE = 0.125
 """The worst error, in output steps, that a cheaper form may add to the rounding."""
 
 _USUAL_SEGMENTS = 512
+"""About how many straight pieces the table of a wide input has."""
+
+_MOST_DOUBLINGS = 4
+"""How often the distance between a table's knots may be doubled, or halved, from the usual one."""
+
+_KNOT_BITS = 16
+_LARGEST_GAIN = 2.0**30
 
 
 def compress(array: ArrayLike) -> Array:
@@ -48,14 +55,15 @@ def multipliers_into(output: Encoding, factors: ArrayLike, bound: int) -> Multip
 def affine_op(name: str, x: Tensor, output: Tensor, gain: ArrayLike, offset: ArrayLike, slope: ArrayLike = 1) -> Op:
     """`gain * x + offset` on real values, with the gain times `slope` below zero. It uses 32 bits where it can."""
     steps = np.asarray(gain, np.float64) * x.encoding.scale / output.encoding.scale
-    gains = np.clip(np.broadcast_arrays(steps, steps * np.asarray(slope)), -(2.0**30), 2.0**30)
+    gains = np.clip(np.broadcast_arrays(steps, steps * np.asarray(slope)), -_LARGEST_GAIN, _LARGEST_GAIN)
     swing = float(np.abs(gains).max()) * x.encoding.reach
     saturating = swing + output.encoding.reach + 1  # A larger offset changes nothing.
     offsets = np.clip(np.asarray(offset, np.float64) / output.encoding.scale, -saturating, saturating)
-    headroom = math.log2(swing + float(np.abs(offsets).max()) + 2)
-    shift = math.floor(30 - headroom)
-    if x.encoding.reach * 2.0 ** -(shift + 1) > TOLERANCE / 4:
-        shift = min(Multipliers.fitting(gains).shift, math.floor(61 - headroom))
+    integer_bits = math.log2(swing + float(np.abs(offsets).max()) + 2)
+    shift = math.floor(30 - integer_bits)
+    worst_error = x.encoding.reach * 2.0 ** -(shift + 1)  # From rounding a gain at that shift.
+    if worst_error > TOLERANCE / 4:
+        shift = min(Multipliers.fitting(gains).shift, math.floor(61 - integer_bits))
     positive, negative, added = (compress(Multipliers.at_shift(array, shift).values) for array in (*gains, offsets))
     return Affine(name, (x,), output, positive, negative, added, shift)
 
@@ -63,12 +71,14 @@ def affine_op(name: str, x: Tensor, output: Tensor, gain: ArrayLike, offset: Arr
 def table_ops(name: str, x: Tensor, output: Tensor, values: Array) -> list[Op]:
     """Like `table_op`. If the function is flat over most of a wide input, the knots are spent on the rest alone."""
     codes = output.encoding.centre(output.encoding.quantize(values))
+    # The last code of the flat start, and the first of the flat end.
     first = max(int(np.argmax(codes != codes[0])) - 1, 0)
     last = min(len(codes) - int(np.argmax(codes[::-1] != codes[-1])), len(codes) - 1)
     if x.encoding.bits == 8 or last - first > len(codes) // 4:
         return [table_op(name, x, output, values)]
     inner = Tensor.new(name, x.shape, replace(x.encoding, low=x.encoding.low + first, high=x.encoding.low + last))
-    return [affine_op(name, x, inner, 1, 0), table_op(name, inner, output, values[first : last + 1])]
+    clamp = affine_op(name, x, inner, gain=1, offset=0)
+    return [clamp, table_op(name, inner, output, values[first : last + 1])]
 
 
 def table_op(name: str, x: Tensor, output: Tensor, values: Array) -> Op:
@@ -78,9 +88,10 @@ def table_op(name: str, x: Tensor, output: Tensor, values: Array) -> Op:
     if x.encoding.bits == 8:
         return Lookup(name, (x,), output, exact)
     low, high = encoding.span
-    fraction = 16 - (high - low).bit_length()
+    fraction = _KNOT_BITS - (high - low).bit_length()
     with np.errstate(over="ignore"):
-        levels = (np.clip(np.nan_to_num(values.astype(np.float64) / encoding.scale), low, high) - low) * 2**fraction
+        in_steps = np.nan_to_num(values.astype(np.float64) / encoding.scale)
+    levels = (np.clip(in_steps, low, high) - low) * 2**fraction
     codes = np.arange(x.encoding.span[0], x.encoding.span[1] + 1)
 
     def with_spacing(spacing: int) -> Interpolate:
@@ -90,13 +101,15 @@ def table_op(name: str, x: Tensor, output: Tensor, values: Array) -> Op:
     def error(spacing: int) -> int:
         return int(np.abs(with_spacing(spacing).evaluate(codes) - exact).max())
 
-    usual = spacing = ((len(levels) - 1) // _USUAL_SEGMENTS).bit_length()
-    while spacing < usual + 4 and error(spacing + 1) <= 1:
+    usual = ((len(levels) - 1) // _USUAL_SEGMENTS).bit_length()
+    coarsest = usual + _MOST_DOUBLINGS
+    finest = max(usual - _MOST_DOUBLINGS, 0)
+    tolerated = max((high - low) // _USUAL_SEGMENTS, 1)
+    spacing = usual
+    while spacing < coarsest and error(spacing + 1) <= 1:
         spacing += 1
     # A sharp bend in a wide range needs more knots. A jump gains nothing from them, and is left as it is.
-    while spacing and error(spacing) > max((high - low) // _USUAL_SEGMENTS, 1) and spacing > usual - 4:
-        if error(max(usual - 4, 0)) > error(spacing) / 2:
-            break
+    while spacing > finest and error(spacing) > tolerated and error(finest) <= error(spacing) / 2:
         spacing -= 1
     return with_spacing(spacing)
 
@@ -106,4 +119,4 @@ def _knots(levels: Array, spacing: int) -> Array:
     knots = levels[:: 1 << spacing]
     rest = (len(levels) - 1) % (1 << spacing)
     beyond = knots[-1] + (levels[-1] - knots[-1]) * (1 << spacing) / max(rest, 1)
-    return np.asarray(np.rint(np.clip(np.append(knots, beyond), 0, 0xFFFF)), np.int64)
+    return np.asarray(np.rint(np.clip(np.append(knots, beyond), 0, 2**_KNOT_BITS - 1)), np.int64)

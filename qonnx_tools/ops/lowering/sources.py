@@ -13,6 +13,9 @@ from qonnx_tools.program import Op, Tensor
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 
+_LINE_TOLERANCE = 1e-6
+"""Of a function's largest value. A table that is this near to a straight line differs only by float32 rounding."""
+
 
 def _clamp(bounds: Bounds, limits: Bounds) -> Bounds:
     low, high = np.clip(bounds, *limits)
@@ -96,19 +99,22 @@ class Mapped(_OfTensor):
 
     def as_line(self) -> "Scaled | None":
         """The same function as a straight line between two limits, if it is one."""
-        x, y = Stored(self.tensor).levels().astype(np.float64), self.values.astype(np.float64)
+        x = Stored(self.tensor).levels().astype(np.float64)
+        y = self.values.astype(np.float64)
         inner = np.flatnonzero((y > y.min()) & (y < y.max()))
         if len(inner) < 2 or not np.isfinite(y).all():
             return None
         gain, offset = np.polyfit(x[inner], y[inner], 1)
-        tolerance = 1e-6 * np.abs(y).max()
+        tolerance = _LINE_TOLERANCE * np.abs(y).max()
         for limits in (UNBOUNDED, (float(y.min()), float(y.max()))):
             if np.abs(np.clip(gain * x + offset, *limits) - y).max() <= tolerance:
                 return Scaled(self.tensor, np.array(gain), np.array(offset), limits)
         return None
 
     def scaled(self, gain: Array, offset: Array) -> Source | None:
-        line = self.as_line() if gain.size > 1 or offset.size > 1 else None
+        if gain.size == 1 and offset.size == 1:  # Scalars become part of the table.
+            return None
+        line = self.as_line()
         return line.scaled(gain, offset) if line else None
 
 

@@ -1,6 +1,6 @@
 """Lazy data movement. Transposing, slicing, padding or joining values changes an index array and emits nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -24,11 +24,12 @@ class View:
     def merged(cls, views: Sequence[Self]) -> list[Self]:
         """The same views over one list of sources, so that their indices can be mixed."""
         sources = tuple(dict.fromkeys(source for view in views for source in view.sources))
-        starts = dict(zip(sources, cls(sources, np.empty(0)).starts, strict=False))
+        starts = dict(zip(sources, _starts_of(sources), strict=False))
         result = []
         for view in views:
             moves = np.array([starts[source] for source in view.sources], np.int32) - view.starts[:-1]
-            result.append(cls(sources, view.index + (moves[view.owners] if len(moves) > 1 else moves[0])))
+            move = moves[0] if view.source else moves[view.owners]
+            result.append(cls(sources, view.index + move))
         return result
 
     @property
@@ -37,7 +38,8 @@ class View:
 
     @property
     def starts(self) -> Array:
-        return np.cumsum([0, *(source.size for source in self.sources)], dtype=np.int32)
+        """The position at which each source starts, and last the total."""
+        return _starts_of(self.sources)
 
     @property
     def owners(self) -> Array:
@@ -60,26 +62,38 @@ class View:
             return False
         return bool(np.bincount(self.index.ravel(), minlength=self.source.size).all())
 
-    def constants(self, field: str = "values") -> Array:
-        """A field of the constant sources, element by element. Other elements are NaN."""
-        parts = [getattr(source, field) if isinstance(source, Constant) else None for source in self.sources]
-        flat = [
-            np.full(source.size, np.nan) if part is None else np.broadcast_to(part, source.layout).ravel()
-            for source, part in zip(self.sources, parts, strict=True)
-        ]
+    def constants(self) -> Array:
+        """The value of each element that is constant. Other elements are NaN."""
+        return self._of_constants(lambda source: source.values)
+
+    def constant_steps(self) -> Array:
+        """The scale of each element that is a quantized constant. Other elements are NaN."""
+        return self._of_constants(lambda source: source.steps)
+
+    def _of_constants(self, read: Callable[[Constant], Array | None]) -> Array:
+        flat = []
+        for source in self.sources:
+            part = read(source) if isinstance(source, Constant) else None
+            if part is None:
+                flat.append(np.full(source.size, np.nan))
+            else:
+                flat.append(np.broadcast_to(part, source.layout).ravel())
         return np.asarray(np.concatenate(flat)[self.index])
 
     def memory_order(self) -> tuple[int, ...]:
         """The axes from the slowest in memory to the fastest. Transposing to this order usually saves a copy."""
-        if not self.source:
+        if not self.source:  # It is yet to be copied together, and convolutions want their channels last.
             rank = len(self.shape)
-            return (0, *range(2, rank), 1) if rank == 4 else tuple(range(rank))
-        first = self.index.flat[0]
-        strides = [
-            abs(int(np.moveaxis(self.index, axis, -1).flat[1] - first)) if size > 1 else np.inf
-            for axis, size in enumerate(self.shape)
-        ]
+            return (0, 2, 3, 1) if rank == 4 else tuple(range(rank))
+        strides = [self._stride(axis) for axis in range(len(self.shape))]
         return tuple(int(axis) for axis in np.argsort(np.negative(strides), kind="stable"))
+
+    def _stride(self, axis: int) -> float:
+        """The distance between the first two elements along an axis. An axis of size 1 counts as the slowest."""
+        if self.shape[axis] <= 1:
+            return np.inf
+        along = np.moveaxis(self.index, axis, -1)
+        return abs(int(along.flat[1] - along.flat[0]))
 
     def with_index(self, index: Array) -> Self:
         """Another arrangement of the same sources, less those that it does not show."""
@@ -111,3 +125,7 @@ class View:
 
     def __getitem__(self, key: Any) -> Self:
         return self.with_index(self.index[key])
+
+
+def _starts_of(sources: Sequence[Source]) -> Array:
+    return np.cumsum([0, *(source.size for source in sources)], dtype=np.int32)
