@@ -104,7 +104,8 @@ def rescale(network: Network, rescalings: Mapping[str, Rescaling]) -> dict[str, 
     """Changes the network's model. Tensors keep their names, except for inputs, whose new names are returned."""
     model = network.model
     for layer in filter(is_adjustable, network.layers):
-        source, result = layer.inputs[0], layer.outputs[0]
+        source = layer.inputs[0]
+        result = layer.outputs[0]
         if (change := rescalings.get(source.name)) and (weights := LinearLayer.of(layer.head)):
             change = _by_channel(change, source)
             weights.scale_inputs(model, change.scale, change.offset)

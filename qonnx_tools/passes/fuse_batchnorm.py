@@ -12,6 +12,7 @@ class FuseBatchnorm(Pass):
 
     def apply(self, model: Model, context: Context) -> None:
         rules = [*FIND_LAYERS, folding.fold_backward]
+        # These move values past nodes, which in a quantized model would change the encoding that applies to them.
         if not model.is_quantized:
             rules += [folding.fold_forward, folding.merge_affines, activations.hoist_clamp]
         rewrite(model, rules, context.log)

@@ -1,7 +1,7 @@
 """A Scan under construction."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,11 @@ class _Input(NamedTuple):
     outer: Value
     inner: Value
     backwards: bool = False
+
+
+class ScanResults(NamedTuple):
+    final_states: list[Value]
+    sequences: list[Value]
 
 
 class Cell:
@@ -38,10 +43,8 @@ class Cell:
         self._scanned.append(_Input(sequence, inner, backwards))
         return inner
 
-    def finish(
-        self, updates: Sequence[Value], results: Sequence[Value], backwards: Sequence[bool] = ()
-    ) -> tuple[list[Value], list[Value]]:
-        """Given each state's next value and what to collect from each step: the final states, and the sequences."""
+    def finish(self, updates: Sequence[Value], results: Sequence[Value], backwards: Sequence[bool] = ()) -> ScanResults:
+        """Adds the Scan. `updates` holds each state's next value, and `results` what to collect from each step."""
         model = self._model
         name = self._name
         if not self._scanned:  # A Scan counts its steps by its inputs.
@@ -50,14 +53,12 @@ class Cell:
         self.body.graph.inputs = [entry.inner for entry in inputs]
         states = [entry.inner for entry in self._states]
         finals = [model.variable(f"{value.name}_final", value.shape, value.dtype) for value in states]
-        sequences = [
-            model.variable(f"{name}_sequence", value.shape and [self._steps, *value.shape], value.dtype)
-            for value in results
-        ]
-        directions = {
-            "scan_input_directions": [entry.backwards for entry in self._scanned],
-            "scan_output_directions": backwards,
-        }
+        sequences = [self._sequence_of(value) for value in results]
+        directions: dict[str, Any] = {}
+        if any(entry.backwards for entry in self._scanned):
+            directions["scan_input_directions"] = [int(entry.backwards) for entry in self._scanned]
+        if any(backwards):
+            directions["scan_output_directions"] = list(map(int, backwards))
         node = model.add_node(
             "Scan",
             [entry.outer for entry in inputs],
@@ -65,7 +66,11 @@ class Cell:
             name,
             body=end_body(self.body, [*updates, *results]),
             num_scan_inputs=len(self._scanned),
-            **{key: list(map(int, flags)) for key, flags in directions.items() if any(flags)},
+            **directions,
         )
         node.name = name
-        return finals, sequences
+        return ScanResults(finals, sequences)
+
+    def _sequence_of(self, result: Value) -> Value:
+        shape = [self._steps, *result.shape] if result.shape else result.shape
+        return self._model.variable(f"{self._name}_sequence", shape, result.dtype)

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from qonnx_tools.graph.nodes import dependencies, producers
 
 Column = tuple[Value, ...]
 Key = tuple[str, ...]
+"""The names of a column's values."""
 
 _MOST_NODES = 256
 """No cell is larger. It ends a search that has run into a recurrence in the other direction."""
@@ -37,19 +38,42 @@ def _is_one_value(column: Column) -> bool:
 def _is_same(value: Value, other: Value) -> bool:
     if value is other or not (value.name or other.name):
         return True
-    first, second = constant_of(value), constant_of(other)
+    first = constant_of(value)
+    second = constant_of(other)
     return first is not None and second is not None and np.array_equal(first, second)
 
 
 def alike(nodes: Sequence[Node]) -> bool:
     """Whether the nodes do the same to inputs of the same shapes."""
 
-    def form(node: Node) -> object:
-        return node.op, dict(node.attrs), [(x.shape and list(x.shape), x.dtype) for x in (*node.inputs, *node.outputs)]
-
-    if not is_pure(nodes[0]) or any(form(node) != form(nodes[0]) for node in nodes):
+    if not is_pure(nodes[0]) or any(_form(node) != _form(nodes[0]) for node in nodes):
         return False
-    return all(_is_one_value(column) or any(constant_of(x) is None for x in column) for column in inputs_of(nodes))
+    for column in inputs_of(nodes):
+        is_constant = all(constant_of(value) is not None for value in column)
+        if is_constant and not _is_one_value(column):
+            return False
+    return True
+
+
+def _form(node: Node) -> object:
+    values = [*node.inputs, *node.outputs]
+    shapes = [list(value.shape) if value.shape else value.shape for value in values]
+    return node.op, dict(node.attrs), shapes, [value.dtype for value in values]
+
+
+def _is_made_alike(column: Column) -> bool:
+    """Whether each value is the same output of a node of its own, and those nodes are alike."""
+    nodes = producers(column)
+    if len(set(map(id, nodes))) != len(column) or not alike(nodes):
+        return False
+    return key_of(column) in map(key_of, outputs_of(nodes))
+
+
+class State(NamedTuple):
+    """A value that each step hands to the next."""
+
+    before: Column
+    after: Column
 
 
 @dataclass
@@ -58,9 +82,9 @@ class Steps:
 
     nodes: list[tuple[Node, ...]] = field(default_factory=list)
     """In running order."""
-    carried: list[tuple[Column, Column]] = field(default_factory=list)
-    """Each state before and after the steps."""
+    carried: list[State] = field(default_factory=list)
     scanned: list[Column] = field(default_factory=list)
+    """The inputs that differ from step to step, and that no step makes."""
 
     @classmethod
     def behind(cls, roots: Sequence[Column], order: Mapping[int, int]) -> Self | None:
@@ -68,26 +92,28 @@ class Steps:
         steps = cls()
         waiting: list[tuple[int, Key, Column]] = []
         seen = set[Key]()
+        # The columns that the steps make, by the names of all but their last value: those that a next step may read.
         leading: dict[Key, Column] = {}
 
         def expect(columns: Sequence[Column]) -> None:
             for column in columns:
                 if key_of(column) not in seen and not _is_one_value(column):
                     seen.add(key_of(column))
-                    heapq.heappush(waiting, (-order.get(id(producer(column[-1])), -1), key_of(column), column))
+                    position = order.get(id(producer(column[-1])), -1)
+                    heapq.heappush(waiting, (-position, key_of(column), column))
 
         expect(roots)
         # The latest comes first, so that a state's next value is known by the time that its previous one is met.
         while waiting and len(steps.nodes) <= _MOST_NODES:
             _, key, column = heapq.heappop(waiting)
-            nodes = producers(column)
             if any(not has_shape(value) or list(value.shape) != list(column[0].shape) for value in column):
                 return None
             if key[:-1] in leading and key_of(leading[key[:-1]]) == key:
-                continue
+                continue  # Another output of nodes that are already in.
             if key[1:] in leading:
-                steps.carried.append((column, leading[key[1:]]))
-            elif len(set(map(id, nodes))) == len(key) and alike(nodes) and key in map(key_of, outputs_of(nodes)):
+                steps.carried.append(State(before=column, after=leading[key[1:]]))
+            elif _is_made_alike(column):
+                nodes = producers(column)
                 steps.nodes.insert(0, tuple(nodes))
                 leading.update((key_of(made)[:-1], made) for made in outputs_of(nodes))
                 expect(inputs_of(nodes))
@@ -98,7 +124,7 @@ class Steps:
     @property
     def recurrent(self) -> list[tuple[Node, ...]]:
         """The nodes that depend on the state."""
-        reached = {key_of(before) for before, _ in self.carried}
+        reached = {key_of(state.before) for state in self.carried}
         found = []
         for nodes in self.nodes:
             if reached.intersection(map(key_of, inputs_of(nodes))):
@@ -112,6 +138,7 @@ class Steps:
         for node in model.nodes:
             if any(value.name in later for value in dependencies(node)):
                 later.update(value.name for value in present(node.outputs))
-        given = [before[0] for before, _ in self.carried] + [value for column in self.scanned for value in column]
+        given = [state.before[0] for state in self.carried]
+        given += [value for column in self.scanned for value in column]
         given += [column[0] for nodes in self.nodes for column in inputs_of(nodes) if _is_one_value(column)]
         return not any(value.name in later for value in given)

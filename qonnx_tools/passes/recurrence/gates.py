@@ -1,6 +1,7 @@
 """Rules for the body of a Scan that leave few, long, cheap operations, whichever way the cell was written."""
 
 from collections.abc import Iterable
+from itertools import permutations, product
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from qonnx_tools.ops.elementwise import is_elementwise, scalar_of
 from qonnx_tools.ops.operator import activations
 from qonnx_tools.passes.rules.layers import LinearLayer, add_gemm
 from qonnx_tools.passes.rules.selections import Tracer, selects
+
+_LEAST_GAIN = 1e-12
+"""For an input whose weights are all zero. The weights are divided by it, so it cannot be zero itself."""
 
 
 def _dense(node: Node | None) -> LinearLayer | None:
@@ -31,9 +35,14 @@ def split_product(body: Model, node: Node) -> str | None:
     tracer = Tracer()
     whole = positions(shape_of(result))
     parts = []
-    for value in (value for cut in cuts for value in cut.outputs if value.outputs or body.is_output(value)):
+    gates = [value for cut in cuts for value in cut.outputs if body.is_used(value)]
+    for value in gates:
         selection = tracer.trace(value)
-        if not selection or not np.array_equal(selection.index, whole[:, selection.index[0] % whole.shape[1]]):
+        if not selection:
+            return None
+        # Every row of the product must be cut alike.
+        columns = selection.index[0] % whole.shape[1]
+        if not np.array_equal(selection.index, whole[:, columns]):
             return None
         parts.append((value, selection.index[0]))
     for value, rows in parts:
@@ -52,25 +61,25 @@ def join_products(body: Model, node: Node) -> str | None:
     name = first.node.name
     weights = np.hstack([first.weights, second.weights])
     joined = body.add("Concat", [first.node.inputs[0], second.node.inputs[0]], f"{name}_inputs", axis=1)
-    product = add_gemm(body, joined, weights, first.bias + second.bias, name, node_name=name)
-    body.substitute(node.outputs[0], product)
+    total = add_gemm(body, joined, weights, first.bias + second.bias, name, node_name=name)
+    body.substitute(node.outputs[0], total)
     return "merged with the two products that it adds"
 
 
 def shorten_mix(body: Model, node: Node) -> str | None:
     """`z a + (1 - z) b` is `b + z (a - b)`."""
-    terms = [producer(value) for value in node.inputs if body.only_reader(value)] if node.op == "Add" else []
+    if node.op != "Add":
+        return None
+    terms = [producer(value) for value in node.inputs if body.only_reader(value)]
     products = [term for term in terms if term and is_op(term, "Mul")]
     if len(products) != 2:
         return None
-    for first, second in (products, products[::-1]):
-        for (share, a), (rest, b) in (
-            (left, right)
-            for left in (first.inputs, first.inputs[::-1])
-            for right in (second.inputs, second.inputs[::-1])
-        ):
+    # The terms, and the factors of each, may come in either order.
+    for first, second in permutations(products):
+        for (share, a), (rest, b) in product(permutations(first.inputs), permutations(second.inputs)):
             if _is_complement(rest, share) and a.shape == b.shape == node.outputs[0].shape:
-                change = body.add("Mul", [share, body.add("Sub", [a, b], f"{node.name}_gap")], f"{node.name}_step")
+                gap = body.add("Sub", [a, b], f"{node.name}_gap")
+                change = body.add("Mul", [share, gap], f"{node.name}_step")
                 body.substitute(node.outputs[0], copy_node(body, node, [b, change])[0])
                 return "written with one multiplication"
     return None
@@ -83,30 +92,39 @@ def _is_complement(rest: Value, share: Value) -> bool:
 
 def stack_gates(body: Model, node: Node) -> str | None:
     """Gates with one input and one activation function become one product and one table."""
-    if not _dense(node) or not (chain := _activation(body, node)):
+    if not _dense(node):
         return None
-    layers = _dense_layers(filter(body.owns, readers(node.inputs[0])))
-    chains = [(layer, _activation(body, layer.node)) for layer in layers]
-    alike = [(layer, other[-1].outputs[0]) for layer, other in chains if _signature(other) == _signature(chain)]
-    if len(alike) < 2:
+    chain = _activation(body, node)
+    if not chain:
         return None
-    weights, bias = (np.concatenate([getattr(layer, key) for layer, _ in alike]) for key in ("weights", "bias"))
-    value = add_gemm(body, node.inputs[0], weights, bias, node.name, node_name=node.name)
+    layers = []
+    gates = []
+    for layer in _dense_layers(filter(body.owns, readers(node.inputs[0]))):
+        own_chain = _activation(body, layer.node)
+        if _signature(own_chain) == _signature(chain):
+            layers.append(layer)
+            gates.append(own_chain[-1].outputs[0])
+    if len(gates) < 2:
+        return None
+
+    weights = np.concatenate([layer.weights for layer in layers])
+    bias = np.concatenate([layer.bias for layer in layers])
+    stacked = add_gemm(body, node.inputs[0], weights, bias, node.name, node_name=node.name)
     for step in chain:
-        (value,) = copy_node(
-            body, step, [x if constant_of(x) is not None or not x.name else value for x in step.inputs]
-        )
-    parts = [body.variable(end.name, end.shape, end.dtype) for _, end in alike]
-    sizes = body.integers([len(layer.bias) for layer, _ in alike], f"{node.name}_sizes")
-    body.add_node("Split", [value, sizes], parts, f"{node.name}_gates", axis=1)
-    for (_, end), part in zip(alike, parts, strict=True):
-        body.substitute(end, part)
-    return f"computes {len(alike)} gates at once"
+        inputs = [stacked if value.name and constant_of(value) is None else value for value in step.inputs]
+        (stacked,) = copy_node(body, step, inputs)
+    parts = [body.variable(gate.name, gate.shape, gate.dtype) for gate in gates]
+    sizes = body.integers([len(layer.bias) for layer in layers], f"{node.name}_sizes")
+    body.add_node("Split", [stacked, sizes], parts, f"{node.name}_gates", axis=1)
+    for gate, part in zip(gates, parts, strict=True):
+        body.substitute(gate, part)
+    return f"computes {len(gates)} gates at once"
 
 
-def _activation(body: Model, product: Node) -> list[Node]:
+def _activation(body: Model, gemm: Node) -> list[Node]:
+    """The chain of element-wise nodes, with scalar constants, that follows a product."""
     chain = []
-    value = product.outputs[0]
+    value = gemm.outputs[0]
     while (node := body.only_reader(value)) and is_elementwise(node) and len(activations(node)) == 1:
         if any(array is not None and (array.size > 1 or array.ndim > 2) for array in map(constant_of, node.inputs)):
             break
@@ -124,20 +142,23 @@ def balance_inputs(body: Model, node: Node) -> str | None:
 
     A row of weights has one scale, and so has the joined vector. Both then suit every part, whatever its unit.
     """
+    if node.op != "Concat" or node.attrs["axis"] not in (1, -1):
+        return None
     layers = _dense_layers(readers(node.outputs[0]))
-    if node.op != "Concat" or not layers or len(layers) < len(readers(node.outputs[0])) or node.attrs["axis"] % 2 != 1:
+    if not layers or len(layers) < len(readers(node.outputs[0])):
         return None
     parts = present(node.inputs)
     if body.is_output(node.outputs[0]) or any(_is_balanced(part) or constant_of(part) is not None for part in parts):
         return None
     ends = np.cumsum([shape_of(part)[1] for part in parts])
     weights = np.vstack([layer.weights for layer in layers]).astype(np.float64)
+    # The part that stays as it is: the last that holds the state, or else the last of all.
     anchor = max(range(len(parts)), key=lambda index: (_follows_state(body, parts[index]), index))
     sizes = np.sqrt(np.square(weights).mean(axis=0))
     usual = np.sqrt(np.square(np.split(sizes, ends)[anchor]).mean())
     if not usual:
         return None
-    gains = np.split(np.where(sizes > 0, np.maximum(sizes / usual, 1e-12), 1e-12).astype(np.float32), ends[:-1])
+    gains = np.split(np.fmax(sizes / usual, _LEAST_GAIN).astype(np.float32), ends[:-1])
     gains[anchor] = np.ones_like(gains[anchor])
     for layer in layers:
         layer.scale_inputs(body, 1 / np.concatenate(gains).astype(np.float64), np.zeros(ends[-1]))

@@ -9,6 +9,7 @@ import numpy as np
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, describe, input_at, shape_of
+from qonnx_tools.graph.nodes import RecurrentInput
 from qonnx_tools.ops.scan import DEFAULT_ACTIVATIONS, why_not_cell
 from qonnx_tools.passes.recurrence.cell import Cell
 from qonnx_tools.passes.rules.axes import reshape
@@ -25,6 +26,16 @@ _PARAMETERS: dict[str, dict[str, float]] = {
     "ThresholdedRelu": {"alpha": 1.0},
 }
 _BY_LOWER_CASE = {name.lower(): name for name in _PARAMETERS}
+
+
+# The order of the gates in a layer's parameters.
+_UPDATE, _RESET, _GRU_CANDIDATE = range(3)
+_INPUT, _OUTPUT, _FORGET, _LSTM_CANDIDATE = range(4)
+
+# The order of its activation functions, which the standard calls f, g and h.
+_FOR_GATES, _FOR_CANDIDATE, _FOR_CELL = range(3)
+
+_INITIAL_STATES = {"hidden": RecurrentInput.INITIAL_HIDDEN, "cell": RecurrentInput.INITIAL_CELL}
 
 
 @dataclass(frozen=True)
@@ -59,43 +70,49 @@ class _Gates:
         self._body = body
         self._x = x
         self._activations = activations
-        size = shape_of(node.inputs[2])[2]
+        _, rows, size = shape_of(node.inputs[RecurrentInput.RECURRENT_WEIGHTS])
+        count = rows // size
 
         def parameter(index: int, *shape: int) -> Array:
             array = constant_of(input_at(node, index))
             return np.zeros(shape, np.float32) if array is None else array[direction].reshape(shape)
 
-        count = shape_of(node.inputs[2])[1] // size
-        self._weights = parameter(1, count, size, -1), parameter(2, count, size, size)
-        self._biases = parameter(3, 2, count, size)
-        self._peepholes = parameter(7, 3, size)
+        self._input_weights = parameter(RecurrentInput.WEIGHTS, count, size, -1)
+        self._hidden_weights = parameter(RecurrentInput.RECURRENT_WEIGHTS, count, size, size)
+        self._input_biases, self._hidden_biases = parameter(RecurrentInput.BIAS, 2, count, size)
+        self._peepholes = parameter(RecurrentInput.PEEPHOLES, 3, size)
 
     def add(self, op: str, name: str, *inputs: Value) -> Value:
         return self._body.add(op, inputs, f"{self.node.name}/{name}")
 
-    def product(self, gate: int, name: str, hidden: Value | None = None) -> Value:
-        """With the hidden state, or else with the input."""
-        side = int(hidden is not None)
+    def input_product(self, gate: int, name: str) -> Value:
+        return self._product(name, self._x, self._input_weights[gate], self._input_biases[gate])
+
+    def hidden_product(self, gate: int, name: str, hidden: Value) -> Value:
+        return self._product(f"{name}_hidden", hidden, self._hidden_weights[gate], self._hidden_biases[gate])
+
+    def _product(self, name: str, source: Value, weights: Array, bias: Array) -> Value:
         hint = f"{self.node.name}/{name}"
-        weights = self._body.constant(self._weights[side][gate], f"{hint}_weights")
-        bias = self._body.constant(self._biases[side, gate], f"{hint}_bias")
-        return self._body.add("Gemm", [self._x if hidden is None else hidden, weights, bias], hint, transB=1)
+        parameters = [self._body.constant(weights, f"{hint}_weights"), self._body.constant(bias, f"{hint}_bias")]
+        return self._body.add("Gemm", [source, *parameters], hint, transB=1)
 
     def sum(self, gate: int, name: str, hidden: Value, cell: Value | None = None) -> Value:
-        total = self.add("Add", f"{name}_sum", self.product(gate, name), self.product(gate, f"{name}_hidden", hidden))
+        """A gate before its activation function."""
+        total = self.add("Add", f"{name}_sum", self.input_product(gate, name), self.hidden_product(gate, name, hidden))
         if cell is not None and self._peepholes[gate].any():
             seen = self.add("Mul", f"{name}_peephole", cell, self._body.constant(self._peepholes[gate], "peephole"))
             total = self.add("Add", f"{name}_with_peephole", total, seen)
         return total
 
     def activate(self, which: int, name: str, value: Value, clips: bool = True) -> Value:
-        if clips and (limit := self.node.attrs.get("clip")) is not None:
+        limit = self.node.attrs.get("clip")
+        if clips and limit is not None:
             ends = (self._body.constant(np.float32(end), "clip") for end in (-limit, limit))
             value = self.add("Clip", f"{name}_clip", value, *ends)
         return self._activations[which].build(self._body, value, f"{self.node.name}/{name}_activation")
 
-    def gate(self, gate: int, name: str, hidden: Value, cell: Value | None = None, activation: int = 0) -> Value:
-        return self.activate(activation, name, self.sum(gate, name, hidden, cell))
+    def gate(self, gate: int, name: str, hidden: Value, cell: Value | None = None) -> Value:
+        return self.activate(_FOR_GATES, name, self.sum(gate, name, hidden, cell))
 
     def mix(self, name: str, share: Value, first: Value, second: Value) -> Value:
         """`share * first + (1 - share) * second`."""
@@ -108,25 +125,32 @@ def _rnn(gates: _Gates, hidden: Value) -> list[Value]:
 
 
 def _gru(gates: _Gates, hidden: Value) -> list[Value]:
-    update, reset = gates.gate(0, "update", hidden), gates.gate(1, "reset", hidden)
+    update = gates.gate(_UPDATE, "update", hidden)
+    reset = gates.gate(_RESET, "reset", hidden)
     if gates.node.attrs.get("linear_before_reset"):
-        passed = gates.add("Mul", "passed", reset, gates.product(2, "candidate_hidden", hidden))
-        total = gates.add("Add", "candidate_sum", gates.product(2, "candidate"), passed)
+        passed = gates.add("Mul", "passed", reset, gates.hidden_product(_GRU_CANDIDATE, "candidate", hidden))
+        total = gates.add("Add", "candidate_sum", gates.input_product(_GRU_CANDIDATE, "candidate"), passed)
     else:
-        total = gates.sum(2, "candidate", gates.add("Mul", "passed", reset, hidden))
-    return [gates.mix("hidden", update, hidden, gates.activate(1, "candidate", total))]
+        passed = gates.add("Mul", "passed", reset, hidden)
+        total = gates.sum(_GRU_CANDIDATE, "candidate", passed)
+    candidate = gates.activate(_FOR_CANDIDATE, "candidate", total)
+    return [gates.mix("hidden", update, hidden, candidate)]
 
 
 def _lstm(gates: _Gates, hidden: Value, cell: Value) -> list[Value]:
-    taken = gates.gate(0, "input", hidden, cell)
-    candidate = gates.gate(3, "candidate", hidden, activation=1)
+    input_gate = gates.gate(_INPUT, "input", hidden, cell)
+    total = gates.sum(_LSTM_CANDIDATE, "candidate", hidden)
+    candidate = gates.activate(_FOR_CANDIDATE, "candidate", total)
     if gates.node.attrs.get("input_forget"):
-        cell = gates.mix("cell", taken, candidate, cell)
+        cell = gates.mix("cell", input_gate, candidate, cell)
     else:
-        kept = gates.add("Mul", "kept", gates.gate(2, "forget", hidden, cell), cell)
-        cell = gates.add("Add", "cell", kept, gates.add("Mul", "taken", taken, candidate))
-    shown = gates.activate(2, "cell", cell, clips=False)
-    return [gates.add("Mul", "hidden", gates.gate(1, "output", hidden, cell), shown), cell]
+        forget_gate = gates.gate(_FORGET, "forget", hidden, cell)
+        kept = gates.add("Mul", "kept", forget_gate, cell)
+        taken = gates.add("Mul", "taken", input_gate, candidate)
+        cell = gates.add("Add", "cell", kept, taken)
+    shown = gates.activate(_FOR_CELL, "cell", cell, clips=False)
+    output_gate = gates.gate(_OUTPUT, "output", hidden, cell)
+    return [gates.add("Mul", "hidden", output_gate, shown), cell]
 
 
 _CELLS: dict[str, Callable[..., list[Value]]] = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}
@@ -141,22 +165,29 @@ def layer_to_scan(model: Model, node: Node) -> str | Kept | None:
         raise QonnxError(f'{describe(node)} has no activation "{unknown[0]}". {did_you_mean(unknown[0], _PARAMETERS)}')
     x = node.inputs[0]
     name = node.name
-    directions = shape_of(node.inputs[1])[0]
-    lengths = constant_of(input_at(node, 4))
+    directions = shape_of(node.inputs[RecurrentInput.WEIGHTS])[0]
+    lengths = constant_of(input_at(node, RecurrentInput.LENGTHS))
     unused = 0 if lengths is None else shape_of(x)[0] - int(lengths[0])
     if unused:
-        x = model.add("Slice", [x, *(model.integers([end], f"{name}_length") for end in (0, -unused))], name)
+        bounds = [model.integers([end], f"{name}_length") for end in (0, -unused)]
+        x = model.add("Slice", [x, *bounds], name)
     activations = list(_activations(node, directions))
-    passes = [_one_direction(model, node, x, direction, activations) for direction in range(directions)]
-    for index, (result, parts) in enumerate(zip(list(node.outputs), zip(*passes, strict=True), strict=False)):
-        axis = model.integers([0 if index else 1], f"{name}_axis")
-        parts = tuple(model.add("Unsqueeze", [part, axis], f"{name}_direction") for part in parts)
-        joined = model.add("Concat", parts, f"{name}_directions", axis=0 if index else 1)
-        if unused and not index:
+    by_direction = [_one_direction(model, node, x, direction, activations) for direction in range(directions)]
+    for index, result in enumerate(list(node.outputs)):
+        is_sequence = index == 0
+        parts = [results[index] for results in by_direction]
+        joined = _join_directions(model, parts, name, axis=1 if is_sequence else 0)
+        if is_sequence and unused:  # The steps beyond the length give zeros.
             joined = model.add("Pad", [joined, model.integers([0, 0, 0, 0, unused, 0, 0, 0], f"{name}_pads")], name)
         if result.name:
             model.replace(result, joined)
     return "written as a Scan for each direction" if directions > 1 else "written as a Scan"
+
+
+def _join_directions(model: Model, parts: list[Value], name: str, axis: int) -> Value:
+    axes = model.integers([axis], f"{name}_axis")
+    expanded = [model.add("Unsqueeze", [part, axes], f"{name}_direction") for part in parts]
+    return model.add("Concat", expanded, f"{name}_directions", axis=axis)
 
 
 def _one_direction(model: Model, node: Node, x: Value, direction: int, activations: list[_Activation]) -> list[Value]:
@@ -165,11 +196,12 @@ def _one_direction(model: Model, node: Node, x: Value, direction: int, activatio
     name = f"{node.name}/backwards" if direction else node.name
     steps, batch, _ = shape_of(x)
     cell = Cell(model, name, steps)
-    shape = batch, shape_of(node.inputs[2])[2]
+    shape = batch, shape_of(node.inputs[RecurrentInput.RECURRENT_WEIGHTS])[2]
     kinds = ["hidden", "cell"] if node.op == "LSTM" else ["hidden"]
     states = []
-    for index, kind in enumerate(kinds, start=5):
-        if (given := input_at(node, index)) is None:
+    for kind in kinds:
+        given = input_at(node, _INITIAL_STATES[kind])
+        if given is None:
             initial = model.constant(np.zeros(shape, np.float32), f"{name}/initial_{kind}")
         elif shape_of(given)[0] == 1:
             initial = reshape(model, given, shape, f"{name}/initial_{kind}")
@@ -180,5 +212,5 @@ def _one_direction(model: Model, node: Node, x: Value, direction: int, activatio
     own = activations[direction * count : (direction + 1) * count]
     gates = _Gates(cell.body, node, direction, cell.scanned(x, f"{name}/step_input", backwards), own)
     updates = _CELLS[node.op](gates, *states)
-    finals, sequences = cell.finish(updates, updates[:1], [backwards])
-    return [*sequences, *finals]
+    results = cell.finish(updates, results=updates[:1], backwards=[backwards])
+    return [*results.sequences, *results.final_states]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, is_op, producer, readers, shape_of
 from qonnx_tools.graph.bodies import copy_node
 from qonnx_tools.graph.folding import is_pure
-from qonnx_tools.graph.nodes import dependencies
+from qonnx_tools.graph.nodes import dependencies, describe
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.recurrence.cell import Cell
 from qonnx_tools.passes.recurrence.columns import Column, Key, Steps, alike, inputs_of, key_of, outputs_of
@@ -19,35 +20,62 @@ from qonnx_tools.passes.rules.selections import Selection, Tracer, selects
 
 _FEWEST_STEPS = 2
 _DEEPEST_STEP = 64
+"""How many nodes back a value of the first step is evaluated."""
+
+_MOST_SKIPPED_STEPS = 2
+"""How many steps at the start may be left out, where constant folding has made them unlike the others."""
+
+_MOST_FINAL_STATES = 8
+"""How many values are tried as the state that the last step leaves."""
+
+_RELATIVE_TOLERANCE = 1e-4
+_ABSOLUTE_TOLERANCE = 1e-6
+"""Within these, a folded first step gives what the cell gives from a state of zeros."""
+
+
+class _Chain(NamedTuple):
+    """Products with the same weights that each depend on the one before."""
+
+    products: list[Node]
+    depth: dict[str, int]
+    """For each value, how many of them it follows."""
+
+
+class _Unrolled(NamedTuple):
+    steps: Steps
+    first_product: Node
+    earlier_results: dict[Key, Value]
+    """For a column that is joined into a sequence, the value that a step before the first adds to it."""
 
 
 def roll_cells(model: Model, log: PassLog) -> None:
     while found := _first_cell(model):
-        anchor, steps, extra = found
-        subject = f'{anchor.op} "{anchor.name}"'
-        count = _roll(model, steps, _FirstStep.of(steps, extra), anchor.name)
+        subject = describe(found.first_product)
+        first_step = _FirstStep.of(found.steps, found.earlier_results)
+        count = _roll(model, found.steps, first_step, found.first_product.name)
         model.refresh()
         _collapse_stacks(model)
         model.refresh()
         log.changed(subject, f"the {count} steps that repeat it are one Scan")
 
 
-def _first_cell(model: Model) -> tuple[Node, Steps, dict[Key, Value]] | None:
-    for chain, depth in _chains(model):
-        if found := _match(model, chain, depth):
+def _first_cell(model: Model) -> _Unrolled | None:
+    for chain in _chains(model):
+        if found := _match(model, chain):
             return found
     return None
 
 
-def _chains(model: Model) -> Iterator[tuple[list[Node], dict[str, int]]]:
-    """Products with the same weights that each depend on the one before, and how many of them each value follows."""
+def _chains(model: Model) -> Iterator[_Chain]:
     groups = defaultdict(list)
     for node in model.nodes:
-        if is_op(node, "Gemm", "MatMul") and (weights := constant_of(node.inputs[1])) is not None:
+        weights = constant_of(node.inputs[1]) if is_op(node, "Gemm", "MatMul") else None
+        if weights is not None:
             groups[weights.shape, weights.tobytes()].append(node)
     order = _order(model)
+    repeated = [group for group in groups.values() if len(group) >= _FEWEST_STEPS]
     # A layer's last step comes before the last step of whatever reads it.
-    for group in sorted((x for x in groups.values() if len(x) >= _FEWEST_STEPS), key=lambda x: order[id(x[-1])]):
+    for group in sorted(repeated, key=lambda group: order[id(group[-1])]):
         members = set(map(id, group))
         depth = defaultdict[str, int](int)
         for node in model.nodes:
@@ -56,26 +84,29 @@ def _chains(model: Model) -> Iterator[tuple[list[Node], dict[str, int]]]:
                 level += 1
             depth.update((value.name, level) for value in node.outputs if value.name)
         if depth[group[-1].outputs[0].name] == len(group):
-            yield group, depth
+            yield _Chain(group, depth)
 
 
 def _order(model: Model) -> dict[int, int]:
     return {id(node): position for position, node in enumerate(model.nodes)}
 
 
-def _match(model: Model, chain: list[Node], depth: dict[str, int]) -> tuple[Node, Steps, dict[Key, Value]] | None:
+def _match(model: Model, chain: _Chain) -> _Unrolled | None:
     """Each product shows the state that the step before it left. The last state has to be looked for."""
-    states = [_state_behind(node.inputs[0], depth) for node in chain[1:]]
+    products, depth = chain
+    states = [_state_behind(node.inputs[0], depth) for node in products[1:]]
     order = _order(model)
-    if (sample := producer(states[-1])) is None:
+    update = producer(states[-1])
+    if update is None:
         return None
-    ends = [x.outputs[0] for x in model.nodes if depth[x.outputs[0].name] == len(chain) and alike([sample, x])]
-    for skipped in range(min(3, len(states))):
-        for end in ends[:8]:
-            roots = [(*states[skipped:], end)]
+    after_last = [node for node in model.nodes if depth[node.outputs[0].name] == len(products)]
+    final_states = [node.outputs[0] for node in after_last if alike([update, node])]
+    for skipped in range(min(_MOST_SKIPPED_STEPS + 1, len(states))):
+        for final_state in final_states[:_MOST_FINAL_STATES]:
+            roots = [(*states[skipped:], final_state)]
             steps = Steps.behind(roots, order)
-            if steps and _is_cell(steps, chain[-1]) and steps.is_closed(model):
-                return chain[0], *_with_stacked_results(model, steps, roots, depth)
+            if steps and _is_cell(steps, products[-1]) and steps.is_closed(model):
+                return _with_stacked_results(model, steps, roots, chain)
     return None
 
 
@@ -91,14 +122,13 @@ def _is_cell(steps: Steps, last_product: Node) -> bool:
     return any(nodes[-1] is last_product for nodes in steps.nodes) and bool(steps.scanned or is_gated)
 
 
-def _with_stacked_results(
-    model: Model, steps: Steps, roots: list[Column], depth: dict[str, int]
-) -> tuple[Steps, dict[Key, Value]]:
-    """Takes in what follows each step before the results are joined. Also returns those of a step before the first."""
+def _with_stacked_results(model: Model, steps: Steps, roots: list[Column], chain: _Chain) -> _Unrolled:
+    """Takes in what follows each step before the results are joined."""
+    depth = chain.depth
     count = len(roots[0])
     earlier: dict[Key, Value] = {}
     for node in model.nodes:
-        if is_op(node, "Concat") and len(node.inputs) - count in (0, 1) and depth[node.outputs[0].name]:
+        if is_op(node, "Concat") and len(node.inputs) in (count, count + 1) and depth[node.outputs[0].name]:
             rising = sorted(node.inputs, key=lambda value: depth[value.name])
             column = tuple(rising[-count:])
             wider = Steps.behind([*roots, column], _order(model))
@@ -107,7 +137,7 @@ def _with_stacked_results(
                 roots = [*roots, column]
                 if len(rising) > count:
                     earlier[key_of(column)] = rising[0]
-    return steps, earlier
+    return _Unrolled(steps, chain.products[0], earlier)
 
 
 @dataclass(frozen=True)
@@ -119,26 +149,36 @@ class _FirstStep:
     results: dict[Key, Value]
 
     @classmethod
-    def of(cls, steps: Steps, extra: dict[Key, Value]) -> "_FirstStep | None":
+    def of(cls, steps: Steps, earlier_results: dict[Key, Value]) -> "_FirstStep | None":
+        """Runs the last step on the first step's inputs and a state of zeros, and sees which results agree."""
         inputs = list(filter(None, (_one_earlier(_sequence(column)) for column in steps.scanned)))
         if not inputs or len(inputs) < len(steps.scanned):
             return None
         random = np.random.default_rng(0)
-        known = {x.source.name: random.normal(size=shape_of(x.source)).astype(x.source.dtype) for x in inputs}
-        last = {before[-1].name: np.zeros(shape_of(before[-1]), before[-1].dtype) for before, _ in steps.carried}
-        last |= {
-            y[-1].name: known[x.source.name].ravel()[x.index[0]] for x, y in zip(inputs, steps.scanned, strict=True)
-        }
+        known = {}
+        for sequence in inputs:
+            known[sequence.source.name] = random.normal(size=shape_of(sequence.source)).astype(sequence.source.dtype)
+        last = {}
+        for state in steps.carried:
+            last[state.before[-1].name] = _zeros_like(state.before[-1])
+        for sequence, column in zip(inputs, steps.scanned, strict=True):
+            last[column[-1].name] = known[sequence.source.name].ravel()[sequence.index[0]]
         made = {key_of(column): column[-1] for nodes in steps.nodes for column in outputs_of(nodes)}
 
         def agrees(key: Key, value: Value) -> bool:
             wanted = _evaluate(value, known)
             got = _evaluate(made[key], last) if key in made else None
-            return wanted is not None and got is not None and np.allclose(got, wanted, rtol=1e-4, atol=1e-6)
+            if wanted is None or got is None:
+                return False
+            return np.allclose(got, wanted, rtol=_RELATIVE_TOLERANCE, atol=_ABSOLUTE_TOLERANCE)
 
-        states = {key_of(after): before[0] for before, after in steps.carried}
-        results = {key: value for key, value in (extra | states).items() if agrees(key, value)}
+        states = {key_of(state.after): state.before[0] for state in steps.carried}
+        results = {key: value for key, value in (earlier_results | states).items() if agrees(key, value)}
         return cls(inputs, results) if states.keys() <= results.keys() else None
+
+
+def _zeros_like(value: Value) -> Array:
+    return np.zeros(shape_of(value), value.dtype)
 
 
 def _sequence(column: Column) -> Selection | None:
@@ -150,6 +190,7 @@ def _sequence(column: Column) -> Selection | None:
 
 
 def _one_earlier(sequence: Selection | None) -> Selection | None:
+    """With one more step at its start, if its source holds that step."""
     if sequence is None:
         return None
     first = 2 * sequence.index[:1] - sequence.index[1:2]
@@ -165,22 +206,36 @@ def _evaluate(value: Value, known: dict[str, Array], depth: int = _DEEPEST_STEP)
     return known.get(value.name, constant_of(value))
 
 
-def _roll(model: Model, steps: Steps, first: _FirstStep | None, name: str) -> int:
-    start = 1 if first else 0
-    count = start + len(steps.nodes[0])
+def _needed_results(model: Model, steps: Steps, first: _FirstStep | None) -> dict[Key, dict[int, Value]]:
+    """The columns that are used outside the steps, each with its values by the number of their step in the Scan."""
     inside = {id(node) for nodes in steps.nodes for node in nodes}
-    wanted = {
-        key_of(column): dict(enumerate(column, start))
-        for nodes in steps.recurrent
-        for column in outputs_of(nodes)
-        if (first and key_of(column) in first.results)
-        or any(model.is_output(x) or any(id(node) not in inside for node in readers(x)) for x in column)
-    }
+
+    def is_used_outside(value: Value) -> bool:
+        return model.is_output(value) or any(id(node) not in inside for node in readers(value))
+
+    first_results = first.results if first else {}
+    found = {}
+    for nodes in steps.recurrent:
+        for column in outputs_of(nodes):
+            key = key_of(column)
+            if key in first_results or any(map(is_used_outside, column)):
+                found[key] = dict(enumerate(column, start=1 if first else 0))
+            if key in first_results:
+                found[key][0] = first_results[key]
+    return found
+
+
+def _roll(model: Model, steps: Steps, first: _FirstStep | None, name: str) -> int:
+    """Replaces the steps by a Scan, and returns how many it has."""
+    count = len(steps.nodes[0])
+    if first:
+        count += 1
+    needed = _needed_results(model, steps, first)
     cell = Cell(model, f"{name}_steps", count)
     inner = {}
     for before, _ in steps.carried:
-        zeros = np.zeros(shape_of(before[0]), before[0].dtype)
-        inner[key_of(before)] = cell.state(model.constant(zeros, name) if first else before[0], before[-1].name)
+        initial = model.constant(_zeros_like(before[0]), name) if first else before[0]
+        inner[key_of(before)] = cell.state(initial, before[-1].name)
     for index, column in enumerate(steps.scanned):
         sequence = first.inputs[index] if first else _sequence(column)
         given = sequence.build(model, f"{name}_inputs") if sequence else _stack(model, column, f"{name}_inputs")
@@ -189,12 +244,12 @@ def _roll(model: Model, steps: Steps, first: _FirstStep | None, name: str) -> in
         results = copy_node(cell.body, nodes[0], [inner.get(key_of(column), column[0]) for column in inputs_of(nodes)])
         cell.body.graph.nodes[-1].name = model.names.fresh_node(nodes[0].name)
         inner.update(zip(map(key_of, outputs_of(nodes)), results, strict=True))
-    _, sequences = cell.finish([inner[key_of(after)] for _, after in steps.carried], [inner[key] for key in wanted])
-    for (key, values), result in zip(wanted.items(), sequences, strict=True):
-        if first and key in first.results:
-            values[0] = first.results[key]
+    updates = [inner[key_of(state.after)] for state in steps.carried]
+    scan = cell.finish(updates, results=[inner[key] for key in needed])
+    for values, collected in zip(needed.values(), scan.sequences, strict=True):
         for step, value in values.items():
-            model.replace(value, model.add("Gather", [result, model.integers(step, f"{name}_step")], f"{name}_step"))
+            position = model.integers(step, f"{name}_step")
+            model.replace(value, model.add("Gather", [collected, position], f"{name}_step"))
     return count
 
 
