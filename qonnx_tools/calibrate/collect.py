@@ -47,7 +47,8 @@ class Collector:
             values = np.zeros((len(values), 1), np.float32)
         channel_count = 1 if gradient is None else _channel_count(values)
         values = values.reshape(len(values), channel_count, -1)
-        lows, highs = values.min(2), values.max(2)
+        lows = values.min(2)
+        highs = values.max(2)
         require_finite(name, lows, highs)
         extremes = Extremes.of(lows.min(1), highs.max(1))
         histogram = Bins.counting(values) if Detail.HISTOGRAM in self._detail else None

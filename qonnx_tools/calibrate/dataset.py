@@ -110,7 +110,8 @@ def outlier_samples(peaks: Array) -> list[int]:
     in_small_set = min(int(tuning.SMALL_SET_OUTLIER_SHARE * len(peaks)), tuning.SMALL_SET_OUTLIERS)
     most = max(int(tuning.MAX_OUTLIER_SHARE * len(peaks)), in_small_set)
     for count in range(most, 0, -1):
-        last, rest = ranked[count - 1], ranked[count]
+        last = ranked[count - 1]
+        rest = ranked[count]
         if rest > 0 and last > tuning.OUTLIER_RATIO * rest and last - rest > tuning.OUTLIER_GAP * (rest - median):
             return sorted(order[:count].tolist())
     return []

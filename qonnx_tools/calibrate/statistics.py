@@ -68,7 +68,8 @@ class Extremes:
         return cls(samples or len(lows), lowest.copy(), highest.copy())
 
     def __add__(self, other: Self) -> Self:
-        lows, highs = np.concatenate([self.lows, other.lows]), np.concatenate([self.highs, other.highs])
+        lows = np.concatenate([self.lows, other.lows])
+        highs = np.concatenate([self.highs, other.highs])
         return self.of(lows, highs, self.samples + other.samples)
 
     def tail(self, sign: int) -> Tail:

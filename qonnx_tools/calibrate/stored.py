@@ -17,7 +17,10 @@ def _to_text(array: Array) -> str:
 
 
 def _from_text(text: str) -> Array:
-    return np.lib.format.read_array(io.BytesIO(base64.b64decode(str(text))), allow_pickle=False)
+    # A damaged file may hold any JSON here. As text it fails with a ValueError, which pydantic reports.
+    content = base64.b64decode(str(text))
+    return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
 
 
 StoredArray = Annotated[Array, PlainValidator(_from_text), PlainSerializer(_to_text)]
+"""In JSON, the bytes of a `.npy` file in base64, which keep the type, the shape and every bit."""

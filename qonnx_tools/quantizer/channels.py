@@ -139,7 +139,7 @@ class Channels:
         for choice in (tensors, *([value] for value in by_promise)):
             names = {value.name for value in choice}
             inputs = {index for index, value in enumerate(node.inputs) if value.name in names}
-            if traits.commutes_with_scale(node, inputs, True):
+            if traits.commutes_with_scale(node, inputs, positive=True):
                 return inputs
         return set()
 
@@ -159,7 +159,7 @@ def _mixed_axes(node: Node, index: int) -> set[int]:
 
 def _keeps_labels(node: Node, labels: Array) -> bool:
     """Whether a movement changes only axes along which the labels do not vary. The zeros of a Pad fit any label."""
-    if len(activations(node)) > 1 or not traits.commutes_with_scale(node, {0}, True):
+    if len(activations(node)) > 1 or not traits.commutes_with_scale(node, {0}, positive=True):
         return False
     if len(node.outputs) > 1 or labels.ndim != len(shape_of(node.outputs[0])):
         return False

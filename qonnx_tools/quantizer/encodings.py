@@ -120,7 +120,8 @@ class _Chooser:
             else:
                 continue
             for name in names:
-                first, second = members[ties.find(anchor)], members[ties.find(name)]
+                first = members[ties.find(anchor)]
+                second = members[ties.find(name)]
                 if first is not second and self._may_share(layer, first, second):
                     ties.join(anchor, name)
                     first += second
@@ -164,10 +165,9 @@ class _Chooser:
             return grid.encoding(seen)
         if on_steps := self._on_steps(group, grid, seen):
             return on_steps
-        probabilities = {traits.output_kind(layer.head) for layer in makers} == {
-            OutputKind.DISTRIBUTION
-        } and seen.low == 0
-        if probabilities and seen.high <= 1 and any(map(self.network.is_output, group)):
+        kinds = {traits.output_kind(layer.head) for layer in makers}
+        are_probabilities = kinds == {OutputKind.DISTRIBUTION} and seen.low == 0 and seen.high <= 1
+        if are_probabilities and any(map(self.network.is_output, group)):
             return grid.encoding(Range(0, 1))
         chosen = self._calibrated_range(group, grid, seen)
         return grid.encoding(chosen if chosen.low < chosen.high else seen)

@@ -80,7 +80,7 @@ class Offsets:
         if traits.signs_of_sum(node):
             return len(layer.inputs) == 2 and len({shape_of(value) for value in values}) == 1
         # An offset differs from channel to channel just as a factor does, so it needs the labels to pass too.
-        if not traits.commutes_with_scale(node, {0}, True) or len(layer.inputs) > 1:
+        if not traits.commutes_with_scale(node, {0}, positive=True) or len(layer.inputs) > 1:
             return False
         return traits.commutes_with_shift(node) and not node.attrs.get("count_include_pad")
 

@@ -49,7 +49,8 @@ def _adds_mask(layer: Layer) -> bool:
 
 def _is_mask(added: TensorStatistics) -> bool:
     """Low scores, such as log-likelihoods, pass the threshold too. Unlike a mask's, their extremes never repeat."""
-    lows, highs = added.extremes.lows, added.extremes.highs
+    lows = added.extremes.lows
+    highs = added.extremes.highs
     masked = lows[lows <= MASK_THRESHOLD]
     unmasked = highs[highs > MASK_THRESHOLD]
     has_two_levels = len(masked) > 1 and len(np.unique(masked)) == len(np.unique(unmasked)) == 1

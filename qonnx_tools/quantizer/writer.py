@@ -10,6 +10,7 @@ from qonnx_tools.calibrate.network import Network
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.graph import Model, Node, Value, producer, readers
 from qonnx_tools.graph.editor import redirect
+from qonnx_tools.graph.nodes import position_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.overrides import weight_format
@@ -68,8 +69,7 @@ def _quantize_in_place(scope: Model, value: Value, encoding: Encoding, bypassing
     """Returns what its readers, other than `bypassing`, read from now on."""
     if source := producer(value):
         unrounded = scope.variable(f"{value.name}_float", value.shape, value.dtype)
-        (index,) = (index for index, made in enumerate(source.outputs) if made is value)
-        source.outputs[index] = unrounded
+        source.outputs[position_of(value, source.outputs)] = unrounded
         redirect(bypassing, value, unrounded)
         _add_pair(scope, unrounded, value, encoding, value.name)
         return value

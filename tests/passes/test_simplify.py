@@ -66,7 +66,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_graph_gets_its_one_spelling(name):
+def test_the_graph_gets_its_canonical_form(name):
     make, wanted = CASES[name]
     b = Builder()
     result, _ = rewritten(b.model(make(b, b.input("batch", 3, 3, 3))), Simplify())

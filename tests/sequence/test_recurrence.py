@@ -38,7 +38,7 @@ LAYERS = {
         },
     ),
 }
-SPELLINGS = {
+FORMS = {
     "unrolled": unrolled,
     "unrolled_backwards": lambda steps=6: unrolled(steps, backwards=True),
     "unrolled_stack": lambda steps=6: unrolled(steps, layers=2, every_step=True),
@@ -101,10 +101,10 @@ def test_a_dynamic_batch_stays_dynamic():
     assert result.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "batch"
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", FORMS)
 def test_code_size_does_not_grow_with_the_sequence(name):
-    assert "Loop" not in ops(unified(SPELLINGS[name]()))
-    short, long = (in_integers(SPELLINGS[name](steps)) for steps in (4, 9))
+    assert "Loop" not in ops(unified(FORMS[name]()))
+    short, long = (in_integers(FORMS[name](steps)) for steps in (4, 9))
     assert len(list(all_ops(short.steps))) == len(list(all_ops(long.steps)))
     assert {step.count for step in long.steps if isinstance(step, Loop)} == {9}
 

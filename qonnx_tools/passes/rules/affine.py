@@ -99,11 +99,13 @@ class Affine:
         """The same function on the other side of a node, where that gives the same result."""
         if len(present(node.outputs)) != 1 or not (has_shape(node.inputs[0]) and has_shape(node.outputs[0])):
             return None
-        before, after = shape_of(node.inputs[0]), shape_of(node.outputs[0])
+        before = shape_of(node.inputs[0])
+        after = shape_of(node.outputs[0])
         here, there = (before, after) if forward else (after, before)
         if axes := AxisMap.of(node):
-            move = (axes if forward else axes.inverse()).apply
-            return type(self)(move(self.scale), move(self.shift))
+            if not forward:
+                axes = axes.inverse()
+            return type(self)(axes.apply(self.scale), axes.apply(self.shift))
         if traits.is_reshape(node):
             scale, shift = (
                 array.reshape(()) if array.size == 1 else np.broadcast_to(array, here).reshape(there)
@@ -117,7 +119,7 @@ class Affine:
         has_border = is_op(node, "Pad") and not traits.commutes_with_shift(node)
         if has_border or stops_folding(node):
             return False
-        if not traits.commutes_with_scale(node, {0}, bool((self.scale > 0).all())):
+        if not traits.commutes_with_scale(node, {0}, positive=bool((self.scale > 0).all())):
             return False
         if self.shifts and not traits.commutes_with_shift(node):
             return False

@@ -58,13 +58,16 @@ def softmax_to_mask(model: Model, node: Node) -> str | None:
     """Moves a Softmax ahead of what rearranges its masked scores, so that no quantizer comes after the mask."""
     if node.op != "Softmax" or (move := producer(node.inputs[0])) is None or not _rearranges_mask(model, move):
         return None
-    before, after = shape_of(move.inputs[0]), shape_of(node.inputs[0])
+    before = shape_of(move.inputs[0])
+    after = shape_of(node.inputs[0])
     axis = node.attrs.get("axis", -1) % len(after)
     if move.op == "Transpose":
         source = move.attrs.get("perm", range(len(after))[::-1])[axis]
     else:
+        # An axis outlives a Reshape if it keeps its size, and the product of the sizes before it.
         places = [(size, math.prod(before[:index])) for index, size in enumerate(before)]
-        if (place := (after[axis], math.prod(after[:axis]))) not in places:
+        place = after[axis], math.prod(after[:axis])
+        if place not in places:
             return None
         source = places.index(place)
     weights = model.add("Softmax", [move.inputs[0]], node.name, axis=source, node_name=node.name)

@@ -31,7 +31,8 @@ class AxisMap:
             return None
         if not (has_shape(node.inputs[0]) and has_shape(node.outputs[0])):
             return None
-        before, after = shape_of(node.inputs[0]), shape_of(node.outputs[0])
+        before = shape_of(node.inputs[0])
+        after = shape_of(node.outputs[0])
         if node.op == "Transpose":
             return cls(tuple(node.attrs.get("perm", reversed(range(len(before))))), len(before))
         axes = constant_of(input_at(node, 1))

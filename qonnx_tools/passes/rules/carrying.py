@@ -66,9 +66,11 @@ class Carry:
         """Enters a branch, and backs out unless it leads to a layer, or to a pool that leaves less to scale."""
         plans: list[list[Any]] = [self.layers, self.pools, self.dropped, self.pads, self.stops]
         marks = [len(plan) for plan in plans]
-        if (obstacle := self._enter(node, value, affine, distance)) and not affine.is_identity:
+        gains_before = len(self.layers) + len(self.pools)
+        obstacle = self._enter(node, value, affine, distance)
+        if obstacle and not affine.is_identity:
             self.obstacles.append(obstacle)
-        if [len(self.layers), len(self.pools)] != marks[:2]:
+        if len(self.layers) + len(self.pools) > gains_before:
             return True
         for plan, mark in zip(plans, marks, strict=True):
             del plan[mark:]
@@ -83,7 +85,9 @@ class Carry:
             return None if affine.is_identity else self._absorb(layer, affine)
         if distance == MAX_DISTANCE or any(map(self.model.is_output, node.outputs)):
             return refusal
-        if (found := match_affine(node)) and (total := affine.then(found.affine)).fits_float32:
+        found = match_affine(node)
+        total = affine.then(found.affine) if found else None
+        if total and total.fits_float32:
             self.dropped.append(node)
             moved = [total]
         elif any(other is value for other in node.inputs[1:]) or (affine.is_identity and not is_rearrangement(node)):
@@ -95,7 +99,7 @@ class Carry:
             if moved and traits.is_spatial(node):
                 self.pools.append(node)
         for result, each in zip(node.outputs, moved, strict=False):
-            self.follow(result, each, None, distance + 1)
+            self.follow(result, each, distance=distance + 1)
         return None if moved else refusal
 
     def _absorb(self, layer: LinearLayer, affine: Affine) -> str | None:

@@ -37,16 +37,14 @@ def _passed_through(model: Model, node: Node) -> Value | None:
     if node.op in _NEUTRAL:
         for side in (0, 1) if node.op in ("Add", "Mul") else (0,):
             other = constant_of(node.inputs[1 - side])
-            if (
-                other is not None
-                and any(node.inputs[side] is value for value in alike)
-                and (other == _NEUTRAL[node.op]).all()
-            ):
+            is_neutral = other is not None and (other == _NEUTRAL[node.op]).all()
+            if is_neutral and any(node.inputs[side] is value for value in alike):
                 return node.inputs[side]
         return None
     if node.op == "Where" and (condition := constant_of(node.inputs[0])) is not None:
         chosen = node.inputs[1 if condition.all() else 2]
-        return chosen if condition.all() == condition.any() and any(chosen is value for value in alike) else None
+        is_uniform = condition.all() == condition.any()
+        return chosen if is_uniform and any(chosen is value for value in alike) else None
     if alike and alike[0] is node.inputs[0] and alike[0].dtype == result.dtype and _keeps_values(node):
         return alike[0]
     return None
@@ -58,11 +56,11 @@ def _keeps_values(node: Node) -> bool:
         case "Sum" | "Max" | "Min" | "Mean":
             return len(node.inputs) == 1
         case "Dropout":
-            return _holds(node, 2, 0)
+            return _holds(node, index=2, default=0)  # Not in training mode.
         case "Pad":
-            return _holds(node, 1, 0)
+            return _holds(node, index=1, default=0)  # No padding.
         case "Slice":
-            return _holds(node, 4, 1)
+            return _holds(node, index=4, default=1)  # No reversal.
         case "Transpose":
             return "perm" in node.attrs and node.attrs["perm"] == sorted(node.attrs["perm"])
         case "MaxPool" | "AveragePool":
@@ -83,7 +81,8 @@ def skip_widening_cast(model: Model, node: Node) -> str | None:
     """Exporters cast to a wider type and straight back."""
     if node.op != "Cast" or not (first := producer(node.inputs[0])) or not is_op(first, "Cast"):
         return None
-    narrow, wide = first.inputs[0].dtype, node.inputs[0].dtype
+    narrow = first.inputs[0].dtype
+    wide = node.inputs[0].dtype
     if narrow is None or narrow.kind not in "iuf" or narrow.kind != wide.kind or narrow.itemsize > wide.itemsize:
         return None
     model.rewire(node, [first.inputs[0]])

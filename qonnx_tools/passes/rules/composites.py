@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, shape_of
+from qonnx_tools.graph.nodes import epsilon_of
 from qonnx_tools.ops.operator import is_constant
 from qonnx_tools.ops.pool import reduced_axes
 from qonnx_tools.ops.registry import operator_for
 from qonnx_tools.passes.rules.axes import reshape
 
 _LONGEST_RUNNING_SUM = 256  # Its matrix grows with the square of the length.
+
+
+_LRN_DEFAULTS = {"alpha": 1e-4, "beta": 0.75, "bias": 1.0}
+"""Those of the ONNX standard."""
 
 
 def expand_composite(model: Model, node: Node) -> str | None:
@@ -22,7 +26,10 @@ def expand_composite(model: Model, node: Node) -> str | None:
         return None
     if any(value.name and constant_of(value) is None for value in node.inputs[1:]):
         return None
-    if not math.prod(shape_of(node.inputs[0])) or (result := _EXPANSIONS[node.op](model, node)) is None:
+    if 0 in shape_of(node.inputs[0]):
+        return None
+    result = _EXPANSIONS[node.op](model, node)
+    if result is None:
         return None
     model.substitute(node.outputs[0], result)
     return "written with simpler operators"
@@ -38,7 +45,7 @@ def expand_computed_statistics(model: Model, node: Node) -> str | None:
     name = node.name
     shape = (1, shape_of(x)[1], *[1] * (len(shape_of(x)) - 2))
     scale, bias, mean, variance = (reshape(model, value, shape, name) for value in node.inputs[1:])
-    deviation = model.add("Sqrt", [_with_number(model, "Add", variance, node.attrs.get("epsilon", 1e-5), name)], name)
+    deviation = model.add("Sqrt", [_with_number(model, "Add", variance, epsilon_of(node), name)], name)
     for op, operand in (("Sub", mean), ("Div", deviation), ("Mul", scale), ("Add", bias)):
         x = model.add(op, [x, operand], name)
     model.substitute(node.outputs[0], x)
@@ -49,19 +56,21 @@ def _with_number(model: Model, op: str, x: Value, number: float, hint: str) -> V
     return model.add(op, [x, model.constant(np.float32(number), f"{hint}_constant")], hint)
 
 
-def _magnitude(model: Model, x: Value, power: float, hint: str) -> Value:
-    return _with_number(model, "Pow", x if power % 2 == 0 else model.add("Abs", [x], hint), power, hint)
+def _absolute_power(model: Model, x: Value, power: float, hint: str) -> Value:
+    if power % 2 != 0:
+        x = model.add("Abs", [x], hint)
+    return _with_number(model, "Pow", x, power, hint)
 
 
 def _group_normalization(model: Model, node: Node) -> Value:
     """An instance normalization has a group for each channel."""
-    (x, scale, bias) = node.inputs
+    x, scale, bias = node.inputs
     name = node.name
     shape = shape_of(x)
     groups = node.attrs.get("num_groups", shape[1])
     rows = reshape(model, x, (shape[0], groups, shape[1] // groups, math.prod(shape[2:])), f"{name}_groups")
     ones = model.constant(np.ones(1, np.float32), f"{name}_scale")
-    y = model.add("LayerNormalization", [rows, ones], name, axis=-2, epsilon=node.attrs.get("epsilon", 1e-5))
+    y = model.add("LayerNormalization", [rows, ones], name, axis=-2, epsilon=epsilon_of(node))
     # Directly behind the normalization, scale and bias need no quantizer of their own.
     for op, given in (("Mul", scale), ("Add", bias)):
         y = model.add(op, [y, model.constant(given.values.reshape(groups, -1, 1), given.name)], name)
@@ -69,20 +78,21 @@ def _group_normalization(model: Model, node: Node) -> Value:
 
 
 def _local_response(model: Model, node: Node) -> Value:
+    """`x * (bias + alpha * mean(x**2)) ** -beta`. The mean is over nearby channels, which a pool sees as rows."""
     x = node.inputs[0]
     name = node.name
-    size = node.attrs["size"]
+    settings = {**_LRN_DEFAULTS, **node.attrs}
+    size = settings["size"]
     shape = shape_of(x)
-    squares = reshape(model, _magnitude(model, x, 2, name), (shape[0], 1, shape[1], math.prod(shape[2:])), name)
-    window: dict[str, Any] = {
-        "kernel_shape": [size, 1],
-        "pads": [(size - 1) // 2, 0, size // 2, 0],
-        "count_include_pad": 1,
-    }
-    y = reshape(model, model.add("AveragePool", [squares], name, **window), shape, f"{name}_shape")
-    for op, key, default in (("Mul", "alpha", 1e-4), ("Add", "bias", 1.0)):
-        y = _with_number(model, op, y, node.attrs.get(key, default), name)
-    return model.add("Mul", [x, _with_number(model, "Pow", y, -node.attrs.get("beta", 0.75), name)], name)
+    squares = _absolute_power(model, x, 2, name)
+    image = reshape(model, squares, (shape[0], 1, shape[1], math.prod(shape[2:])), name)
+    pads = [(size - 1) // 2, 0, size // 2, 0]
+    mean = model.add("AveragePool", [image], name, kernel_shape=[size, 1], pads=pads, count_include_pad=1)
+    factor = reshape(model, mean, shape, f"{name}_shape")
+    factor = _with_number(model, "Mul", factor, settings["alpha"], name)
+    factor = _with_number(model, "Add", factor, settings["bias"], name)
+    factor = _with_number(model, "Pow", factor, -settings["beta"], name)
+    return model.add("Mul", [x, factor], name)
 
 
 def _power_pool(model: Model, node: Node) -> Value | None:
@@ -91,45 +101,64 @@ def _power_pool(model: Model, node: Node) -> Value | None:
     power = window.pop("p", 2)
     if window.get("ceil_mode"):  # An average would divide the last window by fewer cells.
         return None
-    x = _magnitude(model, node.inputs[0], power, name)
+    x = _absolute_power(model, node.inputs[0], power, name)
     if node.op == "LpPool":
         mean = model.add("AveragePool", [x], name, count_include_pad=1, **window)
     else:
         mean = model.add("GlobalAveragePool", [x], name)
-    total = _with_number(model, "Mul", mean, math.prod(window.get("kernel_shape", shape_of(x)[2:])), name)
+    cells = math.prod(window.get("kernel_shape", shape_of(x)[2:]))
+    total = _with_number(model, "Mul", mean, cells, name)
     return _with_number(model, "Pow", total, 1 / power, name)
 
 
 def _reduction(model: Model, node: Node) -> Value | None:
     x = node.inputs[0]
     name = node.name
-    if not (axes := reduced_axes(node)):
+    axes = reduced_axes(node)
+    if not axes:
         return None
     along = model.integers(axes, f"{name}_axes")
-    keep = node.attrs.get("keepdims", 1)
     if node.op == "ReduceLogSumExp":
-        top = model.add("ReduceMax", [x, along], name)
-        total = model.add("ReduceSum", [model.add("Exp", [model.add("Sub", [x, top], name)], name), along], name)
-        y = model.add("Add", [model.add("Log", [total], name), top], name)
-        return reshape(model, y, shape_of(node.outputs[0]), f"{name}_shape")
-    power = 1 if node.op == "ReduceL1" else 2
-    terms = x if node.op == "ReduceLogSum" else _magnitude(model, x, power, name)
-    total = model.add("ReduceSum", [terms, along], name, keepdims=keep)
-    last = {"ReduceL2": "Sqrt", "ReduceLogSum": "Log"}.get(node.op)
-    return model.add(last, [total], name) if last else total
+        return reshape(model, _log_sum_exp(model, x, along, name), shape_of(node.outputs[0]), f"{name}_shape")
+    if node.op == "ReduceLogSum":
+        terms = x
+    elif node.op == "ReduceL1":
+        terms = _absolute_power(model, x, 1, name)
+    else:
+        terms = _absolute_power(model, x, 2, name)
+    total = model.add("ReduceSum", [terms, along], name, keepdims=node.attrs.get("keepdims", 1))
+    if node.op == "ReduceLogSum":
+        return model.add("Log", [total], name)
+    if node.op == "ReduceL2":
+        return model.add("Sqrt", [total], name)
+    return total
+
+
+def _log_sum_exp(model: Model, x: Value, axes: Value, hint: str) -> Value:
+    """The largest value is taken off first, so that no exponential is above 1. The reduced axes stay."""
+    largest = model.add("ReduceMax", [x, axes], hint)
+    differences = model.add("Sub", [x, largest], hint)
+    exponentials = model.add("Exp", [differences], hint)
+    total = model.add("ReduceSum", [exponentials, axes], hint)
+    logarithm = model.add("Log", [total], hint)
+    return model.add("Add", [logarithm, largest], hint)
 
 
 def _running_sum(model: Model, node: Node) -> Value | None:
+    """A product with a triangular matrix of ones."""
     x = node.inputs[0]
     name = node.name
     shape = shape_of(x)
     axis = node.inputs[1].values.item() % len(shape)
-    if shape[axis] > _LONGEST_RUNNING_SUM:
+    length = shape[axis]
+    if length > _LONGEST_RUNNING_SUM:
         return None
-    matrix = np.triu(np.ones((shape[axis],) * 2, np.float32), node.attrs.get("exclusive", 0))
-    order = sorted(range(len(shape)), key=lambda other: other == axis)
+    matrix = np.triu(np.ones((length, length), np.float32), k=node.attrs.get("exclusive", 0))
+    if node.attrs.get("reverse"):
+        matrix = matrix.T
+    order = [*(other for other in range(len(shape)) if other != axis), axis]
     rows = model.add("Transpose", [x], f"{name}_layout", perm=order)
-    sums = model.add("MatMul", [rows, model.constant(matrix.T if node.attrs.get("reverse") else matrix, name)], name)
+    sums = model.add("MatMul", [rows, model.constant(matrix, name)], name)
     return model.add("Transpose", [sums], f"{name}_layout", perm=np.argsort(order).tolist())
 
 

@@ -10,24 +10,27 @@ from qonnx_tools.ops.embedding import is_embedding
 from qonnx_tools.ops.operator import activations, is_float
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE
 
+_PROBE_FRACTION = 0.25
+"""Float indices are also tried this far below each whole number, which tells rounding from the truncation of a Cast."""
+
 
 def plain_indices(model: Model, node: Node) -> str | None:
+    """Skips the element-wise nodes before an embedding, if every valid index picks the same row without them."""
     if not is_embedding(node):
         return None
     table, indices = node.inputs
     rows = shape_of(table)[0]
-    source = indices
-    for _ in range(MAX_DISTANCE):
-        if not (maker := producer(source)) or not is_elementwise(maker) or not activations(maker):
-            break
-        source = activations(maker)[0]
+    source = _start_of_chain(indices)
     if source is indices or shape_of(source) != shape_of(indices):
         return None
     needs_cast = np.dtype(source.dtype).name not in ("int32", "int64")
-    if needs_cast and (cast := producer(indices)) and cast.op == "Cast" and cast.inputs[0] is source:
+    last = producer(indices)
+    is_one_cast = last is not None and last.op == "Cast" and last.inputs[0] is source
+    if needs_cast and is_one_cast:
         return None
-    valid = np.arange(-rows, rows).astype(source.dtype)
-    probes = np.concatenate([valid, valid[1:] - 0.25]) if is_float(source) else valid
+    probes = np.arange(-rows, rows).astype(source.dtype)
+    if is_float(source):
+        probes = np.concatenate([probes, probes[1:] - _PROBE_FRACTION])
     found = _follow(indices, {source.name: probes})
     if found is None or ((found - probes.astype(np.int64)) % rows).any():
         return None
@@ -35,6 +38,16 @@ def plain_indices(model: Model, node: Node) -> str | None:
         source = model.add("Cast", [source], f"{node.name}_indices", to=onnx.TensorProto.INT32)
     model.rewire(node, [table, source])
     return "reads its indices as they are given"
+
+
+def _start_of_chain(value: Value) -> Value:
+    """What the element-wise nodes before a value start from."""
+    for _ in range(MAX_DISTANCE):
+        maker = producer(value)
+        if maker is None or not is_elementwise(maker) or not activations(maker):
+            break
+        value = activations(maker)[0]
+    return value
 
 
 def _follow(value: Value, known: dict[str, Array], depth: int = MAX_DISTANCE) -> Array | None:

@@ -13,6 +13,8 @@ from qonnx_tools.passes.rules.affine import Affine
 from qonnx_tools.passes.rules.carrying import Carry
 
 _SAMPLES_READ = 256
+"""How many samples an input's extent is measured on."""
+_STEPS_IN_A_BYTE = 255
 _ASSUMED_MAX_ABS = 3.0
 """Without data, rescaled values are taken to lie this far from zero, as standardized ones do."""
 
@@ -32,19 +34,20 @@ class Extent:
         for feed in islice(samples or (), _SAMPLES_READ):
             for name, given in feed.items():
                 array = given.astype(np.float32)
-                old = found.get(name) or cls(array, array, True)
+                old = found.get(name) or cls(array, array, is_whole=True)
                 is_whole = old.is_whole and bool((array == np.round(array)).all())
                 found[name] = cls(np.minimum(old.low, array), np.maximum(old.high, array), is_whole)
         return found
 
     @classmethod
     def assume(cls, affine: Affine) -> Self:
+        """The raw values that `affine` would standardize."""
         scale = np.where(affine.scale == 0, np.inf, affine.scale)
         return cls((-_ASSUMED_MAX_ABS - affine.shift) / scale, (_ASSUMED_MAX_ABS - affine.shift) / scale)
 
     def is_lossless(self, fills: list[Array]) -> bool:
         """Whether 8 bits hold every value as it is, with these border values in their range."""
-        return self.is_whole and _width([self.low, self.high, *fills]) <= 255
+        return self.is_whole and _width([self.low, self.high, *fills]) <= _STEPS_IN_A_BYTE
 
     def loss_if_raw(self, affine: Affine, fills: list[Array]) -> float:
         """How many dB more noise quantizing brings if `affine` is folded. Input and weights count alike."""
@@ -54,14 +57,17 @@ class Extent:
         # The largest scale sets the step of the weights, and each channel's spread multiplies their error.
         in_weights = _decibels(np.abs(affine.scale).max() * _rms(spans), _rms(affine.scale * spans))
         in_input = -np.inf if self.is_lossless(fills) else _decibels(width * _rms(affine.scale), rescaled)
-        return float(10 * np.log10((10 ** (in_weights / 10) + 10 ** (in_input / 10)) / 2))
+        mean_power = (10 ** (in_weights / 10) + 10 ** (in_input / 10)) / 2
+        return float(10 * np.log10(mean_power))
 
     def from_unit_range(self, axis: int) -> Affine:
         """From -1..1 to the range of each channel along an axis. One that never varies takes the widest."""
         others = tuple(other for other in range(self.low.ndim) if other != axis)
-        low, high = self.low.min(others, keepdims=True).astype(np.float64), self.high.max(others, keepdims=True)
+        low = self.low.min(others, keepdims=True).astype(np.float64)
+        high = self.high.max(others, keepdims=True)
         half_width = (high - low) / 2
-        return Affine.make(np.where(half_width > 0, half_width, half_width.max() or 1), (high + low) / 2, low.ndim)
+        scale = np.where(half_width > 0, half_width, half_width.max() or 1)
+        return Affine.make(scale, shift=(high + low) / 2, rank=low.ndim)
 
 
 @dataclass(frozen=True)
@@ -75,24 +81,38 @@ class Normalization:
 
     @classmethod
     def best(cls, model: Model, source: Value, extent: Extent) -> Self | None:
-        options = []
-        for axis in sorted({1, extent.low.ndim - 1}) if extent.low.ndim > 1 and not extent.is_lossless([]) else []:
-            undo = extent.from_unit_range(axis)
-            carry = Carry(model)
-            carry.follow(source, undo)
-            if carry.layers and not carry.stops and not carry.dropped:
-                before = np.linalg.norm([np.linalg.norm(layer.node.inputs[1].values) for layer, _ in carry.layers])
-                after = np.linalg.norm([np.linalg.norm(layer.weights) for layer, _ in carry.layers])
-                gain = _decibels(
-                    before * _width([extent.low, extent.high]), after * _width([np.array([-1, 1]), *carry.fills])
-                )
-                options.append(cls(Affine(1 / undo.scale, -undo.shift / undo.scale), carry, gain))
-        return max(options, key=lambda option: option.gain, default=None)
+        """Tries the channels on axis 1 and on the last axis."""
+        rank = extent.low.ndim
+        if rank < 2 or extent.is_lossless(fills=[]):
+            return None
+        options = [cls._along(model, source, extent, axis) for axis in sorted({1, rank - 1})]
+        return max(filter(None, options), key=lambda option: option.gain, default=None)
+
+    @classmethod
+    def _along(cls, model: Model, source: Value, extent: Extent, axis: int) -> Self | None:
+        undo = extent.from_unit_range(axis)
+        carry = Carry(model)
+        carry.follow(source, undo)
+        if not carry.layers or carry.stops or carry.dropped:
+            return None
+        # The noise that reaches the outputs grows with the input's range and with the size of the weights.
+        old_weights = _norm([layer.node.inputs[1].values for layer, _ in carry.layers])
+        new_weights = _norm([layer.weights for layer, _ in carry.layers])
+        old_noise = old_weights * _width([extent.low, extent.high])
+        new_noise = new_weights * _width([np.array([-1, 1]), *carry.fills])
+        normalize = Affine(scale=1 / undo.scale, shift=-undo.shift / undo.scale)
+        return cls(normalize, carry, gain=_decibels(old_noise, new_noise))
+
+
+def _norm(arrays: list[Array]) -> np.floating:
+    return np.linalg.norm([np.linalg.norm(array) for array in arrays])
 
 
 def _width(arrays: list[Array]) -> float:
     """Of the range that a quantizer must cover, which always includes zero."""
-    return float(max(0, *(array.max() for array in arrays))) - float(min(0, *(array.min() for array in arrays)))
+    high = max(0, *(array.max() for array in arrays))
+    low = min(0, *(array.min() for array in arrays))
+    return float(high) - float(low)
 
 
 def _rms(array: Array) -> float:

@@ -41,9 +41,9 @@ class Rescaling:
         value = source
         nodes = []
         moves: list[Node] = []
-        while (
-            (node := model.only_reader(value)) and has_shape(node.outputs[0]) and not model.is_output(node.outputs[0])
-        ):
+        while node := model.only_reader(value):
+            if not has_shape(node.outputs[0]) or model.is_output(node.outputs[0]):
+                break
             if found := match_affine(node):
                 step: Affine | None = found.affine
                 for move in reversed(moves):
@@ -115,7 +115,8 @@ def join_over_parts(model: Model, source: Value) -> bool:
     if model.is_output(whole) or not all(_is_fixed_cut(model, node) for node in cuts):
         return False
     shape = shape_of(whole)
-    scale, shift = np.zeros(shape), np.zeros(shape)
+    scale = np.zeros(shape)
+    shift = np.zeros(shape)
     is_taken = np.zeros(shape, bool)
     dropped = []
     for node in cuts:

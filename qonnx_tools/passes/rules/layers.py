@@ -92,7 +92,8 @@ def add_gemm(model: Model, x: Value, weights: Array, bias: Array, name: str, *, 
 def matmul_to_gemm(model: Model, node: Node) -> str | None:
     if node.op != "MatMul" or (weights := _float_constant(node.inputs[1])) is None:
         return None
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     name = node.name
     if math.prod(weights.shape[:-2]) != 1 or not math.prod(shape_of(source)):
         return None
@@ -108,18 +109,19 @@ def plain_gemm(model: Model, node: Node) -> str | None:
     """Moves alpha, beta and both transpositions out of the attributes, and gives the bias one value per output."""
     if node.op != "Gemm" or (weights := _float_constant(node.inputs[1])) is None or LinearLayer.of(node):
         return None
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     addend = input_at(node, 2)
     name = node.name
     if node.attrs.get("transA"):
         source = model.add("Transpose", [source], f"{name}_rows", perm=[1, 0])
     matrix = (weights if node.attrs.get("transB") else weights.T) * weights.dtype.type(node.attrs.get("alpha", 1))
     product = add_gemm(model, source, matrix, np.zeros(len(matrix), matrix.dtype), name, node_name=name)
-    if addend is not None and (beta := node.attrs.get("beta", 1)):
+    beta = node.attrs.get("beta", 1)
+    if addend is not None and beta != 0:
         if beta != 1:
-            addend = model.add(
-                "Mul", [addend, model.constant(weights.dtype.type(beta), f"{name}_beta")], f"{name}_scale"
-            )
+            factor = model.constant(weights.dtype.type(beta), f"{name}_beta")
+            addend = model.add("Mul", [addend, factor], f"{name}_scale")
         product = model.add("Add", [product, addend], f"{name}_add")
     model.substitute(result, product)
     return "written with transB=1 and no other attribute"

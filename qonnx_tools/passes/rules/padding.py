@@ -35,11 +35,13 @@ def pad_with(model: Model, value: Value, widths: Array, fill: Array, hint: str) 
         return model.add("Pad", [value, *settings], hint)
     for axis in np.flatnonzero(widths.any(axis=0)).tolist():
         shape = shape_of(value)
-        before, after = (
-            [model.constant(np.broadcast_to(fill, (*shape[:axis], width, *shape[axis + 1 :])), hint)] if width else []
-            for width in widths[:, axis]
-        )
-        value = model.add("Concat", [*before, value, *after], hint, axis=axis)
+        before, after = (np.broadcast_to(fill, (*shape[:axis], width, *shape[axis + 1 :])) for width in widths[:, axis])
+        parts = [value]
+        if before.shape[axis]:
+            parts.insert(0, model.constant(before, hint))
+        if after.shape[axis]:
+            parts.append(model.constant(after, hint))
+        value = model.add("Concat", parts, hint, axis=axis)
     return value
 
 

@@ -2,22 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, shape_of
 from qonnx_tools.passes.rules.axes import AxisMap, reshape
 
 
 def weights_to_the_right(model: Model, node: Node) -> str | None:
-    if node.op != "MatMul" or (weights := constant_of(node.inputs[0])) is None or weights.ndim > 2:
+    """`W x` is the transpose of `x^T W^T`."""
+    if node.op != "MatMul":
         return None
+    weights = constant_of(node.inputs[0])
     source = node.inputs[1]
-    name = node.name
-    if constant_of(source) is not None:
+    if weights is None or weights.ndim > 2 or constant_of(source) is not None:
         return None
-    product = model.add(
-        "MatMul", [_swap_last_axes(model, source, name), model.constant(weights.T, name)], name, node_name=name
-    )
-    model.substitute(node.outputs[0], _swap_last_axes(model, product, name) if weights.ndim == 2 else product)
+    name = node.name
+    rows = _swap_last_axes(model, source, name)
+    product = model.add("MatMul", [rows, model.constant(weights.T, name)], name, node_name=name)
+    if weights.ndim == 2:
+        product = _swap_last_axes(model, product, name)
+    model.substitute(node.outputs[0], product)
     return "written with its weights on the right"
 
 
@@ -26,36 +30,63 @@ def _swap_last_axes(model: Model, value: Value, hint: str) -> Value:
     return _arrange(model, value, axes, [*axes[:-2], *reversed(axes[-2:])], hint)
 
 
+class _Operand(NamedTuple):
+    value: Value
+    labels: list[int]
+    """One for each axis."""
+
+
 def einsum_to_matmul(model: Model, node: Node) -> str | None:
-    if node.op != "Einsum" or len(node.inputs) != 2 or not (labels := _labels(node)):
+    if node.op != "Einsum" or len(node.inputs) != 2:
+        return None
+    labels = _labels(node)
+    if labels is None:
         return None
     *terms, result = labels
-    operands = list(zip(node.inputs, terms, strict=True))
-    (left, first), (right, second) = operands if constant_of(node.inputs[0]) is None else operands[::-1]
-    sizes = dict(zip(first, shape_of(left), strict=True))
-    if any(sizes.setdefault(label, size) != size for label, size in zip(second, shape_of(right), strict=True)):
+    left, right = map(_Operand, node.inputs, terms)
+    if constant_of(left.value) is not None:  # Weights go on the right.
+        left, right = right, left
+    sizes = _sizes(left, right)
+    if sizes is None or 0 in sizes.values():
         return None
-    shared = [label for label in result if label in first and label in second]
-    summed = [label for label in first if label in second and label not in result]
-    rows, columns = ([label for label in term if label not in (*shared, *summed)] for term in (first, second))
-    if sorted([*shared, *rows, *columns]) != sorted(result) or not all(sizes.values()):
-        return None
-    name = node.name
-    outer = [[label] for label in shared]
-    left = _group(model, left, first, [*outer, rows, summed], sizes, name)
-    product = model.add(
-        "MatMul", [left, _group(model, right, second, [*outer, summed, columns], sizes, name)], name, node_name=name
-    )
+
+    shared = [label for label in result if label in left.labels and label in right.labels]
+    summed = [label for label in left.labels if label in right.labels and label not in result]
+    rows = [label for label in left.labels if label not in (*shared, *summed)]
+    columns = [label for label in right.labels if label not in (*shared, *summed)]
     order = [*shared, *rows, *columns]
+    if sorted(order) != sorted(result):  # An axis of only one operand is summed.
+        return None
+
+    name = node.name
+    leading = [[label] for label in shared]
+    first = _group(model, left, [*leading, rows, summed], sizes, name)
+    second = _group(model, right, [*leading, summed, columns], sizes, name)
+    product = model.add("MatMul", [first, second], name, node_name=name)
     product = reshape(model, product, [sizes[label] for label in order], f"{name}_shape")
     model.substitute(node.outputs[0], _arrange(model, product, order, result, name))
     return "written as a MatMul"
 
 
+def _sizes(*operands: _Operand) -> dict[int, int] | None:
+    """The size of each label. None if the operands disagree on one, as they do where they broadcast."""
+    sizes: dict[int, int] = {}
+    for value, labels in operands:
+        for label, size in zip(labels, shape_of(value), strict=True):
+            if sizes.get(label, size) != size:
+                return None
+            sizes[label] = size
+    return sizes
+
+
 def _labels(node: Node) -> list[list[int]] | None:
-    """A number for each axis of each operand and of the result. Those under an ellipsis are negative."""
-    given, arrow, result = node.attrs["equation"].replace(" ", "").replace("...", ".").partition("->")
-    if not arrow:
+    """A number for each axis of each operand and of the result. Those under an ellipsis are negative.
+
+    None if a term repeats a label, which takes a diagonal.
+    """
+    equation = node.attrs["equation"].replace(" ", "").replace("...", ".")
+    given, arrow, result = equation.partition("->")
+    if not arrow:  # The result then has the ellipsis, and the letters that occur once in alphabetical order.
         result = "." + "".join(sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1))
     found = []
     for term, value in zip([*given.split(","), result], [*node.inputs, *node.outputs], strict=True):
@@ -65,13 +96,14 @@ def _labels(node: Node) -> list[list[int]] | None:
     return found if all(len(set(term)) == len(term) for term in found) else None
 
 
-def _group(
-    model: Model, value: Value, labels: list[int], groups: list[list[int]], sizes: Mapping[int, int], hint: str
-) -> Value:
-    """The value with one axis for each group of labels."""
-    arranged = _arrange(model, value, labels, [label for group in groups for label in group], hint)
+def _group(model: Model, operand: _Operand, groups: list[list[int]], sizes: Mapping[int, int], hint: str) -> Value:
+    """The operand with one axis for each group of labels."""
+    order = [label for group in groups for label in group]
+    arranged = _arrange(model, operand.value, operand.labels, order, hint)
     return reshape(model, arranged, [math.prod(sizes[label] for label in group) for group in groups], f"{hint}_operand")
 
 
 def _arrange(model: Model, value: Value, labels: Sequence[int], order: Sequence[int], hint: str) -> Value:
-    return AxisMap(tuple(map(labels.index, order)), len(labels)).build(model, value, f"{hint}_layout")
+    """Transposes a value whose axes have these labels, so that they come in that order."""
+    axes = AxisMap(sources=tuple(map(labels.index, order)), source_rank=len(labels))
+    return axes.build(model, value, f"{hint}_layout")

@@ -45,22 +45,25 @@ class Timing:
         first = max(-((start - self.clean.start) // stride), 0)
         end = min((self.clean.stop - span - start) // stride + 1, length)
         return type(self)(
-            length,
-            self.rate * stride,
-            self.time(start + span - 1),
-            range(first, end),
-            self.padded_before if self.clean.start else node,
-            self.padded_after if self.clean.stop < self.length else node,
+            length=length,
+            rate=self.rate * stride,
+            delay=self.time(start + span - 1),
+            clean=range(first, end),
+            padded_before=self.padded_before if self.clean.start else node,
+            padded_after=self.padded_after if self.clean.stop < self.length else node,
         )
 
     def joined(self, other: Self) -> Self:
         """For a result that takes each frame from both."""
-        first, last = max(self, other, key=lambda x: x.clean.start), min(self, other, key=lambda x: x.clean.stop)
-        clean = range(first.clean.start, last.clean.stop)
-        delay = max(self.delay, other.delay)
-        before = first.padded_before
-        after = last.padded_after
-        return replace(self, delay=delay, clean=clean, padded_before=before, padded_after=after)
+        starts_last = max(self, other, key=lambda timing: timing.clean.start)
+        ends_first = min(self, other, key=lambda timing: timing.clean.stop)
+        return replace(
+            self,
+            delay=max(self.delay, other.delay),
+            clean=range(starts_last.clean.start, ends_first.clean.stop),
+            padded_before=starts_last.padded_before,
+            padded_after=ends_first.padded_after,
+        )
 
     def require_clean_end(self) -> None:
         """Refuses unless the newest frame is clean."""
