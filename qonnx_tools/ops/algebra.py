@@ -31,6 +31,9 @@ class Algebra(Broadcasting):
     def signs_of_sum(self, node: Node) -> tuple[int, int] | None:
         return _SIGNS.get(node.op)
 
+    def has_coefficients(self, node: Node) -> bool:
+        return node.op in ("Add", "BatchNormalization", "Div", "Mul", "Sub")
+
     def shows_clipping(self, node: Node, low_end: bool) -> bool:
         return not (low_end and node.op == "Max")
 

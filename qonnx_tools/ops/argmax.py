@@ -26,6 +26,9 @@ class Position(Operator):
     def reduces(self, node: Node) -> bool:
         return True
 
+    def is_discontinuous(self, node: Node) -> bool:
+        return True
+
     def shows_clipping(self, node: Node, low_end: bool) -> bool:
         return not (low_end and node.op == "ArgMax")
 

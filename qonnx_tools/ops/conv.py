@@ -86,6 +86,9 @@ class Convolution(Spatial, Operator):
     def weights(self, node: Node) -> LinearWeights:
         return LinearWeights(node, axis=0)
 
+    def has_coefficients(self, node: Node) -> bool:
+        return True
+
     def sliding_window(self, node: Node) -> WindowAttributes:
         return WindowAttributes(node)
 
@@ -116,6 +119,9 @@ class TransposedConvolution(Spatial, Operator):
 
     def weights(self, node: Node) -> LinearWeights:
         return LinearWeights(node, axis=1, is_transposed=True)
+
+    def has_coefficients(self, node: Node) -> bool:
+        return True
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         geometry = Geometry(node)

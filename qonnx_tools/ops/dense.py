@@ -42,6 +42,9 @@ class Dense(Operator):
             return 0 if axis == 1 else None
         return axis if axis < len(shape_of(node.inputs[0])) - 1 else None
 
+    def has_coefficients(self, node: Node) -> bool:
+        return True
+
     def vjp(self, node: Node) -> Vjp | None:
         if node.op == "MatMul":
             return matmul_vjp(node)

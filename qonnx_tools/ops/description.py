@@ -103,6 +103,20 @@ class Description:
         """For the sum or difference of two inputs: 1 or -1 for each."""
         return None
 
+    def has_coefficients(self, node: Node) -> bool:
+        """Whether its float constants are factors or terms, as weights are, and not limits or settings.
+
+        The check of a rewrite nudges those, to see how much the model makes of rounding.
+        """
+        return False
+
+    def is_discontinuous(self, node: Node) -> bool:
+        """Whether the least change of an input can make the result jump, as it does at a threshold.
+
+        The check of a rewrite then allows the odd sample to differ.
+        """
+        return False
+
     def output_kind(self, node: Node) -> OutputKind:
         return OutputKind.PLAIN
 

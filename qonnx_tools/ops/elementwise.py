@@ -164,6 +164,9 @@ class Function(Broadcasting, Operator):
     def commutes_with_scale(self, node: Node, inputs: set[int], positive: bool) -> bool:
         return positive and is_op(node, "Relu", "LeakyRelu")
 
+    def is_discontinuous(self, node: Node) -> bool:
+        return is_op(node, "Cast", "Ceil", "Floor", "Round", "Shrink", "Sign", "ThresholdedRelu")
+
     def output_kind(self, node: Node) -> OutputKind:
         return OutputKind.PROBABILITY if is_op(node, "Sigmoid") else OutputKind.PLAIN
 
@@ -179,3 +182,6 @@ class BinaryFunction(Function):
 
     def broadcast_inputs(self, node: Node) -> list[int]:
         return [0, 1]
+
+    def is_discontinuous(self, node: Node) -> bool:
+        return is_op(node, "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Mod")

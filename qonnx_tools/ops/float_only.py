@@ -1,4 +1,4 @@
-"""Operators without an integer form that a model for onnxruntime may keep, and whose shapes hide what they mix."""
+"""What is known of the operators without an integer form that a model for onnxruntime may keep."""
 
 from qonnx_tools.graph import Node
 from qonnx_tools.ops.description import AlongOneAxis, Description
@@ -6,6 +6,16 @@ from qonnx_tools.ops.description import AlongOneAxis, Description
 
 class _Hardmax(AlongOneAxis):
     types = ("Hardmax",)
+
+    def is_discontinuous(self, node: Node) -> bool:
+        return True
+
+
+class _Thresholding(Description):
+    types = ("DynamicQuantizeLinear", "NonMaxSuppression", "NonZero", "TopK")
+
+    def is_discontinuous(self, node: Node) -> bool:
+        return True
 
 
 class _WithinSample(Description):
@@ -15,4 +25,6 @@ class _WithinSample(Description):
         return 0 if index == axis == 0 else None
 
 
-FLOAT_ONLY: dict[str, Description] = {op: family() for family in (_Hardmax, _WithinSample) for op in family.types}
+FLOAT_ONLY: dict[str, Description] = {
+    op: family() for family in (_Hardmax, _Thresholding, _WithinSample) for op in family.types
+}

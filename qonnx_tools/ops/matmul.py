@@ -58,6 +58,9 @@ class MatrixProduct(Operator):
     def fuses(self, node: Node, following: Node) -> bool:
         return following.op == "Mul" and float(scalar_of(following.inputs[1]) or 0) > 0
 
+    def has_coefficients(self, node: Node) -> bool:
+        return True
+
     def vjp(self, node: Node) -> Vjp | None:
         return matmul_vjp(node)
 

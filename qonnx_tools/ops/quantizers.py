@@ -122,6 +122,9 @@ class Quantize(_Quantizer):
 
     types = ("QuantizeLinear",)
 
+    def is_discontinuous(self, node: Node) -> bool:
+        return True
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view = lowering.view(node.inputs[0])
         codes = integer_encoding(node.outputs[0])
@@ -145,6 +148,9 @@ class Dequantize(_Quantizer):
     """Per tensor on activations; per tensor or per output channel on weights, with any zero point."""
 
     types = ("DequantizeLinear",)
+
+    def has_coefficients(self, node: Node) -> bool:
+        return True
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         view = lowering.view(node.inputs[0])

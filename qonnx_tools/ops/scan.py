@@ -89,6 +89,9 @@ class RecurrentLayer(Operator):
         """The batch, from (steps, batch, features) to (steps, directions, batch, features)."""
         return 2 if (index, axis) == (0, 1) else None
 
+    def has_coefficients(self, node: Node) -> bool:
+        return True
+
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         raise RefusalError(self.why_not(node))
 

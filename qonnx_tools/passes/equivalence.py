@@ -8,9 +8,11 @@ import numpy as np
 from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Session, constant_of, is_op, producer
+from qonnx_tools.graph import Model, Session, Value, constant_of, producer
 from qonnx_tools.graph.nodes import walk
 from qonnx_tools.graph.runtime import noise_for
+from qonnx_tools.ops import traits
+from qonnx_tools.ops.description import OutputKind
 
 Arrays = dict[str, Array]
 
@@ -28,27 +30,6 @@ _RETRY_FEEDS = 12
 """For a model with thresholds that fails on the first few. Half of them may be real."""
 _LEAST_PROBABILITY = 1e-30
 
-_ROUNDING_OPS = (
-    "Add",
-    "BatchNormalization",
-    "Conv",
-    "ConvTranspose",
-    "DequantizeLinear",
-    "Div",
-    "Gemm",
-    "GRU",
-    "LSTM",
-    "MatMul",
-    "Mul",
-    "RNN",
-    "Sub",
-)
-_JUMPING_OPS = (
-    *("ArgMax", "ArgMin", "Cast", "Ceil", "DynamicQuantizeLinear", "Equal", "Floor", "Greater", "GreaterOrEqual"),
-    *("Hardmax", "Less", "LessOrEqual", "Mod", "NonMaxSuppression", "NonZero", "QuantizeLinear", "Round", "Shrink"),
-    *("Sign", "ThresholdedRelu", "TopK"),
-)
-
 
 class Reference:
     """A model as it is now. It runs only once there is something to compare, and then serves any number of passes."""
@@ -57,7 +38,7 @@ class Reference:
         self._model = model.copy()
         self._samples = samples
         # A confident Softmax hides all but its largest input.
-        self._as_logarithms = {value.name for value in model.outputs if is_op(producer(value), "Softmax")}
+        self._as_logarithms = {value.name for value in model.outputs if _is_distribution(value)}
 
     def confirm(self, model: Model, culprit: str) -> None:
         """Raises unless the model gives the same outputs, to float rounding."""
@@ -72,7 +53,7 @@ class Reference:
                 f'the pass "{culprit}" changed the names or the order of the outputs. Leave that pass out.'
             )
         faults = self._faults(self._feeds, wanted, got)
-        if faults and any(node.op in _JUMPING_OPS for node in walk(self._model.graph)):
+        if faults and any(map(traits.is_discontinuous, walk(self._model.graph))):
             # Rounding may tip a value over a threshold in the odd sample, but not in a third of them.
             feeds = self._make_feeds(_RETRY_FEEDS, most_real=_RETRY_FEEDS // 2)
             wanted = self._run(Session(self._model.to_proto()), feeds)
@@ -119,6 +100,11 @@ class Reference:
         return _excesses(wanted, got, limits)
 
 
+def _is_distribution(value: Value) -> bool:
+    source = producer(value)
+    return source is not None and traits.output_kind(source) is OutputKind.DISTRIBUTION
+
+
 def _largest(array: Array) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0))
 
@@ -151,7 +137,7 @@ def _perturbed(model: Model, seed: int) -> Model:
     twin = model.copy()
     random = np.random.default_rng(seed)
     for node in walk(twin.graph):
-        if node.op not in _ROUNDING_OPS:
+        if not traits.has_coefficients(node):
             continue
         for index, value in enumerate(node.inputs):
             array = constant_of(value)

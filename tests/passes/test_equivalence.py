@@ -7,6 +7,7 @@ import pytest
 from qonnx_tools.data import ArraySamples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, constant_of
+from qonnx_tools.ops import Function
 from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.fold_rescaling import FoldRescaling
@@ -14,6 +15,7 @@ from qonnx_tools.passes.fuse_batchnorm import FuseBatchnorm
 from qonnx_tools.passes.rules.layers import LinearLayer
 from qonnx_tools.passes.unify_recurrence import UnifyRecurrence
 from tests.builder import Builder
+from tests.plugins import registered
 from tests.rewriting import ops, rewritten
 
 
@@ -56,6 +58,51 @@ def test_cancellation_in_the_model_is_no_fault_of_the_pass():
     context = Context(ArraySamples(data))
     run_passes(model, [FoldRescaling(max_loss_db=200)], context)
     assert ops(model.to_proto()) == "Gemm"
+
+
+class SilentStep(Function):
+    domain = "com.example"
+    types = ("Step",)
+
+    def compute(self, inputs, attributes):
+        return [(inputs[0] > inputs[1]).astype(np.float32)]
+
+
+class Step(SilentStep):
+    def is_discontinuous(self, node):
+        return True
+
+
+class SilentDifference(SilentStep):
+    types = ("Difference",)
+
+    def compute(self, inputs, attributes):
+        return [inputs[0] - inputs[1]]
+
+
+class Difference(SilentDifference):
+    def has_coefficients(self, node):
+        return True
+
+
+def confirm_one_rounding(family, floor):
+    """The operator's constant moves from 10,000 to the next float below. One real sample lies just there."""
+    b = Builder()
+    proto = b.model(b.node(*family.types, b.Max(b.input(1, 4), floor), 10_000.0, domain=family.domain))
+    with registered(family):
+        model = Model.from_proto(proto)
+        reference = Reference(model, ArraySamples({"input0": np.full((1, 4), 10_000, np.float32)}))
+        model.nodes[-1].inputs[1] = model.constant(np.nextafter(np.float32(10_000), np.float32(0)), "rounded")
+        reference.confirm(model, "culprit")
+
+
+@pytest.mark.parametrize(
+    ("described", "silent", "floor"), [(Step, SilentStep, 0.0), (Difference, SilentDifference, 10_001.0)]
+)
+def test_rounding_is_excused_where_a_users_operator_says_that_it_magnifies_it(described, silent, floor):
+    confirm_one_rounding(described, floor)
+    with pytest.raises(QonnxError, match='the pass "culprit" changed the output'):
+        confirm_one_rounding(silent, floor)
 
 
 def test_a_fold_that_forgets_the_shift_stops_the_run(monkeypatch):
