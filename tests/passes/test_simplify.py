@@ -2,10 +2,12 @@ import numpy as np
 import onnx
 import pytest
 
+from qonnx_tools.lower import lower
 from qonnx_tools.passes.fold_rescaling import FoldRescaling
 from qonnx_tools.passes.fuse_batchnorm import FuseBatchnorm
 from qonnx_tools.passes.simplify import Simplify
-from tests.builder import Builder
+from tests.builder import Builder, random_data
+from tests.quantized import quantized, simulated
 from tests.rewriting import attributes, constant_input, ops, rewritten
 
 TO_FIRST, TO_LAST = {"perm": [0, 3, 1, 2]}, {"perm": [0, 2, 3, 1]}
@@ -71,6 +73,36 @@ def test_the_graph_gets_its_canonical_form(name):
     b = Builder()
     result, _ = rewritten(b.model(make(b, b.input("batch", 3, 3, 3))), Simplify())
     assert ops(result) == wanted
+
+
+CROSSED_CLIPS = {
+    "after a relu": (lambda b, x: b.Clip(b.Relu(x), 2.0, -1.0), -1),
+    "before a relu": (lambda b, x: b.Relu(b.Clip(x, 2.0, -1.0)), 0),
+    "after a clip": (lambda b, x: b.Clip(b.Clip(x, -3.0, 3.0), 2.0, 1.0), 1),
+    "before a clip": (lambda b, x: b.Clip(b.Clip(x, 2.0, 1.0), -3.0, 3.0), 1),
+    "twice": (lambda b, x: b.Clip(b.Clip(x, 2.0, 1.0), 0.5, 0.25), 0.25),
+}
+
+
+@pytest.mark.parametrize("name", CROSSED_CLIPS)
+def test_a_clip_whose_min_is_above_its_max_merges_as_the_constant_max(name):
+    make, wanted = CROSSED_CLIPS[name]
+    b = Builder()
+    result, _ = rewritten(b.model(make(b, b.input("batch", 16))), Simplify())
+    (node,) = result.graph.node
+    assert node.op_type == "Clip"
+    assert constant_input(result, node, 1) == constant_input(result, node, 2) == wanted
+
+
+@pytest.mark.parametrize("passes", [["calibrate", "insert_qdq"], "int8"])
+@pytest.mark.parametrize("name", CROSSED_CLIPS)
+def test_such_a_clip_behind_a_layer_gives_that_constant_in_integers(name, passes):
+    make, wanted = CROSSED_CLIPS[name]
+    b = Builder()
+    model = b.model(make(b, conv(b, b.input(1, 3, 3, 3))))
+    data = random_data(model)
+    (got,) = simulated(lower(quantized(model, data, passes)), data)
+    np.testing.assert_allclose(got, wanted, atol=0.01)
 
 
 def test_gemm_has_its_factors_in_its_weights_and_a_bias_for_each_output():

@@ -50,6 +50,37 @@ def test_equalizing_crosses_residual_sums_and_concats_exactly_but_not_relu6():
     assert level(model, result, data) > 100
 
 
+def padded_between_layers(pads, fill, axes):
+    """The first layer has channels of very different ranges."""
+    b = Builder()
+    uneven = np.float32([1, 16, 256, 1 / 16]).reshape(4, 1, 1, 1)
+    x = b.Relu(b.Conv(b.input(1, 4, 4, 4), b.weights(4, 4, 1, 1) * uneven, b.weights(4) * uneven.ravel()))
+    weights = b.weights(3, 4, 2, 2) / uneven.reshape(1, 4, 1, 1)
+    return b.model(b.Conv(b.Pad(x, pads, fill, axes), weights, b.weights(3)))
+
+
+@pytest.mark.parametrize(
+    ("pads", "fill", "axes"),
+    [
+        ([1, 0, 2, 1], None, [2, 3]),
+        ([1, 0, 2, 1], 0.0, [-1, -2]),
+        ([0, 1, 0, 1], None, [1, 3]),
+        ([1, -1], 0.0, [1]),  # Each channel moves to the next one's place.
+    ],
+)
+def test_equalizing_crosses_a_pad_of_zeros_that_names_its_axes(pads, fill, axes):
+    model = padded_between_layers(pads, fill, axes)
+    data = random_data(model, 32)
+    result, context = run(model, data, ["align_scales"], compare_rewrites=False)
+    assert "equalized" in changes(context, "align_scales")
+    assert level(model, result, data) > 100
+
+
+def test_equalizing_stops_at_a_pad_of_another_value():
+    model = padded_between_layers([1, 0, 2, 1], 0.5, [2, 3])
+    assert not changes(run(model, random_data(model, 32), ["align_scales"])[1], "align_scales")
+
+
 def test_centring_helps_where_channels_sit_far_from_zero():
     b = Builder()
     offsets, after = np.float32([40, -40, 20, 0]), b.weights(4, 4)

@@ -180,15 +180,88 @@ def test_the_example_streams_and_keeps_its_accuracy(tmp_path):
         assert np.mean(scores[63::64, 0].argmax(axis=1) == data["labels"][:25]) > 0.8
 
 
-def test_a_float_model_streams_in_onnxruntime():
-    model = windowed(strided_residual)
-    stream = Model.from_proto(Stream()(model))
+def assert_same_floats(model, axis=None):
+    stream = Model.from_proto(Stream(axis=axis)(model))
     frames, windows, calls = sliding(Cadence.of(stream.metadata))
     feeds = ({"input0": frame[None]} for frame in frames["input0"])
     got = np.stack(
         [y[model.graph.output[0].name] for _, y in run_with_state(stream, feeds, state_pairs(stream.metadata))]
     )
     np.testing.assert_allclose(got[calls], newest(run_onnx(model, windows)[0], got), atol=1e-5)
+
+
+def test_a_float_model_streams_in_onnxruntime():
+    assert_same_floats(windowed(strided_residual))
+
+
+def frames_as_rows(b, x):
+    return b.Transpose(conv(b, x), perm=[0, 2, 1])
+
+
+def frames_as_matrices(b, x):
+    return b.Reshape(frames_as_rows(b, x), [22, 2, 2])
+
+
+def frames_as_columns(b, x):
+    return b.Reshape(conv(b, x), [C, 22])
+
+
+def from_rows(b, y):
+    return b.Transpose(b.Reshape(y, [1, 22, -1]), perm=[0, 2, 1])
+
+
+PRODUCTS = {
+    "one matrix in a stack": lambda b, x: from_rows(b, b.MatMul(frames_as_rows(b, x), b.weights(1, C, 3))),
+    "a matrix for each head": lambda b, x: b.Transpose(
+        b.MatMul(frames_as_rows(b, x), b.weights(2, C, 3)), perm=[0, 2, 1]
+    ),
+    "as many outputs as frames": lambda b, x: from_rows(b, b.MatMul(frames_as_rows(b, x), b.weights(1, C, 22))),
+    "the same matrix for each frame": lambda b, x: from_rows(
+        b, b.MatMul(frames_as_matrices(b, x), np.repeat(b.weights(1, 2, 3), 22, axis=0))
+    ),
+    "a stack on the left": lambda b, x: b.MatMul(b.weights(2, 3, C), conv(b, x)),
+    "transposed input": lambda b, x: from_rows(
+        b, b.Gemm(frames_as_columns(b, x), b.weights(C, 3), b.weights(3), transA=1)
+    ),
+    "transposed input and weights": lambda b, x: from_rows(
+        b, b.Gemm(frames_as_columns(b, x), b.weights(22, C), b.weights(22), transA=1, transB=1)
+    ),
+    "transposed input and a bias in rows": lambda b, x: from_rows(
+        b, b.Gemm(frames_as_columns(b, x), b.weights(C, 3), np.repeat(b.weights(1, 3), 22, axis=0), transA=1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_that_keeps_frames_apart_streams_as_it_was_written(name):
+    model = windowed(PRODUCTS[name])
+    assert_same_floats(model, axis=2)
+    qdq = quantized(model, random_data(model, 8))
+    assert_same_bytes(qdq, Stream(axis=2)(qdq))
+
+
+@pytest.mark.parametrize("name", ["the same matrix for each frame", "transposed input and a bias in rows"])
+def test_such_a_product_is_computed_anew_for_the_frames_that_padding_reaches(name):
+    def build(b, x):
+        return b.GlobalAveragePool(PRODUCTS[name](b, conv(b, x, before=2)))
+
+    model = windowed(build)
+    assert_same_floats(model, axis=2)
+    qdq = quantized(model, random_data(model, 8))
+    assert_same_bytes(qdq, Stream(axis=2)(qdq))
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda b, x: b.MatMul(conv(b, x), b.weights(1, 22, 3)), "mixes frames"),
+        (lambda b, x: b.MatMul(frames_as_matrices(b, x), b.weights(22, 2, 3)), "differs from frame to frame"),
+        (lambda b, x: b.Gemm(b.Transpose(frames_as_columns(b, x)), b.weights(22, 3), transA=1), "mixes frames"),
+    ],
+)
+def test_a_product_that_tells_frames_apart_or_sums_them_does_not_stream(build, reason):
+    with pytest.raises(QonnxError, match=reason):
+        Stream(axis=2)(windowed(build))
 
 
 def test_causal_layers_are_right_from_the_first_call():
