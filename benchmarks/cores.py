@@ -16,7 +16,7 @@ MAIN_CORES = ["cortex-m4", "cortex-m55", "cortex-m0plus", "rv32"]
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    boards = [name for name, target in CORES.items() if emulator_for(target)]
+    boards = [name for name, core in CORES.items() if emulator_for(core)]
     parser.add_argument("--core", action="append", choices=boards, help="may be repeated; default: one of each family")
     parser.add_argument("--clang", metavar="COMMAND", help="compile with this clang instead of gcc")
     return parser
@@ -24,17 +24,27 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
 
 def measure(program: Program, core: str, options: Options, inputs: Sequence[Array], clang: str | None) -> list[Profile]:
     """One for each sample. Figures count only for code that gives the simulator's bytes."""
-    board = emulator_for(CORES[core])
-    assert board
-    board, generated = replace(board, clang=clang), generate("net", build(program, CORES[core], options))
-    compare(program, generated, board, inputs)
-    return [profile(generated, board, [codes[n : n + 1] for codes in inputs]) for n in range(len(inputs[0]))]
+    emulator = emulator_for(CORES[core])
+    assert emulator
+    emulator = replace(emulator, clang=clang)
+    generated = generate("net", build(program, CORES[core], options))
+    compare(program, generated, emulator, inputs)
+    profiles = []
+    for sample in range(len(inputs[0])):
+        profiles.append(profile(generated, emulator, [codes[sample : sample + 1] for codes in inputs]))
+    return profiles
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """As Markdown."""
-    cells = [list(header), *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in (cells[0], ["-" * width for width in widths], *cells[1:]):
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    body = [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    rule = ["-" * width for width in widths]
+    for row in (header, rule, *body):
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        print(f"| {' | '.join(padded)} |")
     print(flush=True)
+
+
+def _cell(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else str(value)

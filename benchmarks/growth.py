@@ -39,6 +39,8 @@ JOBS = {
     **{f"run {name}": ["run", "--passes", name] for name in recipes()},
     **{name: [name] for name in ("analyze", "evaluate", "check", "record", "verify", "profile")},
 }
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+"""In bytes."""
 
 
 def residual_network(size: Size) -> onnx.ModelProto:
@@ -57,16 +59,20 @@ def write_project(folder: Path, size: Size) -> None:
 
 
 def measure(folder: Path, job: list[str]) -> str:
-    data = ["--calibration", folder / "data.npz", "--evaluation", folder / "data.npz"] * (job != ["analyze"])
-    place = ["--output", folder / "build"] * (job[0] == "run")
-    target = "onnx" if "optimize" in job else "cortex-m4"
-    command = [sys.executable, "-m", "qonnx_tools", *job, folder / "net.onnx", "--target", target, *data, *place]
+    """`job` is a command and its options."""
+    target = "onnx" if "optimize" in job else "cortex-m4"  # That recipe does not quantize, so it gives no C.
+    command = [sys.executable, "-m", "qonnx_tools", *job, folder / "net.onnx", "--target", target]
+    if job[0] != "analyze":
+        command += ["--calibration", folder / "data.npz", "--evaluation", folder / "data.npz"]
+    if job[0] == "run":
+        command += ["--output", folder / "build"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         errors = process.stderr.read().decode(errors="replace")
         _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (Status.DONE, Status.FINDINGS):
-        return f"failed: {errors.strip().splitlines()[-1][:200]}"
-    megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        last_line = errors.strip().splitlines()[-1]
+        return f"failed: {last_line[:200]}"
+    megabytes = usage.ru_maxrss * _MAXRSS_UNIT / 2**20
     return f"{usage.ru_utime + usage.ru_stime:.1f} s, {megabytes:.0f} MB"
 
 
@@ -83,7 +89,8 @@ def main() -> None:
                 list(pool.map(write_project, folders, AXES[axis]))
             print(f"\n| {axis} | 1x | 10x |\n| --- | --- | --- |")
             for name in options.only or JOBS:
-                print(f"| `{name}` | {' | '.join(measure(folder, JOBS[name]) for folder in folders)} |", flush=True)
+                figures = [measure(folder, JOBS[name]) for folder in folders]
+                print(f"| `{name}` | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":

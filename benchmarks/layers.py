@@ -1,10 +1,11 @@
 """One ONNX graph for each kind of layer, at a size drawn at random. Inputs and outputs are channels-last."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from qonnx_tools.fixedpoint import round_up
 from tests.builder import Builder
 
 
@@ -17,40 +18,44 @@ class Size:
 
     def aligned(self) -> "Size":
         """Its neighbour with channels in multiples of eight."""
-        return Size(self.rows, self.columns, self.channels + -self.channels % 8, self.outputs + -self.outputs % 8)
+        return replace(self, channels=round_up(self.channels, 8), outputs=round_up(self.outputs, 8))
 
 
 Layer = Callable[[Builder, Size], str]
 
 
 def on_images(
-    layer: Callable[[Builder, str, Size], str], channels: int | None = None, groups: int = 1, signal: bool = False
+    layer: Callable[[Builder, str, Size], str], *, channels: int | None = None, groups: int = 1, is_1d: bool = False
 ) -> Layer:
+    """Wraps a channels-first layer. `channels` overrides the size's own, and a 1D input is one long column."""
+
     def graph(b: Builder, size: Size) -> str:
-        rows, columns = (size.rows * 4, 1) if signal else (size.rows, size.columns)
-        x = b.Transpose(b.input(1, rows, columns, channels or size.channels * groups), perm=[0, 3, 1, 2])
-        return str(b.Transpose(layer(b, x, size), perm=[0, 2, 3, 1]))
+        height_and_width = (size.rows * 4, 1) if is_1d else (size.rows, size.columns)
+        x = b.input(1, *height_and_width, channels or size.channels * groups)
+        y = layer(b, b.Transpose(x, perm=[0, 3, 1, 2]), size)
+        return str(b.Transpose(y, perm=[0, 2, 3, 1]))
 
     return graph
 
 
 def convolution(
-    rows: int, columns: int, stride: int = 1, dilation: int = 1, channels: int | None = None, groups: int = 1
+    rows: int, columns: int, *, stride: int = 1, dilation: int = 1, channels: int | None = None, groups: int = 1
 ) -> Layer:
     def layer(b: Builder, x: str, size: Size) -> str:
         weights = b.weights(size.outputs * groups, channels or size.channels, rows, columns)
         pads = [dilation * (rows // 2), dilation * (columns // 2)] * 2
         return str(b.Relu(b.Conv(x, weights, strides=[stride] * 2, dilations=[dilation] * 2, pads=pads, group=groups)))
 
-    return on_images(layer, channels, groups, signal=rows > columns == 1)
+    return on_images(layer, channels=channels, groups=groups, is_1d=rows > 1 and columns == 1)
 
 
-def depthwise(rows: int, columns: int, stride: int = 1, multiplier: int = 1) -> Layer:
+def depthwise(rows: int, columns: int, *, stride: int = 1, multiplier: int = 1) -> Layer:
     def layer(b: Builder, x: str, size: Size) -> str:
-        weights, pads = b.weights(size.channels * multiplier, 1, rows, columns), [rows // 2, columns // 2] * 2
+        weights = b.weights(size.channels * multiplier, 1, rows, columns)
+        pads = [rows // 2, columns // 2] * 2
         return str(b.Relu(b.Conv(x, weights, strides=[stride] * 2, pads=pads, group=size.channels)))
 
-    return on_images(layer, signal=columns == 1)
+    return on_images(layer, is_1d=columns == 1)
 
 
 def binary(operator: str, broadcast: bool = False) -> Layer:

@@ -3,8 +3,8 @@
 python -m benchmarks.models build/net.qdq.onnx [more models] [--data test.npz ...] [--core cortex-m4] [--layers]
 """
 
-from collections import Counter
-from itertools import islice
+from collections import defaultdict
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -19,19 +19,22 @@ from qonnx_tools.frontends import load_model
 from qonnx_tools.lower import lower
 from qonnx_tools.program import Program
 from qonnx_tools.verify import random_inputs
-from qonnx_tools.verify.profile import Profile
+from qonnx_tools.verify.profile import LayerProfile, Profile
+
+_MAX_NAME_WIDTH = 40
 
 
 def print_layers(measured: Profile) -> None:
-    """The bands of a fused layer are added up."""
-    macs, cycles = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    """The row tiles of a fused layer are added up."""
+    groups: defaultdict[tuple[str, str], list[LayerProfile]] = defaultdict(list)
     for layer in measured.layers:
-        macs[layer.name, layer.method] += layer.macs
-        cycles[layer.name, layer.method] += layer.cycles
-    rows = [
-        (name[-40:], method, macs[name, method], total, f"{total / count:.2f}" if (count := macs[name, method]) else "")
-        for (name, method), total in cycles.items()
-    ]
+        groups[layer.name, layer.method].append(layer)
+    rows = []
+    for (name, method), layers in groups.items():
+        macs = sum(layer.macs for layer in layers)
+        cycles = sum(layer.cycles for layer in layers)
+        cycles_per_mac = f"{cycles / macs:.2f}" if macs else ""
+        rows.append([name[-_MAX_NAME_WIDTH:], method, macs, cycles, cycles_per_mac])
     print_table(["layer", "method", "MACs", "modelled cycles", "a MAC"], rows)
 
 
@@ -42,11 +45,17 @@ def inputs_for(program: Program, model: onnx.ModelProto, data: Path | None, coun
     return [np.stack([port.encode(feed[port.name]) for feed in feeds]) for port in program.inputs]
 
 
-def figures(runs: list[Profile]) -> list[int]:
-    """Kernels that skip zeros take longer on some samples than on others."""
-    instructions, cycles = (sum(getattr(run, name) for run in runs) // len(runs) for name in ("instructions", "cycles"))
-    macs = sum(layer.macs for layer in runs[0].layers)
-    return [macs, instructions, cycles, runs[0].flash, runs[0].ram, max(run.stack for run in runs)]
+def figures(runs: list[Profile]) -> dict[str, int]:
+    """By their column. Kernels that skip zeros take longer on some samples than on others, so times are means."""
+    first = runs[0]
+    return {
+        "MACs run": sum(layer.macs for layer in first.layers),
+        "instructions": sum(run.instructions for run in runs) // len(runs),
+        "modelled cycles": sum(run.cycles for run in runs) // len(runs),
+        "flash": first.flash,
+        "RAM": first.ram,
+        "stack": max(run.stack for run in runs),
+    }
 
 
 def main() -> None:
@@ -59,19 +68,21 @@ def main() -> None:
     parser.add_argument("--ram", type=int, metavar="BYTES")
     parser.add_argument("--layers", action="store_true", help="also print each layer")
     given = parser.parse_args()
-    options, rows = Options(given.optimize, given.flash, given.ram), []
+    options = Options(given.optimize, flash=given.flash, ram=given.ram)
     if given.data and len(given.data) != len(given.models):
         parser.error("--data needs one file for each model")
-    for path, data in zip(given.models, given.data or [None] * len(given.models), strict=True):
-        program = lower(model := load_model(path))
+    rows = []
+    for path, data in zip_longest(given.models, given.data or ()):
+        model = load_model(path)
+        program = lower(model)
         inputs = inputs_for(program, model, data, given.samples)
         for core in given.core or MAIN_CORES:
             runs = measure(program, core, options, inputs, given.clang)
-            rows.append((path, core, *figures(runs)))
+            rows.append({"model": path, "core": core, **figures(runs)})
             if given.layers:
                 print(f"{path} on {core}, for the first sample\n")
                 print_layers(runs[0])
-    print_table(["model", "core", "MACs run", "instructions", "modelled cycles", "flash", "RAM", "stack"], rows)
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,15 +18,16 @@ from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Layer, Size
 from qonnx_tools.codegen import Options
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.lower import lower
-from qonnx_tools.program import MemorySpace, Program, Tensor, map_ops
+from qonnx_tools.program import MemorySpace, Program, Step, Tensor, map_ops
 from qonnx_tools.targets import CORES
 from qonnx_tools.verify import random_inputs
 from tests.builder import Builder, random_data
 from tests.quantized import quantized
 
 _NO_LIMITS = Options(flash=1 << 30, ram=1 << 30)
-_WORST_RATIO = 2  # Between a layer with odd channel counts and its aligned neighbour.
-_BATCH = 40  # Layers in one program.
+_MAX_ODD_SLOWDOWN = 2
+"""A layer with odd channel counts is pointed out if it is slower than this beside its aligned neighbour."""
+_LAYERS_PER_PROGRAM = 40
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,55 +44,95 @@ class Case:
 
     @property
     def label(self) -> tuple[str, ...]:
-        x, y = ("x".join(map(str, side[-1].tensor.shape[1:])) for side in (self.program.inputs, self.program.outputs))
-        return self.kind, self.variant, f"{x} to {y}", "MAC" if self.program.macs else "element"
+        """Its first cells in the table."""
+        shapes = f"{_shape_text(self.program.inputs[-1].tensor)} to {_shape_text(self.program.outputs[-1].tensor)}"
+        unit = "MAC" if self.program.macs else "element"
+        return self.kind, self.variant, shapes, unit
+
+
+class Rate(NamedTuple):
+    cycles: float
+    """For each unit of a case's work."""
+    is_portable: bool
+    """Whether most of them were spent in portable C."""
+
+    def __str__(self) -> str:
+        mark = "*" if self.is_portable else ""
+        return f"{self.cycles:.2f}{mark}"
+
+
+def _shape_text(tensor: Tensor) -> str:
+    """Without the batch axis."""
+    return "x".join(map(str, tensor.shape[1:]))
 
 
 def lowered(layer: Layer, size: Size, **formats: Any) -> Program:
     b = Builder()
     model = b.model(layer(b, size))
-    return lower(quantized(model, random_data(model, 2), ["simplify", "calibrate", {"insert_qdq": formats}]))
+    passes = ["simplify", "calibrate", {"insert_qdq": formats}]
+    return lower(quantized(model, random_data(model, 2), passes))
 
 
 def cases(seed: int, only: str) -> Iterator[Case]:
     random = np.random.default_rng(seed)
     for kind, layer in (WITH_WEIGHTS | WITHOUT_WEIGHTS).items():
-        odd = Size(*random.integers(7, 19, 2).tolist(), *(2 * random.integers(4, 24, 2) + 1).tolist())
-        if only in kind:
-            yield Case(kind, "int8", lowered(layer, odd.aligned()))
-            yield Case(kind, "int8, odd", lowered(layer, odd))
-            yield Case(kind, "int16", lowered(layer, odd.aligned(), activation_bits=16))
-            if kind in WITH_WEIGHTS:
-                yield Case(kind, "int4 weights", lowered(layer, odd.aligned(), weight_bits=4))
+        # Drawn for every kind, so that `only` does not change the sizes.
+        rows, columns = random.integers(7, 19, 2).tolist()
+        channels, outputs = (2 * random.integers(4, 24, 2) + 1).tolist()
+        if only not in kind:
+            continue
+        odd = Size(rows, columns, channels, outputs)
+        aligned = odd.aligned()
+        yield Case(kind, "int8", lowered(layer, aligned))
+        yield Case(kind, "int8, odd", lowered(layer, odd))
+        yield Case(kind, "int16", lowered(layer, aligned, activation_bits=16))
+        if kind in WITH_WEIGHTS:
+            yield Case(kind, "int4 weights", lowered(layer, aligned, weight_bits=4))
 
 
 def side_by_side(batch: list[Case], signed: bool) -> Program:
     """One program, whose ops are named by the number of their case. Its tensors are stored as inside a model."""
 
-    def stored(x: Tensor) -> Tensor:
-        is_inner = x.buffer.space is MemorySpace.ARENA
-        return replace(x, type=x.encoding.with_sign(signed or x.encoding.bits > 8)) if is_inner else x
+    def stored(tensor: Tensor) -> Tensor:
+        if tensor.buffer.space is not MemorySpace.ARENA:
+            return tensor
+        return replace(tensor, type=tensor.encoding.with_sign(signed or tensor.encoding.bits > 8))
 
-    def named(number: int, case: Case) -> Any:
-        return map_ops(case.program.steps, lambda op: [replace(op, name=str(number))])
-
-    return Program(
-        tuple(port for case in batch for port in case.program.inputs),
-        tuple(port for case in batch for port in case.program.outputs),
-        tuple(step for number, case in enumerate(batch) for step in named(number, case)),
-    ).with_tensors(stored)
+    inputs = tuple(port for case in batch for port in case.program.inputs)
+    outputs = tuple(port for case in batch for port in case.program.outputs)
+    steps = tuple(step for number, case in enumerate(batch) for step in _with_ops_named(case.program, str(number)))
+    return Program(inputs, outputs, steps).with_tensors(stored)
 
 
-def rates(chosen: list[Case], core: str, clang: str | None) -> dict[Case, tuple[float, bool]]:
-    """The cycles for each unit of work, and whether most of them were spent in portable C."""
-    cycles, portable = Counter[Case](), Counter[Case]()
-    for start in range(0, len(chosen), _BATCH):
-        batch = chosen[start : start + _BATCH]
+def _with_ops_named(program: Program, name: str) -> tuple[Step, ...]:
+    return map_ops(program.steps, lambda op: [replace(op, name=name)])
+
+
+def rates(chosen: list[Case], core: str, clang: str | None) -> dict[Case, Rate]:
+    cycles = Counter[Case]()
+    portable_cycles = Counter[Case]()
+    for start in range(0, len(chosen), _LAYERS_PER_PROGRAM):
+        batch = chosen[start : start + _LAYERS_PER_PROGRAM]
         program = side_by_side(batch, signed=CORES[core].activation_dtype is np.int8)
-        for layer in measure(program, core, _NO_LIMITS, random_inputs(program, 1), clang)[0].layers:
-            cycles[batch[int(layer.name)]] += layer.cycles
-            portable[batch[int(layer.name)]] += layer.cycles * ("portable" in layer.method)
-    return {case: (cycles[case] / case.work, 2 * portable[case] > cycles[case]) for case in chosen}
+        (counted,) = measure(program, core, _NO_LIMITS, random_inputs(program, 1), clang)
+        for layer in counted.layers:
+            case = batch[int(layer.name)]
+            cycles[case] += layer.cycles
+            if "portable" in layer.method:
+                portable_cycles[case] += layer.cycles
+    return {
+        case: Rate(cycles[case] / case.work, is_portable=portable_cycles[case] > cycles[case] / 2) for case in chosen
+    }
+
+
+def print_slow_odd_layers(chosen: list[Case], rates_by_core: dict[str, dict[Case, Rate]]) -> None:
+    for aligned, odd in pairwise(chosen):
+        if odd.variant != "int8, odd":
+            continue
+        for core, rate in rates_by_core.items():
+            slowdown = rate[odd].cycles / rate[aligned].cycles
+            if slowdown > _MAX_ODD_SLOWDOWN:
+                print(f"{odd.kind} on {core} is {slowdown:.1f} times as slow with odd channel counts.")
 
 
 def main() -> None:
@@ -100,14 +141,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the sizes")
     given = parser.parse_args()
     chosen = list(cases(given.seed, given.only))
-    found = {core: rates(chosen, core, given.clang) for core in given.core or MAIN_CORES}
-    rows = [(*case.label, *(f"{each[case][0]:.2f}{'*' * each[case][1]}" for each in found.values())) for case in chosen]
-    print_table(["layer", "variant", "shapes", "cycles for each", *found], rows)
+    rates_by_core = {core: rates(chosen, core, given.clang) for core in given.core or MAIN_CORES}
+    rows = []
+    for case in chosen:
+        figures = [rate[case] for rate in rates_by_core.values()]
+        rows.append([*case.label, *figures])
+    print_table(["layer", "variant", "shapes", "cycles for each", *rates_by_core], rows)
     print("* portable C: this core has no tuned kernel for it.")
-    for aligned, odd in pairwise(chosen):
-        for core, each in found.items():
-            if odd.variant == "int8, odd" and (ratio := each[odd][0] / each[aligned][0]) > _WORST_RATIO:
-                print(f"{odd.kind} on {core} is {ratio:.1f} times as slow with odd channel counts.")
+    print_slow_odd_layers(chosen, rates_by_core)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # Before numpy is imported.
 
@@ -31,7 +32,8 @@ EXAMPLE = Path(__file__).parents[1] / "models" / "digits"
 REWRITES = ["simplify", "unify_recurrence", "fold_rescaling", "fuse_batchnorm"]
 TFLITE = """
 import sys, numpy as np, tensorflow as tf, tf_keras
-samples = next(iter(np.load(sys.argv[2]).values())).astype(np.float32)
+data = np.load(sys.argv[2])
+samples = data[data.files[0]].astype(np.float32)
 converter = tf.lite.TFLiteConverter.from_keras_model(tf_keras.models.load_model(sys.argv[1], compile=False))
 converter.optimizations = [tf.lite.Optimize.DEFAULT]
 converter.representative_dataset = lambda: ([sample[None]] for sample in samples)
@@ -40,12 +42,28 @@ converter.inference_input_type = converter.inference_output_type = tf.int8
 converter.convert()
 """
 
+MEASURE_CHILD = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(f"{used.ru_utime + used.ru_stime:.2f} {used.ru_maxrss / 1024:.0f}")
+"""
+ONNXRUNTIME_METHODS = {"minmax": "MinMax", "percentile": "Percentile", "kld": "Percentile", "mse": "Percentile"}
+"""What each of our calibration methods is timed against."""
+
 Data = dict[str, np.ndarray]
+
+
+class Usage(NamedTuple):
+    """Of a whole process, as the table shows it."""
+
+    cpu_seconds: str
+    peak_megabytes: str
 
 
 class Reader(quantization.CalibrationDataReader):
     def __init__(self, data: Data) -> None:
-        count = len(next(iter(data.values())))
+        count = min(len(array) for array in data.values())
         self._rows = ({name: array[index : index + 1] for name, array in data.items()} for index in range(count))
 
     def get_next(self) -> Data | None:
@@ -76,24 +94,17 @@ def seconds(job: Callable[[], None]) -> float:
     return min(times)
 
 
-def process(command: Sequence[str | Path]) -> list[str]:
-    """The CPU seconds and the peak megabytes of a whole process."""
+def usage_of(command: Sequence[str | Path]) -> Usage:
     # A child starts with the peak of its parent, so a small process in between does the measuring.
-    probe = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
-        "used = resource.getrusage(resource.RUSAGE_CHILDREN);"
-        "print(f'{used.ru_utime + used.ru_stime:.2f} {used.ru_maxrss / 1024:.0f}')"
-    )
-    return subprocess.run(
-        [sys.executable, "-c", probe, *command], check=True, capture_output=True, text=True
-    ).stdout.split()
+    done = subprocess.run([sys.executable, "-c", MEASURE_CHILD, *command], check=True, capture_output=True, text=True)
+    return Usage(*done.stdout.split())
 
 
-def default_run(model: Path, data: Data, work: Path) -> list[str]:
+def default_run(model: Path, data: Data, work: Path) -> Usage:
     np.savez(work / "data.npz", **data)
     settings = {"model": str(model.resolve()), "calibration": "data.npz", "target": "cortex-m4", "self_check": False}
     (work / "passes.yaml").write_text(json.dumps(settings), encoding="utf-8")
-    return process([sys.executable, "-m", "qonnx_tools.run", work / "passes.yaml"])
+    return usage_of([sys.executable, "-m", "qonnx_tools.run", work / "passes.yaml"])
 
 
 def compare_methods(model: Path, data: Data, work: Path) -> None:
@@ -101,12 +112,11 @@ def compare_methods(model: Path, data: Data, work: Path) -> None:
     if proto.opset_import[0].version < 13:  # onnxruntime needs it for a scale per channel.
         proto = onnx.version_converter.convert_version(proto, 13)
     onnx.save(proto, work / "float.onnx")
-    peers = {"minmax": "MinMax", "percentile": "Percentile", "kld": "Percentile", "mse": "Percentile"}
-    theirs = {
-        name: seconds(partial(with_onnxruntime, work / "float.onnx", data, name, work)) for name in {*peers.values()}
-    }
+    theirs = {}
+    for peer in set(ONNXRUNTIME_METHODS.values()):
+        theirs[peer] = seconds(partial(with_onnxruntime, work / "float.onnx", data, peer, work))
     rows = []
-    for method, peer in peers.items():
+    for method, peer in ONNXRUNTIME_METHODS.items():
         ours = seconds(partial(with_ours, model, data, method, work))
         rows.append([method, f"{ours:.3f}", peer, f"{theirs[peer]:.3f}", f"{ours / theirs[peer]:.2f}"])
     print_table(["method", "seconds", "onnxruntime's", "seconds", "ratio"], rows)
@@ -129,9 +139,8 @@ def main() -> None:
         compare_methods(options.model, data, work)
         rows = [["default run", *default_run(options.model, data, work)]]
         if options.keras:
-            rows.append(
-                ["TFLite converter", *process([options.tensorflow, "-c", TFLITE, options.keras, work / "data.npz"])]
-            )
+            converter = [options.tensorflow, "-c", TFLITE, options.keras, work / "data.npz"]
+            rows.append(["TFLite converter", *usage_of(converter)])
         if not options.quick:
             tenfold = {name: np.concatenate([array] * 10) for name, array in data.items()}
             rows.append(["default run, ten times the samples", *default_run(options.model, tenfold, work)])
