@@ -43,8 +43,16 @@ def quantize(
 
     `model` is an ONNX, Keras or PyTorch model, or the path of one. A `torch.nn.Module` needs `example_inputs`.
     """
-    keys = {"passes": passes, "target": target, "inputs": inputs, "outputs": outputs, "state": state}
-    settings, steps = make_settings(keys | {"flash": flash, "ram": ram})
+    keys = {
+        "passes": passes,
+        "target": target,
+        "inputs": inputs,
+        "outputs": outputs,
+        "state": state,
+        "flash": flash,
+        "ram": ram,
+    }
+    settings, steps = make_settings(keys)
     conversion = prepare(load_model(model, example_inputs), settings, calibration)
     conversion.run(steps)
     _warn(conversion.warnings)
@@ -66,15 +74,27 @@ def compile(
     self_check: bool = True,
 ) -> Compiled:
     """The C for a quantized model, ours or another tool's."""
-    keys = {"target": target, "name": name, "optimize": optimize, "flash": flash, "ram": ram, "skip_zeros": skip_zeros}
-    settings, steps = make_settings(keys | {"inputs": inputs, "outputs": outputs, "state": state})
+    keys = {
+        "target": target,
+        "name": name,
+        "optimize": optimize,
+        "flash": flash,
+        "ram": ram,
+        "skip_zeros": skip_zeros,
+        "inputs": inputs,
+        "outputs": outputs,
+        "state": state,
+    }
+    settings, steps = make_settings(keys)
     conversion = prepare(load_model(model), settings)
     if not conversion.model.is_quantized:
         raise QonnxError("the model is not quantized. Call quantize(model, calibration) first.")
     conversion.run(steps)
     compiled = compile_qdq(conversion.reloaded(), settings)
-    if self_check and (outcome := compiled.self_check(compiled.probes(None, 1, 1))) != PASSED:
-        _warn([f"the self-check was {outcome}"])
+    if self_check:
+        outcome = compiled.self_check(compiled.test_inputs(None, real=1, random=1))
+        if outcome != PASSED:
+            _warn([f"the self-check was {outcome}"])
     return compiled
 
 
@@ -82,7 +102,8 @@ def evaluate(
     original: ModelSource, quantized: onnx.ModelProto | str | PathLike[str] | Compiled, data: Data, *, top_k: int = 5
 ) -> Evaluation:
     """Compares the two on the data. Labels in it add accuracy and a confusion matrix."""
-    conversion = prepare(load_model(original), make_settings({"passes": []})[0], evaluation=data)
+    settings, _ = make_settings({"passes": []})
+    conversion = prepare(load_model(original), settings, evaluation=data)
     assert conversion.evaluation
     _warn(conversion.warnings)
     result = quantized.program if isinstance(quantized, Compiled) else load_model(quantized)
@@ -98,4 +119,4 @@ def convert(config: str | PathLike[str], **overrides: Any) -> Outcome:
 
 def _warn(messages: Iterable[str]) -> None:
     for message in messages:
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=3)  # At the user's call.

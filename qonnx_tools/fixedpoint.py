@@ -13,7 +13,8 @@ Integers = NDArray[np.int64]
 SHORT_SHIFT = 24
 """With this shift and 23-bit multipliers, every core requantizes with one 32-bit multiplication."""
 
-_LARGEST_SHIFT = 62  # The half that rounding adds must leave room in an int64.
+_SHORT_MULTIPLIER_BITS = 23
+_MAX_SHIFT = 62  # The half that rounding adds must leave room in an int64.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Encoding:
         """An encoding that uses every code of its type."""
         kind: np.dtype[Any] = np.dtype(dtype)
         limits = np.iinfo(kind)
-        return cls(float(scale), int(zero_point), kind, int(limits.min), int(limits.max))
+        return cls(float(scale), int(zero_point), kind, low=int(limits.min), high=int(limits.max))
 
     @property
     def bits(self) -> int:
@@ -54,10 +55,10 @@ class Encoding:
 
     def shares_codes(self, other: Self) -> bool:
         """Whether a centred value has the same bytes in both, so that moving it converts nothing."""
-        return (self.dtype, self.zero_point) == (other.dtype, other.zero_point)
+        return self.dtype == other.dtype and self.zero_point == other.zero_point
 
     def holds_codes_of(self, other: Self) -> bool:
-        """Likewise, and with no clamp."""
+        """Whether it shares the other's codes and has all of them, so that moving a value clamps nothing either."""
         return self.shares_codes(other) and self.low <= other.low and other.high <= self.high
 
     def quantize(self, values: ArrayLike) -> Array:
@@ -85,8 +86,10 @@ class Encoding:
         """The same real values, stored in the signed or the unsigned type of this width."""
         kind = "i" if signed else "u"
         dtype = np.dtype(f"{kind}{self.dtype.itemsize}")
-        move = int(np.iinfo(dtype).min) - int(np.iinfo(self.dtype).min)
-        return replace(self, zero_point=self.zero_point + move, dtype=dtype, low=self.low + move, high=self.high + move)
+        offset = int(np.iinfo(dtype).min) - int(np.iinfo(self.dtype).min)
+        return replace(
+            self, zero_point=self.zero_point + offset, dtype=dtype, low=self.low + offset, high=self.high + offset
+        )
 
 
 def round_shift(values: Integers, shift: int) -> Integers:
@@ -104,7 +107,8 @@ class Multipliers:
 
     @classmethod
     def at_shift(cls, factors: ArrayLike, shift: int) -> Self:
-        return cls(np.rint(np.ldexp(np.asarray(factors, np.float64), shift)).astype(np.int64), shift)
+        scaled = np.ldexp(np.asarray(factors, np.float64), shift)
+        return cls(np.rint(scaled).astype(np.int64), shift)
 
     @classmethod
     def fitting(cls, factors: ArrayLike, bits: int = 31) -> Self:
@@ -112,10 +116,10 @@ class Multipliers:
         limit = 2.0**bits - 1
         capped = np.clip(np.asarray(factors, np.float64), -limit, limit)
         largest = float(np.abs(capped).max())
-        if not largest:
+        if largest == 0:
             return cls.at_shift(capped, SHORT_SHIFT)
         shift = math.floor(math.log2(limit / largest))
-        return cls.at_shift(capped, min(shift, _LARGEST_SHIFT))
+        return cls.at_shift(capped, min(shift, _MAX_SHIFT))
 
     @property
     def factors(self) -> NDArray[np.float64]:
@@ -124,7 +128,10 @@ class Multipliers:
     @property
     def is_short(self) -> bool:
         """Whether `values << 8` fits an int32, so that requantizing is a rounded high-word multiplication."""
-        return self.shift == SHORT_SHIFT and bool(((self.values > 0) & (self.values < 1 << 23)).all())
+        if self.shift != SHORT_SHIFT:
+            return False
+        fits = (self.values > 0) & (self.values < 2**_SHORT_MULTIPLIER_BITS)
+        return bool(fits.all())
 
     def apply(self, accumulators: Integers) -> Integers:
         return round_shift(accumulators * self.values, self.shift)

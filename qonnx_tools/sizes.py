@@ -6,16 +6,18 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveInt, WithJsonSchema
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
+_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) *(?:(?P<unit>[km])i?)?(?:b|bytes)?")
 
 
-def _bytes(value: Any) -> Any:
+def _parse_size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([km])i?)?(?:b|bytes)?", value.strip().lower())):
+    found = _SIZE.fullmatch(value.strip().lower())
+    if not found:
         raise ValueError(f'"{value}" is not a size. Write bytes, or a size such as 64 KB or 1.5 MB')
-    return int(float(found[1]) * _UNITS[found[2] or ""])
+    return int(float(found["number"]) * _UNITS[found["unit"] or ""])
 
 
 Size = Annotated[
-    PositiveInt, Field(strict=True), BeforeValidator(_bytes), WithJsonSchema({"type": ["integer", "string"]})
+    PositiveInt, Field(strict=True), BeforeValidator(_parse_size), WithJsonSchema({"type": ["integer", "string"]})
 ]

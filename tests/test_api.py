@@ -16,14 +16,16 @@ def test_the_functions_keep_their_names_whatever_else_is_imported():
 
 
 def test_a_model_becomes_c_and_the_arguments_stay_as_they_were(tmp_path):
-    model, data = classifier(), random_data(classifier())
+    model = classifier()
+    data = random_data(model)
     quantized = quantize(model, data, passes=[Calibrate(), InsertQdq()])
     before = quantized.SerializeToString()
     result = compile(quantized, target="cortex-m4", name="tiny", ram="4 KB", self_check=False)
     assert model == classifier() and quantized.SerializeToString() == before
     np.testing.assert_array_equal(data["x"], random_data(model)["x"])
     onnx.checker.check_model(quantized, full_check=True)
-    (got,), (wanted,) = result.predict(data).values(), run_onnx(model, data)
+    (got,) = result.predict(data).values()
+    (wanted,) = run_onnx(model, data)
     assert got.shape == (16, 7)
     assert evaluate(model, result, data).outputs[0].sqnr_db == pytest.approx(sqnr(wanted[:, 0], got), abs=0.01)
     assert sqnr(wanted[:, 0], got) > 30

@@ -52,7 +52,7 @@ def test_the_examples_of_a_page_work_in_order(tmp_path, monkeypatch, capsys, pag
         elif language == "python":
             exec(block, names)
         elif language == "yaml":
-            keys = [f"--set={key}={value}" for key, value in parse_yaml(block, page)[0].items()]
+            keys = [f"--set={key}={value}" for key, value in parse_yaml(block, page).content.items()]
             follow(capsys, "qonnx-tools", "run", "--set=self_check=false", *keys)
         elif language == "sh":
             for line in block.splitlines():

@@ -35,8 +35,10 @@ def test_fitted_multipliers_use_all_their_bits(factor):
 
 def test_the_range_of_a_sum_is_reached_at_corners_of_the_inputs():
     weights = np.array([[3, -2, 0], [-1, -4, 5]])
-    low, high = np.array([-7, 2, -1]), np.array([4, 9, 6])
-    sums = np.array(list(itertools.product(*zip(low, high, strict=True)))) @ weights.T
+    low = np.array([-7, 2, -1])
+    high = np.array([4, 9, 6])
+    corners = list(itertools.product(*zip(low, high, strict=True)))
+    sums = np.array(corners) @ weights.T
     np.testing.assert_array_equal(sum_range(weights, low, high), [sums.min(axis=0), sums.max(axis=0)])
 
 

@@ -38,18 +38,18 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("qonnx-tools", description=about, epilog=_STATUSES)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    commands = {
-        name: group.add_parser(name, help=text, description=text, epilog=_STATUSES) for name, text in COMMANDS.items()
-    }
-    for name, command in commands.items():
+    commands = {}
+    for name, summary in COMMANDS.items():
+        command = group.add_parser(name, help=summary, description=summary, epilog=_STATUSES)
         command.add_argument("--json", action="store_true", help="print the answer, or the error, as JSON")
         if name not in ("init", "passes", "schema"):
             _add_job(command)
+        commands[name] = command
 
     add = commands["init"].add_argument
     add("model", type=Path, metavar="MODEL", help="an .onnx, .keras, .h5, .tflite or .pt2 file")
     add("--to", type=Path, default=CONFIG, metavar="FILE", help="where to write it (default: passes.yaml)")
-    _add_basics(commands["init"])
+    _add_target_and_data(commands["init"])
 
     commands["run"].add_argument("-o", "--output", type=Path, metavar="FOLDER", help="where to write the files")
     commands["run"].add_argument("--name", help="the name of the files, and the prefix in C")
@@ -73,7 +73,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_basics(command: argparse.ArgumentParser) -> None:
+def _add_target_and_data(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("-t", "--target", help="portable, cortex-m0plus, cortex-m4, cortex-m55, rv32, a sibling of those, or onnx")
     add("--calibration", type=Path, metavar="DATA", help="samples to choose the ranges from")
@@ -83,20 +83,20 @@ def _add_basics(command: argparse.ArgumentParser) -> None:
 def _add_job(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("source", type=Path, nargs="?", default=CONFIG, help="a config, or a model (default: passes.yaml)")
-    _add_basics(command)
+    _add_target_and_data(command)
     add("--passes", metavar="RECIPE", help="a recipe; `qonnx-tools passes` lists them")
     help_text = "any key, as if it stood in the config: --set ram=64KB --set calibration.limit=100"
     add("-s", "--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help=help_text)
 
 
 def _assignment(text: str) -> tuple[str, str]:
-    key, sign, value = text.partition("=")
-    if not (key and sign):
+    key, equals, value = text.partition("=")
+    if not (key and equals):
         raise argparse.ArgumentTypeError(f'write KEY=VALUE, not "{text}"')
     return key.strip(), value
 
 
 def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
+    if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f'expected a number above zero, not "{text}"')
     return int(text)

@@ -36,14 +36,18 @@ def execute(arguments: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _fail(options, "out of memory. Try a smaller input shape, or fewer samples with `limit:`.")
     except OSError as error:
-        return _fail(options, f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
+        if error.filename:
+            return _fail(options, f"{error.filename}: {error.strerror}.")
+        return _fail(options, f"{error}.")
     except QonnxError as error:
         from qonnx_tools.verify import MissingToolError
 
-        return _fail(options, str(error), Status.MISSING_TOOL if isinstance(error, MissingToolError) else Status.FAILED)
+        status = Status.MISSING_TOOL if isinstance(error, MissingToolError) else Status.FAILED
+        return _fail(options, str(error), status)
 
 
 def _answer(options: Namespace) -> Status:
+    # Imported only now, so that --help and wrong arguments need not wait for numpy and onnx.
     from qonnx_tools.cli import commands
     from qonnx_tools.report.report import to_json
 
@@ -52,8 +56,9 @@ def _answer(options: Namespace) -> Status:
         answer: Answer = getattr(commands, options.command)(options)
     for warning in answer.warnings:
         print(printable(f"warning: {warning}"), file=sys.stderr)
+    output = to_json(answer.data) if options.json else printable(answer.text)
     with suppress(BrokenPipeError):
-        print(to_json(answer.data) if options.json else printable(answer.text), flush=True)
+        print(output, flush=True)
     return answer.status
 
 
@@ -65,5 +70,5 @@ def _fail(options: Namespace, message: str, status: Status = Status.FAILED) -> S
 
 
 def printable(text: str) -> str:
-    """Users' names must not steer the terminal."""
+    """Escapes control characters, so that names from a user's files cannot steer the terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)

@@ -5,6 +5,7 @@ import os
 import re
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 from qonnx_tools.codegen.emit.unit import render
 from qonnx_tools.config import make_job
@@ -17,21 +18,31 @@ from qonnx_tools.graph.state import recorded_state
 from qonnx_tools.passes.registry import recipes
 
 
+class _Input(NamedTuple):
+    """An input of the model, as the file shows it."""
+
+    name: str
+    dtype: str
+    shape: str
+
+
 def write_starter(
-    path: Path, model: Path, target: str | None, calibration: Path | None, evaluation: Path | None
+    path: Path, model: Path, *, target: str | None, calibration: Path | None, evaluation: Path | None
 ) -> None:
     if path.exists():
         raise QonnxError(f"{path}: exists already. Choose another file with --to.")
-    config, proto = make_job({"model": model, "target": target}).config, load_model(model)
+    config = make_job({"model": model, "target": target}).config
+    proto = load_model(model)
     inputs = [each for each in model_inputs(proto, {}, set(recorded_state(proto))) if not each.is_state]
-    paths = {"model": model, "calibration": calibration, "evaluation": evaluation}
     text = render(
         (resources.files(__package__) / "passes.yaml.j2").read_text("utf-8"),
-        paths={key: given and _scalar(_seen_from(path.parent, given)) for key, given in paths.items()},
-        config=config,
-        name=_scalar(config.prefix),
+        model=_yaml_path(model, path.parent),
+        calibration=_yaml_path(calibration, path.parent) if calibration else None,
+        evaluation=_yaml_path(evaluation, path.parent) if evaluation else None,
+        target=config.target,
+        name=_yaml_scalar(config.prefix),
         is_quantized=any(node.op_type == "DequantizeLinear" for node in proto.graph.node),
-        inputs=[(_scalar(each.name), each.dtype, show_shape(each.sizes or ())) for each in inputs],
+        inputs=[_Input(_yaml_scalar(each.name), str(each.dtype), show_shape(each.sizes or ())) for each in inputs],
         has_dynamic_sizes=any(each.sizes is None or None in each.sizes[1:] for each in inputs),
         targets=target_names(),
         recipes=recipes(),
@@ -40,11 +51,18 @@ def write_starter(
     path.write_text(f"{text}\n", "utf-8")
 
 
-def _seen_from(folder: Path, path: Path) -> str:
-    folder, path = folder.resolve(), path.parent.resolve() / path.name
-    return name_text(Path(os.path.relpath(path, folder) if path.anchor == folder.anchor else path).as_posix())
+def _yaml_path(path: Path, folder: Path) -> str:
+    """Relative to the folder, unless it is on another drive."""
+    folder = folder.resolve()
+    path = path.parent.resolve() / path.name  # A file that is a link keeps its own name.
+    if path.anchor == folder.anchor:
+        path = Path(os.path.relpath(path, folder))
+    return _yaml_scalar(name_text(path.as_posix()))
 
 
-def _scalar(text: str) -> str:
-    is_plain = re.fullmatch(r"(\.\./)*[^\W\d][\w./-]*", text) and text.lower() not in ("null", "true", "false")
-    return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
+def _yaml_scalar(text: str) -> str:
+    """In quotes, unless YAML is sure to read it back as the same text."""
+    looks_like_path = re.fullmatch(r"(\.\./)*[^\W\d][\w./-]*", text)
+    if looks_like_path and text.lower() not in ("null", "true", "false"):
+        return text
+    return json.dumps(text, ensure_ascii=not text.isprintable())

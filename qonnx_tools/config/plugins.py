@@ -1,4 +1,4 @@
-"""Importing users' own passes and operators."""
+"""Importing users' own passes, operators and cores."""
 
 import importlib
 import importlib.util
@@ -27,7 +27,8 @@ def _import_file(path: Path) -> None:
         raise ImportError(f'another module is called "{path.stem}". Rename the file.')
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
-    sys.modules[path.stem] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[path.stem] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
 
 from qonnx_tools.config.plugins import import_plugin
 from qonnx_tools.config.schema import Config, Plugins, Settings
@@ -17,6 +18,16 @@ from qonnx_tools.passes.base import Pass
 from qonnx_tools.passes.registry import PassListError, load_passes
 
 Kind = TypeVar("Kind", bound=BaseModel)
+
+_EXPECTED = {
+    "bool_parsing": "expected true or false",
+    "dict_type": "expected names with values, as in {name: value}",
+    "int_parsing": "expected a whole number",
+    "model_type": "expected a path, or keys as in {path: data.npz}",
+    "path_type": "expected a path (put it in quotes if it looks like a number)",
+    "tuple_type": "expected a list, as in [a, b]",
+}
+"""By the type of pydantic's error, where its own message speaks of Python."""
 
 
 class _PluginKey(BaseModel):
@@ -61,9 +72,9 @@ def make_settings(keys: Mapping[str, Any]) -> tuple[Settings, list[Pass]]:
 
 
 def _job(document: Document) -> Job:
-    # Last, so that a user's file cannot hide a library that is imported later.
-    if (folder := str(document.folder.resolve())) not in sys.path:
-        sys.path.append(folder)
+    folder = str(document.folder.resolve())
+    if folder not in sys.path:
+        sys.path.append(folder)  # Last, so that a user's file cannot hide a library that is imported later.
     for index, plugin in enumerate(_validated(_PluginKey, document).plugins):
         import_plugin(plugin, document.folder, document.place(["plugins", index]))
     config = _validated(Config, document)
@@ -80,34 +91,39 @@ def _passes(settings: Settings, document: Document) -> list[Pass]:
 
 
 def _validated(kind: type[Kind], document: Document) -> Kind:
+    given = {key: value for key, value in document.content.items() if value is not None}
     try:
-        return kind.model_validate({key: value for key, value in document.content.items() if value is not None})
+        return kind.model_validate(given)
     except ValidationError as error:
+        faults = error.errors()
         # A misspelt key is the cause, and the missing key only its effect.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        unknown_keys = [fault for fault in faults if fault["type"] == "extra_forbidden"]
+        fault = (unknown_keys or faults)[0]
         raise QonnxError(document.place(fault["loc"]) + _explain(kind, fault)) from error
 
 
-def _explain(kind: type[BaseModel], fault: Mapping[str, Any]) -> str:
-    location, given = fault["loc"], fault["input"]
+def _explain(kind: type[BaseModel], fault: ErrorDetails) -> str:
+    location = fault["loc"]
     if fault["type"] in ("extra_forbidden", "invalid_key"):
-        known = (DataSource if len(location) > 1 else kind).model_fields
-        return f'unknown key "{location[-1]}". {did_you_mean(str(location[-1]), known)}'
+        # The only nested keys that pydantic checks here are those of `calibration` and `evaluation`.
+        owner = DataSource if len(location) > 1 else kind
+        unknown = str(location[-1])
+        return f'unknown key "{unknown}". {did_you_mean(unknown, owner.model_fields)}'
+    # A location also holds list indices, and pydantic's own labels such as "[key]".
     key = ".".join(part for part in location if isinstance(part, str) and "[" not in part)
     if fault["type"] == "missing":
         return f'"{key}" is missing.'
+    reason = _reason(fault)
+    return f"{key}: {reason}" if key else reason
+
+
+def _reason(fault: ErrorDetails) -> str:
+    """pydantic's message in our style: it starts in lower case, and ends a sentence."""
     reason = _EXPECTED.get(fault["type"]) or fault["msg"].replace("Input should be", "expected")
+    given = fault["input"]
     if fault["type"] != "value_error" and isinstance(given, str | int | float):
         reason += f", not {given!r}"
     reason = reason.removeprefix("Value error, ")
-    return f"{key}: " * bool(key) + reason[0].lower() + reason[1:] + "." * (reason[-1] not in ".?")
-
-
-_EXPECTED = {
-    "bool_parsing": "expected true or false",
-    "dict_type": "expected names with values, as in {name: value}",
-    "int_parsing": "expected a whole number",
-    "model_type": "expected a path, or keys as in {path: data.npz}",
-    "path_type": "expected a path (put it in quotes if it looks like a number)",
-    "tuple_type": "expected a list, as in [a, b]",
-}
+    if not reason.endswith((".", "?")):
+        reason += "."
+    return reason[0].lower() + reason[1:]

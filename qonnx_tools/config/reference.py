@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from qonnx_tools.config.yaml_files import parse_yaml
@@ -37,14 +38,27 @@ class RecipeReference:
 
 
 def options_of(kind: type[BaseModel]) -> list[Option]:
-    schemas, options = kind.model_json_schema().get("properties", {}), []
+    schemas = kind.model_json_schema().get("properties", {})
+    options = []
     for name, field in kind.model_fields.items():
-        default = None if field.is_required() else to_jsonable_python(field.get_default(call_default_factory=True))
-        shown = "" if default in (None, [], {}) else json.dumps(default).strip('"')
-        forms = [schemas[name], schemas[name].get("items", {}), *schemas[name].get("anyOf", ())]
-        choices = [choice for form in forms for choice in form.get("enum", ())]
-        options.append(Option(name, shown, choices, " ".join((field.description or "").split())))
+        description = " ".join((field.description or "").split())
+        options.append(Option(name, _default_text(field), _choices(schemas[name]), description))
     return options
+
+
+def _default_text(field: FieldInfo) -> str:
+    if field.is_required():
+        return ""
+    default = to_jsonable_python(field.get_default(call_default_factory=True))
+    if default in (None, [], {}):
+        return ""
+    return json.dumps(default).strip('"')
+
+
+def _choices(schema: dict[str, Any]) -> list[Any]:
+    """Those of the value itself, of a list's items, and of each member of a union."""
+    parts = [schema, schema.get("items", {}), *schema.get("anyOf", ())]
+    return [choice for part in parts for choice in part.get("enum", ())]
 
 
 def describe_pass(name: str, kind: type[Pass]) -> PassReference:
@@ -56,5 +70,5 @@ def describe_recipes() -> list[RecipeReference]:
     for name, path in recipes().items():
         text = path.read_text("utf-8")
         comment = " ".join(line.lstrip("# ") for line in text.splitlines() if line.startswith("#"))
-        found.append(RecipeReference(name, comment, parse_yaml(text, name)[0]))
+        found.append(RecipeReference(name, comment, parse_yaml(text, name).content))
     return found

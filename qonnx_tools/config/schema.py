@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, WithJsonSchema, model_validator
 
 from qonnx_tools.codegen.selection.options import Goal
-from qonnx_tools.config.values import Identifier, OrOne, c_name, chosen, one_of
+from qonnx_tools.config.values import Identifier, ListOrSingle, c_name, match_choice, one_of
 from qonnx_tools.data import DataSource
 from qonnx_tools.data.paths import FilePath, name_text
 from qonnx_tools.errors import QonnxError
@@ -23,9 +23,9 @@ def target_names() -> list[str]:
 
 
 Target = Annotated[
-    str, BeforeValidator(lambda value: chosen(value, target_names())), WithJsonSchema({"enum": [*target_names()]})
+    str, BeforeValidator(lambda value: match_choice(value, target_names())), WithJsonSchema({"enum": [*target_names()]})
 ]
-Plugins = Annotated[tuple[str, ...], OrOne]
+Plugins = Annotated[tuple[str, ...], ListOrSingle]
 
 
 class Settings(BaseModel):
@@ -51,7 +51,7 @@ class Settings(BaseModel):
     """Let kernels skip zero activations where that is faster. Their time then depends on the data."""
     inputs: dict[str, tuple[PositiveInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""
-    outputs: Annotated[tuple[str, ...], OrOne] = ()
+    outputs: Annotated[tuple[str, ...], ListOrSingle] = ()
     """Tensors to end the model at, in place of its own outputs."""
     state: dict[str, str] = {}
     """Inputs to keep between calls, each with the output that gives its next value."""
@@ -73,8 +73,10 @@ class Settings(BaseModel):
             raise QonnxError("this needs C, which `target: onnx` does not write. Choose a processor as the target.")
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        for key in () if self.writes_c else ("flash", "ram", "firmware"):
+    def _refuse_c_keys_without_c(self) -> Self:
+        if self.writes_c:
+            return self
+        for key in ("flash", "ram", "firmware"):
             if getattr(self, key, None):
                 raise ValueError(f'"{key}" is about C, which `target: onnx` does not write')
         return self
@@ -91,13 +93,16 @@ class Config(Settings):
     """Samples to compare the result with the original on. Labels add accuracy and a confusion matrix."""
     output: FilePath = Path("build")
     """The folder to write to."""
-    firmware: Annotated[tuple[Annotated[Extra, one_of(get_args(Extra))], ...], OrOne] = ()
+    firmware: Annotated[tuple[Annotated[Extra, one_of(get_args(Extra))], ...], ListOrSingle] = ()
     """What to write besides the C file and its header."""
-    plots: Annotated[tuple[str, ...], OrOne] = ()
+    plots: Annotated[tuple[str, ...], ListOrSingle] = ()
     """Patterns, such as `conv*`, for the layers that the report plots. By default, those that add the most noise."""
     plugins: Plugins = ()
     """Python files or modules to import first, which define passes, operators and cores of your own."""
 
     @property
     def prefix(self) -> str:
-        return self.name or c_name(name_text(self.model.stem).removesuffix(".qdq").removesuffix(".opt"))
+        if self.name:
+            return self.name
+        stem = name_text(self.model.stem).removesuffix(".qdq").removesuffix(".opt")
+        return c_name(stem)

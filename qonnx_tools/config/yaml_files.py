@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
@@ -25,6 +25,13 @@ _HINTS = {
     "mapping values": 'Check the indentation, and put quotes round a value with ": " in it.',
     "could not find expected ':'": "Write `key: value`, with a space after the colon.",
 }
+"""By a part of the parser's message."""
+
+
+class ParsedYaml(NamedTuple):
+    content: Any
+    lines: dict[Location, int]
+    """Where each value starts, counted from 1."""
 
 
 @dataclass(frozen=True)
@@ -40,21 +47,28 @@ class Document:
         return self.path.parent if self.path else Path()
 
     def place(self, location: Sequence[int | str]) -> str:
-        """The start of a message about that value."""
-        starts = [tuple(location[:length]) for length in range(len(location), 0, -1)]
-        if self.path is None or any(start in self.replaced for start in starts):
+        """The start of a message about that value: the file and the line, or nothing if it came from elsewhere."""
+        innermost_first = [tuple(location[:length]) for length in range(len(location), 0, -1)]
+        if self.path is None or any(enclosing in self.replaced for enclosing in innermost_first):
             return ""
-        return next((f"{self.path}:{self.lines[start]}: " for start in starts if start in self.lines), f"{self.path}: ")
+        for enclosing in innermost_first:
+            if enclosing in self.lines:
+                return f"{self.path}:{self.lines[enclosing]}: "
+        return f"{self.path}: "
 
     def overridden(self, overrides: Mapping[str, Any]) -> Self:
         content = dict(self.content)
         for dotted, value in overrides.items():
-            key, _, inner = dotted.partition(".")
+            key, _, inner_key = dotted.partition(".")
+            if not inner_key:
+                content[key] = value
+                continue
             earlier = content.get(key) or {}
-            content[key] = (
-                (earlier if isinstance(earlier, dict) else {"path": earlier}) | {inner: value} if inner else value
-            )
-        return replace(self, content=content, replaced=tuple(tuple(key.split(".", 1)) for key in overrides))
+            if not isinstance(earlier, dict):  # `calibration: FILE` is short for `calibration: {path: FILE}`.
+                earlier = {"path": earlier}
+            content[key] = earlier | {inner_key: value}
+        replaced = tuple(tuple(dotted.split(".", 1)) for dotted in overrides)
+        return replace(self, content=content, replaced=replaced)
 
 
 class _Constructor(SafeConstructor):
@@ -74,7 +88,7 @@ def read_yaml(path: Path) -> Document:
     return Document(content, path, lines)
 
 
-def parse_yaml(text: bytes | str, place: str) -> tuple[Any, dict[Location, int]]:
+def parse_yaml(text: bytes | str, place: str) -> ParsedYaml:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
     try:
@@ -83,36 +97,52 @@ def parse_yaml(text: bytes | str, place: str) -> tuple[Any, dict[Location, int]]
         lines = list(islice(_lines(root, ()), MAX_VALUES))
         if len(lines) == MAX_VALUES:
             raise QonnxError(f"{place}: holds more than {MAX_VALUES:,} values, which is the limit.")
-        return root and yaml.constructor.construct_document(root), dict(lines)
+        content = None if root is None else yaml.constructor.construct_document(root)
+        return ParsedYaml(content, dict(lines))
     except DuplicateKeyError as error:
         key = str(error.problem).partition(" with value")[0].removeprefix("found duplicate ")
         raise QonnxError(f"{place}:{error.problem_mark.line + 1}: the {key} is given twice. Keep one.") from error
     except MarkedYAMLError as error:
-        _refuse_no_break_spaces(text if isinstance(text, bytes) else text.encode(), place)
-        problem = ", ".join(filter(None, (error.context, error.problem)))
-        mark = error.context_mark if "scanning" in problem and error.context_mark else error.problem_mark
-        hint = next((f" {hint}" for sign, hint in _HINTS.items() if sign in problem), "")
-        raise QonnxError(f"{place}:{mark.line + 1}: not valid YAML: {problem}.{hint}") from error
+        _refuse_no_break_spaces(text, place)
+        raise QonnxError(_syntax_message(error, place)) from error
     except ReaderError as error:
         raise QonnxError(f"{place}: not a YAML file in UTF-8. If it is text, save it in that encoding.") from error
-    except (RecursionError, ValueError, TypeError, KeyError) as error:
-        cause = "it nests too deeply, or holds itself" if isinstance(error, RecursionError) else error
-        raise QonnxError(f"{place}: not valid YAML: {cause}.") from error
+    except RecursionError as error:
+        raise QonnxError(f"{place}: not valid YAML: it nests too deeply, or holds itself.") from error
+    except (ValueError, TypeError, KeyError) as error:
+        raise QonnxError(f"{place}: not valid YAML: {error}.") from error
 
 
-def _refuse_no_break_spaces(text: bytes, place: str) -> None:
+def _syntax_message(error: MarkedYAMLError, place: str) -> str:
+    problem = ", ".join(part for part in (error.context, error.problem) if part)
+    mark = error.problem_mark
+    if "scanning" in problem and error.context_mark:  # The scanner may give up lines after the token's start.
+        mark = error.context_mark
+    message = f"{place}:{mark.line + 1}: not valid YAML: {problem}."
+    for symptom, hint in _HINTS.items():
+        if symptom in problem:
+            return f"{message} {hint}"
+    return message
+
+
+def _refuse_no_break_spaces(text: bytes | str, place: str) -> None:
     """Text from a web page has them, and the parser stumbles only on a later line."""
-    before, found, _ = text.partition("\N{NO-BREAK SPACE}".encode())
-    if found:
-        raise QonnxError(f"{place}:{len((before + found).splitlines())}: a no-break space. Type a plain space there.")
+    encoded = text if isinstance(text, bytes) else text.encode()
+    before, space, _ = encoded.partition("\N{NO-BREAK SPACE}".encode())
+    if space:
+        line = len((before + space).splitlines())
+        raise QonnxError(f"{place}:{line}: a no-break space. Type a plain space there.")
 
 
 def _lines(node: Node, location: Location) -> Iterator[tuple[Location, int]]:
-    children: list[tuple[int | str, Node, Node]] = []
+    """Each value below the node, with its line. In a mapping, that is the line of its key."""
     if isinstance(node, MappingNode):
-        children += [(str(key.value), key, value) for key, value in node.value]
+        for key, value in node.value:
+            inner = (*location, str(key.value))
+            yield inner, key.start_mark.line + 1
+            yield from _lines(value, inner)
     elif isinstance(node, SequenceNode):
-        children += [(index, item, item) for index, item in enumerate(node.value)]
-    for step, start, child in children:
-        yield (*location, step), start.start_mark.line + 1
-        yield from _lines(child, (*location, step))
+        for index, item in enumerate(node.value):
+            inner = (*location, index)
+            yield inner, item.start_mark.line + 1
+            yield from _lines(item, inner)

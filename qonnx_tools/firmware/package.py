@@ -11,7 +11,7 @@ from qonnx_tools.firmware.test_data import array_samples, encoded_rows, label_st
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Program, Simulator
 from qonnx_tools.verify import emulator_for
-from qonnx_tools.verify.compare import as_bytes
+from qonnx_tools.verify.inputs import as_bytes
 from qonnx_tools.verify.machines import SUPPORT
 
 Files = dict[str, bytes]
@@ -22,73 +22,94 @@ SELF_TEST_BYTES = 4096
 
 
 def package(
-    wanted: Collection[str], generated: Generated, program: Program, probes: Sequence[Array], samples: Samples | None
+    wanted: Collection[str],
+    generated: Generated,
+    program: Program,
+    *,
+    self_test_inputs: Sequence[Array],
+    test_data: Samples | None,
 ) -> Files:
-    """`probes` are input codes for the self-test, and `samples` the labelled test data."""
-    packager, files = _Packager(generated, program), Files()
-    if set(wanted) - {"test_data"}:
-        files |= packager.self_test(probes)
-    if "arduino" in wanted:
-        files |= packager.arduino(files)
+    packager = _Packager(generated, program)
+    files: Files = {}
+    if any(extra != "test_data" for extra in wanted):  # All the others run the self-test.
+        self_test = packager.self_test(self_test_inputs)
+        files |= self_test
+        if "arduino" in wanted:
+            files |= packager.arduino(self_test)
     if "example" in wanted or "cmake" in wanted:
-        files["example/main.c"] = packager.file("main.c")
+        files["example/main.c"] = packager.render("main.c")
     if "cmake" in wanted:
         files |= packager.cmake()
-    if "test_data" in wanted and samples:
-        files |= packager.test_data(samples)
+    if "test_data" in wanted and test_data:
+        files |= packager.test_data(test_data)
     return files
 
 
 class _Packager:
     def __init__(self, generated: Generated, program: Program) -> None:
-        self._generated, self._program, self._name = generated, program, generated.name
-        self._emulator = emulator_for(generated.builds[0].core)
+        self._generated = generated
+        self._program = program
+        self._name = generated.name
+        self._core = generated.builds[0].core
+        self._emulator = emulator_for(self._core)
+        self._has_state = bool(program.buffers(MemorySpace.STATE))
 
-    def file(self, template: str, **values: Any) -> bytes:
+    def render(self, template: str, **values: Any) -> bytes:
         text = (resources.files(__package__) / "templates" / f"{template}.j2").read_text("utf-8")
         values |= {
             "name": self._name,
             "NAME": self._name.upper(),
             "program": self._program,
-            "has_state": bool(self._program.buffers(MemorySpace.STATE)),
-            "core": self._generated.builds[0].core,
+            "has_state": self._has_state,
+            "core": self._core,
             "emulator": self._emulator,
             "c_type": c_type,
             "initializer": initializer,
         }
         return f"{render(text, **values)}\n".encode()
 
-    def _pair(self, stem: str, **values: Any) -> Files:
-        return {f"{self._name}_{stem}.{kind}": self.file(f"{stem}.{kind}", **values) for kind in "hc"}
+    def _header_and_source(self, stem: str, **values: Any) -> Files:
+        return {f"{self._name}_{file}": self.render(file, **values) for file in (f"{stem}.h", f"{stem}.c")}
 
-    def self_test(self, probes: Sequence[Array]) -> Files:
-        sample_bytes = sum(port.tensor.nbytes for port in (*self._program.inputs, *self._program.outputs))
-        # Only a second call shows whether state is kept, and only a whole window runs every layer.
-        cadence, has_state = self._generated.cadence, bool(self._program.buffers(MemorySpace.STATE))
-        count = max(SELF_TEST_BYTES // sample_bytes, cadence.window if cadence else 1 + has_state)
-        inputs = [codes[:count] for codes in probes]
-        outputs = Simulator(self._program).run(inputs)
-        return self._pair("self_test", inputs=list(map(as_bytes, inputs)), outputs=list(map(as_bytes, outputs)))
+    def self_test(self, inputs: Sequence[Array]) -> Files:
+        call_bytes = sum(port.tensor.nbytes for port in (*self._program.inputs, *self._program.outputs))
+        calls = max(SELF_TEST_BYTES // call_bytes, self._min_self_test_calls())
+        stored = [codes[:calls] for codes in inputs]
+        outputs = Simulator(self._program).run(stored)
+        return self._header_and_source(
+            "self_test", inputs=[as_bytes(codes) for codes in stored], outputs=[as_bytes(codes) for codes in outputs]
+        )
+
+    def _min_self_test_calls(self) -> int:
+        if cadence := self._generated.cadence:
+            return cadence.window  # Only a whole window runs every layer.
+        if self._has_state:
+            return 2  # Only a second call shows whether state is kept.
+        return 1
 
     def arduino(self, self_test: Files) -> Files:
-        name, generated = self._name, self._generated
-        sources = {f"{name}.h": generated.header.encode(), f"{name}.c": generated.source.encode(), **self_test}
-        files = {f"src/{file}": content for file, content in sources.items()}
-        files |= {file: self.file(file) for file in ("library.properties", "library.json")}
-        files[f"examples/{name}_example/{name}_example.ino"] = self.file("example.ino")
+        name = self._name
+        sources = {f"{name}.h": self._generated.header.encode(), f"{name}.c": self._generated.source.encode()}
+        files = {f"src/{file}": content for file, content in (sources | self_test).items()}
+        files["library.properties"] = self.render("library.properties")
+        files["library.json"] = self.render("library.json")
+        files[f"examples/{name}_example/{name}_example.ino"] = self.render("example.ino")
         return {f"arduino/{name}/{file}": content for file, content in files.items()}
 
     def cmake(self) -> Files:
-        files = {"CMakeLists.txt": self.file("CMakeLists.txt")}
+        files = {"CMakeLists.txt": self.render("CMakeLists.txt")}
         if self._emulator:
-            files["qemu/toolchain.cmake"] = self.file("toolchain.cmake")
+            files["qemu/toolchain.cmake"] = self.render("toolchain.cmake")
             files["qemu/start.c"] = self._emulator.startup.read_bytes()
-            files |= {f"qemu/{file}": (SUPPORT / file).read_bytes() for file in ("exchange.h", "memory.ld")}
+            files["qemu/exchange.h"] = (SUPPORT / "exchange.h").read_bytes()
+            files["qemu/memory.ld"] = (SUPPORT / "memory.ld").read_bytes()
         return files
 
     def test_data(self, samples: Samples) -> Files:
         assert samples.labels is not None
-        rows, labels = encoded_rows(self._program, self._generated.cadence, samples), samples.labels.astype("uint8")
-        chosen = array_samples(rows)
-        files = self._pair("test_data", rows=rows[:chosen], labels=labels[:chosen])
-        return files | {f"{self._name}_test_data.bin": label_stream(rows, labels)}
+        rows = encoded_rows(self._program, self._generated.cadence, samples)
+        labels = samples.labels.astype("uint8")
+        count = array_samples(rows)
+        files = self._header_and_source("test_data", rows=rows[:count], labels=labels[:count])
+        files[f"{self._name}_test_data.bin"] = label_stream(rows, labels)
+        return files

@@ -14,13 +14,17 @@ from qonnx_tools.pipeline.compiled import build_for
 from qonnx_tools.pipeline.convert import Conversion
 
 _SAMPLES = 4
+_SCALE_STEP = 4
+"""Each made-up sample is so many times as large as the one before."""
 
 
 def estimate(conversion: Conversion, passes: Sequence[Pass]) -> Build:
     """A float model without calibration data is calibrated on noise. Its costs depend little on the ranges."""
     conversion.settings.require_c()
-    if conversion.context.samples is None and not conversion.model.is_quantized:
-        conversion.context.samples, conversion.context.compare_rewrites = _Noise(conversion.model), False
+    context = conversion.context
+    if context.samples is None and not conversion.model.is_quantized:
+        context.samples = _Noise(conversion.model)
+        context.compare_rewrites = False
     conversion.run(passes)
     conversion.require_quantized()
     return build_for(lower(conversion.model.to_proto()), conversion.settings)
@@ -33,18 +37,24 @@ class _Noise(Samples):
 
     def __init__(self, model: Model) -> None:
         feeds = [noise_for(model.inputs, seed) for seed in range(_SAMPLES)]
-        self._feeds = [_scaled(feed, 4**seed) for seed, feed in enumerate(feeds)]
-        # A logarithm, root or exponential may allow only small positive inputs.
-        if any(node.op in ("Exp", "Log", "Pow", "Sqrt") for _, node in model.walk()):
-            session = Session(model.to_proto())
-            if not all(np.isfinite(y).all() for feed in self._feeds for y in session.run(feed).values()):
-                self._feeds = [{name: np.abs(x) for name, x in feed.items()} for feed in feeds]
+        self._feeds = [_scaled(feed, _SCALE_STEP**index) for index, feed in enumerate(feeds)]
+        if _leaves_domain(model, self._feeds):
+            self._feeds = [{name: np.abs(values) for name, values in feed.items()} for feed in feeds]
 
     def __len__(self) -> int:
         return _SAMPLES
 
     def __iter__(self) -> Iterator[Feed]:
         return iter(self._feeds)
+
+
+def _leaves_domain(model: Model, feeds: Sequence[Feed]) -> bool:
+    """A logarithm, root or exponential may allow only small positive inputs."""
+    if not any(node.op in ("Exp", "Log", "Pow", "Sqrt") for _, node in model.walk()):
+        return False
+    session = Session(model.to_proto())
+    outputs = (output for feed in feeds for output in session.run(feed).values())
+    return not all(np.isfinite(output).all() for output in outputs)
 
 
 def _scaled(feed: Feed, factor: int) -> Feed:

@@ -25,18 +25,19 @@ def evaluator_for(conversion: Conversion, program: Program | None = None) -> Eva
 def compare_models(conversion: Conversion, other: onnx.ModelProto | Program) -> Evaluator:
     """For a result that was made elsewhere, and so may not match the original."""
     original = conversion.original
-    held = state_pairs(original.metadata)
-    shapes = {value.name: shape_of(value) for value in original.inputs}
-    wanted = {value.name: shape_of(value) for value in original.outputs if value.name not in held.values()}
+    state = state_pairs(original.metadata)
+    input_shapes = {value.name: shape_of(value) for value in original.inputs}
+    output_shapes = {value.name: shape_of(value) for value in original.outputs if value.name not in state.values()}
+    result: Model | Program
     if isinstance(other, Program):
-        result: Model | Program = other
-        found = {port.name: port.tensor.shape for port in (*other.inputs, *other.outputs)}
+        result = other
+        result_shapes = {port.name: port.tensor.shape for port in (*other.inputs, *other.outputs)}
     else:
         names = {value.name for value in other.graph.input}
-        result = model = Model.from_proto(other, {name: shape for name, shape in shapes.items() if name in names})
-        found = {value.name: shape_of(value) for value in (*model.inputs, *model.outputs)}
-    for name, shape in (wanted | shapes).items():
-        if name not in held and found.get(name) != shape:
+        result = Model.from_proto(other, {name: shape for name, shape in input_shapes.items() if name in names})
+        result_shapes = {value.name: shape_of(value) for value in (*result.inputs, *result.outputs)}
+    for name, shape in (output_shapes | input_shapes).items():
+        if name not in state and result_shapes.get(name) != shape:
             raise QonnxError(
                 f'the quantized model has no input or output "{name}" of the shape {list(shape)}, as the original has.'
             )
@@ -45,20 +46,23 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Program) -> 
 
 def noise_of(conversion: Conversion) -> Noise | None:
     """None for a model that arrived quantized, as there is no float one to compare it with."""
-    context, samples = conversion.context, conversion.samples
+    context = conversion.context
+    samples = conversion.samples
     if context.float_model is None or samples is None:
         return None
-    is_prepared = context.dataset and context.dataset.samples is samples
-    return trace_noise(
-        context.float_model, conversion.comparable, context.dataset if context.dataset and is_prepared else samples
-    )
+    if context.dataset and context.dataset.samples is samples:  # Calibration has prepared these already.
+        return trace_noise(context.float_model, conversion.comparable, context.dataset)
+    return trace_noise(context.float_model, conversion.comparable, samples)
 
 
 def findings_of(conversion: Conversion) -> list[Finding]:
-    """For the widths that the passes were told of."""
-    if conversion.context.findings is not None or not conversion.model.is_quantized:
-        return conversion.context.findings or []
-    chosen = conversion.context.plan.format
+    """Those of the `check` pass if it ran, and otherwise for the widths that the passes were told of."""
+    context = conversion.context
+    if context.findings is not None:
+        return context.findings
+    if not conversion.model.is_quantized:
+        return []
+    widths = context.plan.format
     return check(
-        conversion.comparable, conversion.samples, scale_bits=chosen.scale_bits, buffer_bitwidth=chosen.buffer_bitwidth
+        conversion.comparable, conversion.samples, scale_bits=widths.scale_bits, buffer_bitwidth=widths.buffer_bitwidth
     )

@@ -24,11 +24,13 @@ from qonnx_tools.program import MemorySpace, Program, Simulator
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
 from qonnx_tools.targets import CORES, PORTABLE
-from qonnx_tools.verify import Host, MissingToolError, compare, random_inputs
+from qonnx_tools.verify import Host, MissingToolError, compare
+from qonnx_tools.verify.inputs import padded_with_noise
 
-USUAL_TARGET = "cortex-m4"
+DEFAULT_COST_TARGET = "cortex-m4"
 """What passes weigh costs on when no processor is named, as their result may be compiled for one later."""
 _CALLS_WITH_STATE = 4
+"""The calls that one test sample stands for, in a model that has state but does not stream."""
 PASSED = "passed: the portable C gives the simulator's bytes"
 
 
@@ -58,7 +60,8 @@ class Compiled:
 
     @property
     def files(self) -> dict[str, bytes]:
-        return {f"{self.generated.name}.h": self.header.encode(), f"{self.generated.name}.c": self.source.encode()}
+        name = self.generated.name
+        return {f"{name}.h": self.header.encode(), f"{name}.c": self.source.encode()}
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Writes the C file and its header."""
@@ -68,38 +71,43 @@ class Compiled:
         """The floats that the C gives for these, by name. Axis 0 counts samples; state starts from its reset."""
         feed = {}
         for port in self.program.inputs:
-            feed[port.name] = values = np.asarray(inputs.get(port.name, ()))
-            if not values.size or values.size % port.tensor.size or values.shape[-1:] != port.tensor.shape[-1:]:
+            values = np.asarray(inputs.get(port.name, ()))
+            is_whole_samples = values.size > 0 and values.size % port.tensor.size == 0
+            if not is_whole_samples or values.shape[-1:] != port.tensor.shape[-1:]:
                 raise QonnxError(f'the input "{port.name}" needs samples of the shape {list(port.tensor.shape)}.')
+            feed[port.name] = values
+        outputs = Simulator(self.program).predict(feed)
+        # The axis of samples takes the place of the model's own batch axis.
         batched = {port.name for port in self.program.outputs if port.tensor.shape[:1] == (1,)}
-        return {name: y[:, 0] if name in batched else y for name, y in Simulator(self.program).predict(feed).items()}
+        return {name: values[:, 0] if name in batched else values for name, values in outputs.items()}
 
-    def probes(self, samples: Iterable[Feed] | None, real: int = 2, random: int = 2) -> list[Array]:
-        """Input codes to test with: real samples, which reach the usual paths, then noise, which saturates.
+    def test_inputs(self, samples: Iterable[Feed] | None, *, real: int = 2, random: int = 2) -> list[Array]:
+        """Codes for each input: `real` samples, which reach the usual paths, then `random` of noise, which saturates.
 
         With state, each counts as several calls. Noise also stands in for samples that are lacking.
         """
-        cadence = self.generated.cadence
-        calls = _CALLS_WITH_STATE if self.program.buffers(MemorySpace.STATE) else 1
-        window, period = (cadence.window, cadence.period) if cadence else (calls, calls)
-        feeds = list(islice(cadence.frames(samples or ()) if cadence else samples or (), real * window))
-        filling = random_inputs(self.program, real * window + random * period - len(feeds))
-        return [
-            np.stack([*(port.encode(feed[port.name].reshape(port.tensor.shape)) for feed in feeds), *noise])
-            for port, noise in zip(self.program.inputs, filling, strict=True)
-        ]
+        feeds: Iterable[Mapping[str, Array]] = samples or ()
+        if cadence := self.generated.cadence:
+            feeds = cadence.frames(feeds)
+            real_calls = real * cadence.window
+            random_calls = random * cadence.period
+        else:
+            calls = _CALLS_WITH_STATE if self.program.buffers(MemorySpace.STATE) else 1
+            real_calls = real * calls
+            random_calls = random * calls
+        return padded_with_noise(self.program, list(islice(feeds, real_calls)), real_calls + random_calls)
 
-    def self_check(self, probes: Sequence[Array]) -> str:
-        """Says what became of it, and raises if the C is wrong."""
+    def self_check(self, inputs: Sequence[Array]) -> str:
+        """Says whether it passed or was skipped, and raises if the C is wrong."""
         try:
-            compare(self.program, self.generated, Host(flags=("-O0",)), probes)
+            compare(self.program, self.generated, Host(flags=("-O0",)), inputs)
         except MissingToolError as error:
             return f"skipped: {error}"
         return PASSED
 
 
 def build_for(program: Program, settings: Settings) -> Build:
-    options = Options(settings.optimize, settings.flash, settings.ram, settings.skip_zeros)
+    options = Options(settings.optimize, flash=settings.flash, ram=settings.ram, skip_zeros=settings.skip_zeros)
     return build(program, CORES[settings.target], options)
 
 
@@ -107,7 +115,7 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     settings.require_c()
     program = lower(proto)
     builds = [build_for(program, settings)]
-    if builds[0].core.isas:
+    if builds[0].core.isas:  # The file also holds a portable build, for NET_PORTABLE.
         builds.append(build(program, PORTABLE, Options(settings.optimize)))
     cadence = Cadence.of(metadata_of(proto))
     return Compiled(program, generate(settings.prefix, *builds, cadence=cadence))
@@ -116,11 +124,12 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
 def measure(model: Model, settings: Settings) -> Cost:
     """If the model cannot be made to fit the limits, what it takes at its smallest."""
     program = lower(model.to_proto())
-    if settings.target not in CORES or (settings.target == "portable" and not (settings.flash or settings.ram)):
-        settings = settings.model_copy(update={"target": USUAL_TARGET})
+    has_limits = settings.flash or settings.ram
+    if settings.target not in CORES or (settings.target == PORTABLE.name and not has_limits):
+        settings = settings.model_copy(update={"target": DEFAULT_COST_TARGET})
     try:
         built = build_for(program, settings)
     except QonnxError:
         smallest = {"optimize": "size" if settings.flash else "ram", "flash": None, "ram": None}
         built = build_for(program, settings.model_copy(update=smallest))
-    return Cost(built.flash, built.ram, built.cycles)
+    return Cost(flash=built.flash, ram=built.ram, cycles=built.cycles)

@@ -38,11 +38,14 @@ class Conversion:
         run_passes(self.model, passes, self.context)
         self.warnings += [warning for log in self.context.logs for warning in log.warnings]
         if self.settings.writes_c and self.settings.compare_rewrites and self.model.is_quantized:
-            self._confirm_stream()
+            self._verify_streaming()
 
-    def _confirm_stream(self) -> None:
+    def _verify_streaming(self) -> None:
         """This is what lets the report measure the windowed model in place of the streamed one."""
-        if (windowed := self.context.windowed) and (cadence := Cadence.of(self.model.metadata)):
+        windowed = self.context.windowed
+        if not windowed:
+            return
+        if cadence := Cadence.of(self.model.metadata):
             compare_streamed(lower(windowed.to_proto()), lower(self.reloaded()), cadence, self.samples or ())
 
     def require_quantized(self) -> None:
@@ -59,7 +62,7 @@ class Conversion:
 
     @property
     def comparable(self) -> Model:
-        """The result, with the inputs of the original. For a streamed one, its twin that takes a whole window."""
+        """The result, with the inputs of the original. For a streamed one, the model that takes a whole window."""
         return self.context.windowed or self.model
 
     @property
@@ -77,33 +80,48 @@ def prepare(
     """Reads and checks everything, so that a fault shows before the work starts."""
     state = recorded_state(proto) | settings.state
     _check_state(proto, state, settings.outputs)
-    opened = partial(open_samples, proto=proto, base=folder, inputs=settings.inputs, state=state)
-    samples = None if calibration is None else opened(calibration, role="calibration")
-    held_back = None if evaluation is None else opened(evaluation, role="evaluation")
-    given = [each for each in (samples, held_back) if each is not None]
-    warnings = [warning for each in given for warning in each.warnings]
-    if samples and held_back:
-        _require_same_shapes(samples, held_back)
-        warnings += scale_mismatches(samples, held_back)
-    outputs = list(dict.fromkeys([*settings.outputs, *state.values()])) if settings.outputs else None
-    model = Model.from_proto(proto, (given[0].shapes if given else {}) | settings.inputs, outputs)
+    open_data = partial(open_samples, proto=proto, base=folder, inputs=settings.inputs, state=state)
+    calibration_samples = None if calibration is None else open_data(calibration, role="calibration")
+    evaluation_samples = None if evaluation is None else open_data(evaluation, role="evaluation")
+    given = [samples for samples in (calibration_samples, evaluation_samples) if samples is not None]
+    warnings = [warning for samples in given for warning in samples.warnings]
+    if calibration_samples and evaluation_samples:
+        _require_same_shapes(calibration_samples, evaluation_samples)
+        warnings += scale_mismatches(calibration_samples, evaluation_samples)
+
+    data_shapes = given[0].shapes if given else {}
+    outputs = None
+    if settings.outputs:  # A model that is cut short still has to compute its next state.
+        outputs = list(dict.fromkeys([*settings.outputs, *state.values()]))
+    model = Model.from_proto(proto, data_shapes | settings.inputs, outputs)
     if settings.writes_c:
         _require_small_activations(model)
-        warnings += _separate_echoes(model, state.values())
+        warnings += _rename_passthrough_outputs(model, state.values())
     record_state(model.metadata, state)
-    context = Context(samples, not settings.writes_c, settings.compare_rewrites, folder=folder)
-    context.flash, context.ram = settings.flash, settings.ram
-    context.measure = partial(measure, settings=settings)
-    return Conversion(settings, model.copy(), model, context, held_back, warnings)
+
+    context = Context(
+        samples=calibration_samples,
+        float_fallback=not settings.writes_c,
+        compare_rewrites=settings.compare_rewrites,
+        folder=folder,
+        measure=partial(measure, settings=settings),
+        flash=settings.flash,
+        ram=settings.ram,
+    )
+    return Conversion(
+        settings, original=model.copy(), model=model, context=context, evaluation=evaluation_samples, warnings=warnings
+    )
 
 
 def prepare_job(job: Job) -> Conversion:
     config = job.config
-    return prepare(load_model(job.path(config.model)), config, config.calibration, config.evaluation, job.folder)
+    proto = load_model(job.path(config.model))
+    return prepare(proto, config, calibration=config.calibration, evaluation=config.evaluation, folder=job.folder)
 
 
 def _require_small_activations(model: Model) -> None:
-    for value in (*model.inputs, *(value for _, node in model.walk() for value in node.outputs)):
+    computed = [value for _, node in model.walk() for value in node.outputs]
+    for value in (*model.inputs, *computed):
         if has_shape(value) and math.prod(value.shape) > MAX_ACTIVATION and not is_constant(value):
             raise QonnxError(
                 f'"{value.name}" has the shape {list(value.shape)}: in C a tensor may hold at most {MAX_ACTIVATION:,}'
@@ -111,24 +129,28 @@ def _require_small_activations(model: Model) -> None:
             )
 
 
-def _separate_echoes(model: Model, held: Collection[str]) -> list[str]:
+def _rename_passthrough_outputs(model: Model, state_outputs: Collection[str]) -> list[str]:
     """A float input that is also an output comes out rounded, so it is another tensor and needs another name."""
     warnings = []
     for index, value in enumerate(model.outputs):
-        if any(value is given for given in model.inputs) and is_float(value) and value.name not in held:
-            model.graph.outputs[index] = echo = model.add("Identity", [value], value.name)
-            warnings.append(f'the input "{value.name}" is also an output, which is now called "{echo.name}".')
+        is_input = any(value is given for given in model.inputs)
+        if is_input and is_float(value) and value.name not in state_outputs:
+            renamed = model.add("Identity", [value], value.name)
+            model.graph.outputs[index] = renamed
+            warnings.append(f'the input "{value.name}" is also an output, which is now called "{renamed.name}".')
     return warnings
 
 
 def _check_state(proto: onnx.ModelProto, state: Mapping[str, str], cut_at: Sequence[str]) -> None:
-    inputs, outputs = ([value.name for value in side] for side in (proto.graph.input, proto.graph.output))
+    inputs = [value.name for value in proto.graph.input]
+    outputs = [value.name for value in proto.graph.output]
     require_state_names(state, inputs, [*outputs, *cut_at])
 
 
 def _require_same_shapes(calibration: Samples, evaluation: Samples) -> None:
     for name, shape in calibration.shapes.items():
-        if (other := evaluation.shapes.get(name, shape)) != shape:
+        other = evaluation.shapes.get(name, shape)
+        if other != shape:
             raise QonnxError(
                 f'{evaluation.source}: input "{name}" has the shape {list(other)}, but {list(shape)} in'
                 f" {calibration.source}. A model is converted for one shape."

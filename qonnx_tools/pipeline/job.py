@@ -29,58 +29,81 @@ class Outcome:
 
 
 def run_job(job: Job) -> Outcome:
-    config, conversion = job.config, prepare_job(job)
-    folder, inputs = job.path(config.output), _input_files(job)
-    quantizes = conversion.model.is_quantized or any(step.quantizes for step in job.passes)
-    require_free(folder, [_model_file(config, quantizes)], inputs)
-    if conversion.evaluation:
-        class_output(conversion.model.outputs, conversion.evaluation)
-    if "test_data" in config.firmware:
-        require_byte_labels(conversion.evaluation)
+    config = job.config
+    conversion = prepare_job(job)
+    _fail_early(job, conversion)
     conversion.run(job.passes)
 
-    files, compiled = {_model_file(config, conversion.model.is_quantized): conversion.serialized}, None
+    files = {_model_file(config, conversion.model.is_quantized): conversion.serialized}
+    compiled = None
     if config.writes_c and conversion.model.is_quantized:
         with activity("Choosing kernels and planning memory"):
             compiled = compile_qdq(conversion.reloaded(), config)
         files |= compiled.files
         if config.firmware:
-            probes = compiled.probes(conversion.samples)
-            files |= package(config.firmware, compiled.generated, compiled.program, probes, conversion.evaluation)
+            files |= package(
+                config.firmware,
+                compiled.generated,
+                compiled.program,
+                self_test_inputs=compiled.test_inputs(conversion.samples),
+                test_data=conversion.evaluation,
+            )
     elif config.firmware or config.flash or config.ram:
         raise QonnxError(
             "`firmware:`, `flash:` and `ram:` are about C, but no pass quantizes the model. Add insert_qdq."
         )
     report = _report(conversion, compiled)
     files |= _report_files(report, compiled, config.plots)
-    set_aside = write_folder(folder, config.prefix, files, inputs)
+
+    folder = job.path(config.output)
+    set_aside = write_folder(folder, config.prefix, files, _input_files(job))
     warnings = [*conversion.warnings, *unmatched_patterns(report, config.plots), *set_aside]
     return Outcome(replace(report, warnings=warnings), folder, list(files))
 
 
+def _fail_early(job: Job, conversion: Conversion) -> None:
+    """Raises before the passes run what would otherwise be raised only after them."""
+    config = job.config
+    quantizes = conversion.model.is_quantized or any(step.quantizes for step in job.passes)
+    require_free(job.path(config.output), [_model_file(config, quantizes)], _input_files(job))
+    if conversion.evaluation:
+        class_output(conversion.model.outputs, conversion.evaluation)  # Raises if the labels suit no output.
+    if "test_data" in config.firmware:
+        require_byte_labels(conversion.evaluation)
+
+
 def _model_file(config: Config, is_quantized: bool) -> str:
-    return f"{config.prefix}.{'qdq' if is_quantized else 'opt'}.onnx"
+    kind = "qdq" if is_quantized else "opt"
+    return f"{config.prefix}.{kind}.onnx"
 
 
 def _input_files(job: Job) -> list[Path]:
     config = job.config
-    data = [source.path for source in (config.calibration, config.evaluation) if source and source.path]
-    own = [job.document.path] if job.document.path else []
-    return [*own, *map(job.path, [config.model, *data])]
+    paths = [job.path(config.model)]
+    for source in (config.calibration, config.evaluation):
+        if source and source.path:
+            paths.append(job.path(source.path))
+    if job.document.path:
+        paths.append(job.document.path)
+    return paths
 
 
 def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
     settings = conversion.settings
-    # The C compiler is another process, so it runs while the figures are gathered. Only this thread reads data.
+    # The C compiler is another process, so it runs while the figures are computed. Only this thread reads data.
     with ThreadPoolExecutor(1) as pool:
         checking = None
         if compiled and settings.self_check:
-            checking = pool.submit(compiled.self_check, compiled.probes(conversion.samples, 1, 1))
-        noise, findings = noise_of(conversion), findings_of(conversion)
-        samples, program = conversion.evaluation, compiled.program if compiled else None
-        evaluation = evaluator_for(conversion, program).evaluate(samples) if samples else None
+            checking = pool.submit(compiled.self_check, compiled.test_inputs(conversion.samples, real=1, random=1))
+        noise = noise_of(conversion)
+        findings = findings_of(conversion)
+        evaluation = None
+        if conversion.evaluation:
+            evaluator = evaluator_for(conversion, compiled.program if compiled else None)
+            evaluation = evaluator.evaluate(conversion.evaluation)
         with activity("Checking the C"):
             self_check = checking.result() if checking else "turned off"
+    costs = layer_costs(compiled.build) if compiled else []
     return Report(
         name=settings.prefix,
         target=settings.target,
@@ -89,18 +112,20 @@ def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
         noise=noise,
         evaluation=evaluation,
         resources=compiled.resources if compiled else None,
-        layers=join_layers(conversion.comparable, noise, layer_costs(compiled.build) if compiled else ()),
+        layers=join_layers(conversion.comparable, noise, costs),
         findings=findings,
-        warnings=_without_paths(conversion),
+        warnings=_warnings_without_paths(conversion),
         self_check=self_check if compiled else None,
     )
 
 
-def _without_paths(conversion: Conversion) -> list[str]:
+def _warnings_without_paths(conversion: Conversion) -> list[str]:
     """Warnings start with the path of the data, which differs from one machine to the next."""
     warnings = conversion.warnings
-    for source in (samples.source for samples in (conversion.evaluation, conversion.context.samples) if samples):
-        warnings = [warning.replace(source, Path(source).name or source) for warning in warnings]
+    for samples in (conversion.evaluation, conversion.context.samples):
+        if samples:
+            name = Path(samples.source).name or samples.source
+            warnings = [warning.replace(samples.source, name) for warning in warnings]
     return warnings
 
 

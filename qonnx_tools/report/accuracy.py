@@ -11,26 +11,14 @@ from qonnx_tools.calibrate.batches import in_batches
 from qonnx_tools.calibrate.dataset import complete_feeds
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.data import Samples
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.fixedpoint import Array, divide_up
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.runner import Batch, Runner
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.program import Program, Simulator
 from qonnx_tools.progress import with_progress
 from qonnx_tools.report.classes import Classifier, ClassScores
-
-MOST_DECIBELS = 200.0
-"""Stands for no error at all, as JSON has no infinity."""
-
-
-def decibels(signal: float, noise: float) -> float:
-    if not (signal and noise):
-        return -MOST_DECIBELS if noise else MOST_DECIBELS
-    return round(float(np.clip(np.nan_to_num(10 * np.log10(signal / noise)), -MOST_DECIBELS, MOST_DECIBELS)), 2)
-
-
-def power(values: Array) -> float:
-    return float(np.square(values, dtype=np.float64).sum())
+from qonnx_tools.report.sqnr import decibels, power
 
 
 @dataclass(frozen=True)
@@ -56,7 +44,7 @@ class Timings:
 
 
 @dataclass
-class _Errors:
+class _ErrorSums:
     signal: float = 0.0
     noise: float = 0.0
     largest: float = 0.0
@@ -77,45 +65,69 @@ class Evaluator:
     timings: Timings = field(default_factory=Timings)
 
     def evaluate(self, samples: Samples, top_k: int = 5) -> Evaluation:
-        size, held = Network(self.original).batch_size, state_pairs(self.original.metadata).values()
-        errors = {value.name: _Errors() for value in self.original.outputs if value.name not in held}
-        classifier = Classifier.of(self.original, list(errors), samples, top_k)
-        originals = self._timed("original", _in_onnxruntime(self.original, samples, list(errors), size))
+        batch_size = Network(self.original).batch_size
+        state_outputs = state_pairs(self.original.metadata).values()
+        names = [value.name for value in self.original.outputs if value.name not in state_outputs]
+        errors = {name: _ErrorSums() for name in names}
+        classifier = Classifier.of(self.original, names, samples, top_k)
+
+        originals = _Timed(_in_onnxruntime(self.original, samples, names, batch_size))
         if isinstance(self.result, Program):
-            results = _simulated(self.result, samples, size)
+            results = _Timed(_simulated(self.result, samples, batch_size))
         else:
-            results = _in_onnxruntime(self.result, samples, list(errors), size)
-        pairs = zip(originals, self._timed("quantized", results), strict=True)
-        for wanted, got in with_progress(pairs, "Evaluating", -(-len(samples) // size)):
+            results = _Timed(_in_onnxruntime(self.result, samples, names, batch_size))
+        pairs = zip(originals, results, strict=True)
+        for original, result in with_progress(pairs, "Evaluating", divide_up(len(samples), batch_size)):
             for name, sums in errors.items():
-                flat = [batch[name].reshape(len(batch[name]), -1).astype(np.float64) for batch in (wanted, got)]
-                sums.add(*flat)
+                wanted = _as_rows(original[name])
+                got = _as_rows(result[name])
+                sums.add(wanted, got)
                 if classifier and classifier.output == name:
-                    classifier.add(*flat)
+                    classifier.add(wanted, got)
+        self.timings.original += originals.seconds
+        self.timings.quantized += results.seconds
+
         outputs = [OutputError(name, decibels(sums.signal, sums.noise), sums.largest) for name, sums in errors.items()]
         return Evaluation(len(samples), outputs, classifier.scores() if classifier else None)
 
-    def _timed(self, side: str, batches: Iterable[Batch]) -> Iterator[Batch]:
+
+@dataclass
+class _Timed:
+    """Passes batches on, and adds up the time that making them takes."""
+
+    batches: Iterable[Batch]
+    seconds: float = 0.0
+
+    def __iter__(self) -> Iterator[Batch]:
         started = time.perf_counter()
-        for batch in batches:
-            setattr(self.timings, side, getattr(self.timings, side) + time.perf_counter() - started)
+        for batch in self.batches:
+            self.seconds += time.perf_counter() - started
             yield batch
             started = time.perf_counter()
 
 
-def _in_onnxruntime(model: Model, samples: Samples, names: list[str], size: int) -> Iterator[Batch]:
+def _as_rows(values: Array) -> Array:
+    """One for each sample."""
+    return values.reshape(len(values), -1).astype(np.float64)
+
+
+def _in_onnxruntime(model: Model, samples: Samples, names: list[str], batch_size: int) -> Iterator[Batch]:
     runner = Runner(model.to_proto(), names, optimize=not model.is_quantized)
-    return map(runner.run, in_batches(complete_feeds(model, samples), size))
+    return map(runner.run, in_batches(complete_feeds(model, samples), batch_size))
 
 
-def _simulated(program: Program, samples: Samples, size: int) -> Iterator[Batch]:
-    simulator, previous = Simulator(program), None
+def _simulated(program: Program, samples: Samples, batch_size: int) -> Iterator[Batch]:
+    """State carries on from one sample to the next, and is reset where a recording starts."""
+    simulator = Simulator(program)
     recordings = np.zeros(len(samples)) if samples.recordings is None else samples.recordings
-    for start, batch in zip(range(0, len(samples), size), in_batches(samples, size), strict=True):
+    current = None
+    for index, batch in enumerate(in_batches(samples, batch_size)):
+        recording_of_row = recordings[index * batch_size : (index + 1) * batch_size]
         parts = []
-        for recording, run in groupby(enumerate(recordings[start : start + size]), lambda pair: pair[1]):
-            if recording != previous:
+        for recording, group in groupby(range(len(recording_of_row)), key=recording_of_row.item):
+            if recording != current:
                 simulator.reset()
-            previous, rows = recording, [row for row, _ in run]
+                current = recording
+            rows = list(group)
             parts.append(simulator.predict({name: values[rows] for name, values in batch.items()}))
         yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

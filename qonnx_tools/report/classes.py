@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,8 +13,9 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Value, producer, shape_of
 
-MOST_IN_MATRIX = 100
-_PASSING = ("Cast", "Clip", "DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze")
+MAX_CONFUSION_CLASSES = 100
+_CLASSIFIER_ENDINGS = ("Softmax", "LogSoftmax", "ArgMax")
+_PASS_THROUGH = ("Cast", "Clip", "DequantizeLinear", "Flatten", "Identity", "QuantizeLinear", "Reshape", "Squeeze")
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,30 @@ class ClassScores:
 
 
 def _last_operator(value: Value) -> str:
-    while (node := producer(value)) and node.op in _PASSING:
-        value = node.inputs[0]
+    """The one that computes the value, behind any that only convert or reshape it. Empty for an input."""
+    node = producer(value)
+    while node and node.op in _PASS_THROUGH:
+        node = producer(node.inputs[0])
     return str(node.op) if node else ""
+
+
+def _is_vector(value: Value) -> bool:
+    """Whether at most one axis is longer than 1."""
+    shape = shape_of(value)
+    return math.prod(shape) == max(shape, default=1)
 
 
 def class_output(outputs: Sequence[Value], samples: Samples) -> Value | None:
     """The output that the labels speak of. Without labels, only a final Softmax or ArgMax shows a classifier."""
-    vectors = [value for value in outputs if math.prod(shape_of(value)) == max(shape_of(value), default=1)]
-    vectors.sort(key=lambda value: _last_operator(value) not in ("Softmax", "LogSoftmax", "ArgMax"))
+    vectors = [value for value in outputs if _is_vector(value)]
+    preferred = [value for value in vectors if _last_operator(value) in _CLASSIFIER_ENDINGS]
     if samples.labels is None:
-        return next((value for value in vectors if _last_operator(value) in ("Softmax", "LogSoftmax", "ArgMax")), None)
+        return preferred[0] if preferred else None
+    others = [value for value in vectors if _last_operator(value) not in _CLASSIFIER_ENDINGS]
     highest = int(samples.labels.max())
-    for value in vectors:
-        if highest < max(math.prod(shape_of(value)), 2) or _last_operator(value) == "ArgMax":
+    for value in (*preferred, *others):
+        classes = max(math.prod(shape_of(value)), 2)  # A single score chooses between two classes.
+        if highest < classes or _last_operator(value) == "ArgMax":
             return value
     raise QonnxError(
         f"{samples.source}: the labels reach {highest}, but no output of the model is a list of so many scores."
@@ -60,21 +71,26 @@ def class_output(outputs: Sequence[Value], samples: Samples) -> Value | None:
 
 
 class Classifier:
-    """Gathers the choices of the original and the quantized model, batch by batch."""
+    """Collects the choices of the original and the quantized model, batch by batch."""
 
     def __init__(self, value: Value, samples: Samples, k: int) -> None:
-        self.output, self._samples, self._k = value.name, samples, k
-        self._operator, self._width = _last_operator(value), math.prod(shape_of(value))
-        self._rankings: tuple[list[Array], list[Array]] = [], []
+        self.output = value.name
+        self._samples = samples
+        self._k = k
+        self._operator = _last_operator(value)
+        self._width = math.prod(shape_of(value))
+        self._original_rankings: list[Array] = []
+        self._quantized_rankings: list[Array] = []
 
     @classmethod
     def of(cls, model: Model, outputs: Sequence[str], samples: Samples, k: int) -> Self | None:
         value = class_output([value for value in model.outputs if value.name in outputs], samples)
         return None if value is None else cls(value, samples, k)
 
-    def add(self, *results: Array) -> None:
-        for rankings, scores in zip(self._rankings, results, strict=True):
-            rankings.append(self._ranked(scores))
+    def add(self, original: Array, quantized: Array) -> None:
+        """Each has a row of scores for each sample."""
+        self._original_rankings.append(self._ranked(original))
+        self._quantized_rankings.append(self._ranked(quantized))
 
     def _ranked(self, scores: Array) -> Array:
         """The best classes of each sample. The first of equal scores wins, as it does in a plain loop in C."""
@@ -82,21 +98,34 @@ class Classifier:
             return np.argsort(-scores, axis=1, kind="stable")[:, : self._k].copy()
         if self._operator == "ArgMax":
             return scores.astype(np.int64)
-        return (scores > (0.5 if self._operator in ("Sigmoid", "HardSigmoid") else 0)).astype(np.int64)
+        threshold = 0.5 if self._operator in ("Sigmoid", "HardSigmoid") else 0
+        return (scores > threshold).astype(np.int64)
 
     def scores(self) -> ClassScores:
-        original, quantized = map(np.concatenate, self._rankings)
-        agreement, labels = float(np.mean(original[:, 0] == quantized[:, 0])), self._samples.labels
+        original = np.concatenate(self._original_rankings)
+        quantized = np.concatenate(self._quantized_rankings)
+        agreement = float(np.mean(original[:, 0] == quantized[:, 0]))
+        scores = ClassScores(self.output, agreement, self._k, original=None, quantized=None, names=[], confusion=None)
+        labels = self._samples.labels
         if labels is None:
-            return ClassScores(self.output, agreement, self._k, None, None, [], None)
+            return scores
+        scores = replace(scores, original=self._accuracy(original, labels), quantized=self._accuracy(quantized, labels))
         count = max(self._width, int(labels.max()) + 1, int(quantized.max()) + 1)
-        names = [*self._samples.class_names, *map(str, range(len(self._samples.class_names), count))]
-        pairs = Counter(zip(labels.tolist(), quantized[:, 0].tolist(), strict=True))
-        classes = range(count if count <= MOST_IN_MATRIX else 0)
-        confusion = [[pairs[label, choice] for choice in classes] for label in classes]
-        accuracies = self._accuracy(original, labels), self._accuracy(quantized, labels)
-        return ClassScores(self.output, agreement, self._k, *accuracies, names[: len(classes)], confusion or None)
+        if count > MAX_CONFUSION_CLASSES:
+            return scores
+        return replace(scores, names=self._class_names(count), confusion=_confusion(labels, quantized[:, 0], count))
+
+    def _class_names(self, count: int) -> list[str]:
+        """A class that the data does not name goes by its number."""
+        named = self._samples.class_names[:count]
+        return [*named, *map(str, range(len(named), count))]
 
     def _accuracy(self, ranked: Array, labels: Array) -> Accuracy:
         hits = ranked == labels[:, None]
-        return Accuracy(float(hits[:, 0].mean()), float(hits.any(axis=1).mean()) if self._width > self._k else None)
+        top_k = float(hits.any(axis=1).mean()) if self._width > self._k else None
+        return Accuracy(top_1=float(hits[:, 0].mean()), top_k=top_k)
+
+
+def _confusion(labels: Array, choices: Array, count: int) -> list[list[int]]:
+    pairs = Counter(zip(labels.tolist(), choices.tolist(), strict=True))
+    return [[pairs[label, choice] for choice in range(count)] for label in range(count)]

@@ -8,14 +8,16 @@ from qonnx_tools.report import charts, text
 from qonnx_tools.report.noise import LayerNoise
 from qonnx_tools.report.report import Report
 
-WORST_PLOTTED = 4
+NOISIEST_PLOTTED = 4
+"""How many layers the page plots if the config names none."""
 
 
 def plotted_layers(report: Report, patterns: Sequence[str]) -> list[LayerNoise]:
     layers = report.noise.layers if report.noise else []
     if patterns:
         return [layer for layer in layers if any(fnmatchcase(layer.name, pattern) for pattern in patterns)]
-    return sorted(layers, key=lambda layer: -(layer.share or 0))[:WORST_PLOTTED]
+    noisiest_first = sorted(layers, key=lambda layer: layer.share or 0, reverse=True)
+    return noisiest_first[:NOISIEST_PLOTTED]
 
 
 def unmatched_patterns(report: Report, patterns: Sequence[str]) -> list[str]:

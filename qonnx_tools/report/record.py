@@ -24,8 +24,14 @@ class Format:
             return cls(tensor.shape, tensor.dtype.name, scale=1.0, zero_point=0, fractional_bits=None)
         encoding = tensor.encoding
         mantissa, exponent = math.frexp(encoding.scale)
-        bits = 1 - exponent if mantissa == 0.5 else None
-        return cls(tensor.shape, encoding.dtype.name, encoding.scale, encoding.zero_point, bits)
+        is_power_of_two = mantissa == 0.5
+        return cls(
+            tensor.shape,
+            encoding.dtype.name,
+            scale=encoding.scale,
+            zero_point=encoding.zero_point,
+            fractional_bits=1 - exponent if is_power_of_two else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,8 @@ def record_layers(program: Program) -> list[LayerRecord]:
 
 def _record(number: int, op: Op, runs: int) -> LayerRecord:
     # Ops share these names by convention, and users' own ops may too.
-    multipliers, bound = getattr(op, "multipliers", None), getattr(op, "bound", None)
+    multipliers = getattr(op, "multipliers", None)
+    bound = getattr(op, "bound", None)
     return LayerRecord(
         number=number,
         name=op.name,
@@ -66,7 +73,16 @@ def _record(number: int, op: Op, runs: int) -> LayerRecord:
 def record_tensors(program: Program, inputs: Sequence[Array]) -> dict[str, bytes]:
     """Files of bytes. That of a layer that runs several times has each result, one after another."""
     written = defaultdict[Op, list[bytes]](list)
-    outputs = Simulator(program).run(inputs, lambda op, codes: written[op].append(codes.tobytes()))
-    files = {f"input_{number}.bin": codes.tobytes() for number, codes in enumerate(inputs)}
-    files |= {f"layer_{number:03}.bin": b"".join(written[op]) for number, (op, _) in enumerate(all_ops(program.steps))}
-    return files | {f"output_{number}.bin": codes.tobytes() for number, codes in enumerate(outputs)}
+
+    def observe(op: Op, codes: Array) -> None:
+        written[op].append(codes.tobytes())
+
+    outputs = Simulator(program).run(inputs, observe)
+    files = {}
+    for number, codes in enumerate(inputs):
+        files[f"input_{number}.bin"] = codes.tobytes()
+    for number, (op, _) in enumerate(all_ops(program.steps)):
+        files[f"layer_{number:03}.bin"] = b"".join(written[op])
+    for number, codes in enumerate(outputs):
+        files[f"output_{number}.bin"] = codes.tobytes()
+    return files

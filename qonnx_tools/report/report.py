@@ -26,23 +26,36 @@ class LayerRow:
 
     @property
     def figures(self) -> dict[str, Any]:
-        keys = ("operator", "encoding", "sqnr_db", "share", "clipped") if self.noise else ()
-        cost = asdict(self.cost) if self.cost else {}
-        return {**cost, **{key: getattr(self.noise, key) for key in keys}, "name": self.name}
+        """Its entry in `report.json`."""
+        figures = asdict(self.cost) if self.cost else {}
+        if noise := self.noise:
+            figures |= {
+                "operator": noise.operator,
+                "encoding": noise.encoding,
+                "sqnr_db": noise.sqnr_db,
+                "share": noise.share,
+                "clipped": noise.clipped,
+            }
+        figures["name"] = self.name
+        return figures
 
 
 def join_layers(model: Model, noise: Noise | None, costs: Sequence[LayerCost]) -> list[LayerRow]:
     """In the order of the model's nodes, without the reshapes that cost nothing and add no noise."""
-    remaining, rows = {cost.name: cost for cost in costs}, []
-    for layer in noise.layers if noise else ():
-        name = next((name for name in layer.nodes if name in remaining), "")
-        if name or layer.share or not layer.only_moves:
-            rows.append(LayerRow(layer.name, layer, remaining.pop(name, None)))
-    rows += [LayerRow(name, None, cost) for name, cost in remaining.items()]
-    places = {value.name: -1 for value in model.inputs} | {
-        node.name: place for place, (_, node) in enumerate(model.walk())
-    }
-    return sorted(rows, key=lambda row: places.get(row.name, len(places)))
+    traced = noise.layers if noise else []
+    unclaimed = {cost.name: cost for cost in costs}
+    rows = []
+    for layer in traced:
+        with_cost = [name for name in layer.nodes if name in unclaimed]
+        cost = unclaimed.pop(with_cost[0]) if with_cost else None
+        if cost or layer.share or not layer.only_moves:
+            rows.append(LayerRow(layer.name, noise=layer, cost=cost))
+    rows += [LayerRow(name, noise=None, cost=cost) for name, cost in unclaimed.items()]
+
+    # The inputs come first, and names that the model does not have come last.
+    positions = {value.name: -1 for value in model.inputs}
+    positions |= {node.name: position for position, (_, node) in enumerate(model.walk())}
+    return sorted(rows, key=lambda row: positions.get(row.name, len(positions)))
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,7 @@ class Report:
     findings: Sequence[Finding]
     warnings: Sequence[str]
     self_check: str | None
-    """What became of it. None if there is no C."""
+    """Whether it passed, was skipped or was turned off. None if there is no C."""
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -66,9 +79,9 @@ class Report:
             "name": self.name,
             "target": self.target,
             "quantized": self.quantized,
-            "noise": self.noise and {"samples": self.noise.samples, "sqnr_db": self.noise.sqnr_db},
-            "evaluation": self.evaluation and asdict(self.evaluation),
-            "resources": self.resources and asdict(self.resources),
+            "noise": {"samples": self.noise.samples, "sqnr_db": self.noise.sqnr_db} if self.noise else None,
+            "evaluation": asdict(self.evaluation) if self.evaluation else None,
+            "resources": asdict(self.resources) if self.resources else None,
             "self_check": self.self_check,
             "findings": [asdict(finding) for finding in self.findings],
             "warnings": list(self.warnings),
@@ -78,7 +91,11 @@ class Report:
 
 
 def to_json(value: Any) -> str:
-    def plain(item: Any) -> Any:
-        return asdict(item) if is_dataclass(item) and not isinstance(item, type) else item.item()
+    return json.dumps(value, indent=2, default=_serializable)
 
-    return json.dumps(value, indent=2, default=plain)
+
+def _serializable(value: Any) -> Any:
+    """A dataclass or a numpy scalar, as plain values."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    return value.item()

@@ -1,6 +1,7 @@
 """What a build takes, in all and layer by layer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,22 +59,24 @@ class Resources:
 
 
 def layer_costs(build: Build) -> list[LayerCost]:
-    groups: dict[str, list[tuple[Op, int]]] = defaultdict(list)
+    runs_by_name: defaultdict[str, Counter[Op]] = defaultdict(Counter)
     for op, runs in all_ops(build.program.steps):
-        groups[op.name].append((op, runs))
-    return [_cost(name, ops, build) for name, ops in groups.items()]
+        runs_by_name[op.name][op] += runs
+    return [_layer_cost(name, runs, build) for name, runs in runs_by_name.items()]
 
 
-def _cost(name: str, ops: list[tuple[Op, int]], build: Build) -> LayerCost:
-    kernels = [build.kernels[op] for op, _ in ops]
-    last, _ = ops[-1]
+def _layer_cost(name: str, runs: Mapping[Op, int], build: Build) -> LayerCost:
+    """`runs` says how often each of the layer's ops runs."""
+    ops = list(runs)
+    kernels = [build.kernels[op] for op in ops]
+    distinct_methods = dict.fromkeys(str(kernel.method) for kernel in kernels)
     return LayerCost(
         name=name,
-        method=", ".join(dict.fromkeys(str(kernel.method) for kernel in kernels)),
-        encoding=_describe_type(last.output),
-        weight_bits=max((op.weight_bits for op, _ in ops if isinstance(op, Conv)), default=None),
-        macs=sum(op.macs * runs for op, runs in ops),
-        cycles=sum(build.kernels[op].cost.cycles * runs for op, runs in ops),
+        method=", ".join(distinct_methods),
+        encoding=_describe_type(ops[-1].output),
+        weight_bits=max((op.weight_bits for op in ops if isinstance(op, Conv)), default=None),
+        macs=sum(op.macs * runs[op] for op in ops),
+        cycles=sum(build.kernels[op].cost.cycles * runs[op] for op in ops),
         flash=flash_of(kernels),
         ram=max(_working_bytes(kernel) for kernel in kernels),
     )
@@ -87,4 +90,5 @@ def _describe_type(tensor: Tensor) -> str:
 
 def _working_bytes(kernel: Kernel[Any]) -> int:
     operands = {*kernel.op.inputs, kernel.op.output}
-    return kernel.cost.scratch + sum(int(x.nbytes) for x in operands if x.buffer.space is MemorySpace.ARENA)
+    in_arena = [tensor for tensor in operands if tensor.buffer.space is MemorySpace.ARENA]
+    return kernel.cost.scratch + sum(int(tensor.nbytes) for tensor in in_arena)

@@ -1,113 +1,163 @@
 """Figures as plain text, which reads the same in a terminal, a pipe and a log."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from qonnx_tools.report.accuracy import MOST_DECIBELS, Evaluation
+from qonnx_tools.report.accuracy import Evaluation, Timings
 from qonnx_tools.report.classes import ClassScores
 from qonnx_tools.report.record import LayerRecord
 from qonnx_tools.report.report import Report
-from qonnx_tools.report.resources import Resources
+from qonnx_tools.report.resources import LayerCost, Resources
+from qonnx_tools.report.sqnr import MAX_DECIBELS
 from qonnx_tools.verify.profile import Profile
 
-Line = tuple[str, str]
-"""A label and its text."""
+_LABEL_WIDTH = 12
+_MAX_CELL_WIDTH = 48
 
-_WIDEST_CELL = 48
+
+class Line(NamedTuple):
+    label: str
+    text: str
 
 
 def size(count: int) -> str:
     return f"{count:,} bytes" if count < 10 * 1024 else f"{count / 1024:,.1f} KB"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Columns of numbers are flush right, and None is left empty."""
-    listed = list(rows)
-    numeric = [any(isinstance(row[column], int | float) for row in listed) for column in range(len(header))]
-    cells = [list(header), *([_cell(value) for value in row] for row in listed)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    formats = [f"{'>' if right else '<'}{width}" for right, width in zip(numeric, widths, strict=True)]
-    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in cells)
+    columns = []
+    for index, title in enumerate(header):
+        values = [row[index] for row in rows]
+        cells = [title, *map(_cell, values)]
+        width = max(map(len, cells))
+        if any(isinstance(value, int | float) for value in values):
+            columns.append([cell.rjust(width) for cell in cells])
+        else:
+            columns.append([cell.ljust(width) for cell in cells])
+    return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
-    text = "" if value is None else str(value).replace("\n", " ")
-    half = _WIDEST_CELL // 2
-    return text if len(text) <= _WIDEST_CELL else f"{text[: half - 3]}...{text[-half:]}"
+    if value is None:
+        return ""
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    text = str(value).replace("\n", " ")
+    if len(text) <= _MAX_CELL_WIDTH:
+        return text
+    half = _MAX_CELL_WIDTH // 2
+    return f"{text[: half - 3]}...{text[-half:]}"
 
 
 def labelled(lines: Iterable[Line]) -> str:
-    return "\n".join(f"{label:<12}{text}" for label, text in lines)
+    return "\n".join(f"{line.label:<{_LABEL_WIDTH}}{line.text}" for line in lines)
 
 
 def summary(report: Report) -> Iterator[Line]:
     if report.evaluation:
         yield from evaluation_lines(report.evaluation)
     elif noise := report.noise:
-        yield "SQNR", f"{noise.sqnr_db:.1f} dB on {noise.samples} calibration samples"
+        yield Line("SQNR", f"{noise.sqnr_db:.1f} dB on {noise.samples} calibration samples")
     if report.resources:
         yield from resource_lines(report.resources, report.target)
     if report.self_check:
-        yield "self-check", report.self_check
+        yield Line("self-check", report.self_check)
     if report.quantized:
-        yield "findings", str(len(report.findings) or "none")
+        yield Line("findings", str(len(report.findings)) if report.findings else "none")
     else:
-        yield "changes", f"{sum(len(log.changes) for log in report.passes)}; nothing was quantized, so there is no C"
+        changes = sum(len(log.changes) for log in report.passes)
+        yield Line("changes", f"{changes}; nothing was quantized, so there is no C")
 
 
 def evaluation_lines(evaluation: Evaluation) -> Iterator[Line]:
+    samples = f"{evaluation.samples:,} samples"
     if classes := evaluation.classes:
-        if (before := classes.original) and (after := classes.quantized):
-            yield "accuracy", f"{after.top_1:.2%} (original: {before.top_1:.2%}) on {evaluation.samples:,} samples"
-            if after.top_k is not None:
-                yield f"top-{classes.k}", f"{after.top_k:.2%} (original: {before.top_k:.2%})"
-        yield "agreement", f"{classes.agreement:.2%} of samples get the class that the original gives"
+        original = classes.original
+        quantized = classes.quantized
+        if original and quantized:
+            yield Line("accuracy", f"{quantized.top_1:.2%} (original: {original.top_1:.2%}) on {samples}")
+            if quantized.top_k is not None:
+                yield Line(f"top-{classes.k}", f"{quantized.top_k:.2%} (original: {original.top_k:.2%})")
+        yield Line("agreement", f"{classes.agreement:.2%} of samples get the class that the original gives")
     for output in evaluation.outputs:
-        figure = "no error" if output.sqnr_db == MOST_DECIBELS else f"{output.sqnr_db:.1f} dB"
-        yield "SQNR", f'{figure} at "{output.name}", on {evaluation.samples:,} samples'
+        figure = "no error" if output.sqnr_db == MAX_DECIBELS else f"{output.sqnr_db:.1f} dB"
+        yield Line("SQNR", f'{figure} at "{output.name}", on {samples}')
+
+
+def timing_line(timings: Timings, samples: int) -> Line:
+    original = f"{1000 * timings.original / samples:.3g} ms"
+    quantized = f"{1000 * timings.quantized / samples:.3g} ms"
+    return Line(
+        "time", f"{original} a sample for the original and {quantized} for the simulated result, on this machine"
+    )
 
 
 def confusion_table(classes: ClassScores) -> str:
-    rows = zip(classes.names, classes.confusion or (), strict=False)
-    return table(["label \\ choice", *classes.names], ([name, *row] for name, row in rows))
+    rows = [[name, *counts] for name, counts in zip(classes.names, classes.confusion or (), strict=False)]
+    return table(["label \\ choice", *classes.names], rows)
+
+
+def cost_table(layers: Iterable[LayerCost]) -> str:
+    rows = [[layer.name, layer.method, layer.macs, layer.cycles, layer.flash, layer.ram] for layer in layers]
+    return table(["layer", "kernel", "MACs", "cycles", "flash", "RAM"], rows)
 
 
 def resource_lines(used: Resources, target: str) -> Iterator[Line]:
     state = f", state {used.state:,}" if used.state else ""
-    yield "flash", f"about {size(used.flash)}"
-    yield "RAM", f"{size(used.ram)}: arena {used.arena:,}{state}, stack about {used.stack:,}"
-    yield "cycles", f"about {used.cycles:,} on {target} (modelled), for {used.macs:,} MACs"
-    yield from worst_case(used)
+    yield Line("flash", f"about {size(used.flash)}")
+    yield Line("RAM", f"{size(used.ram)}: arena {used.arena:,}{state}, stack about {used.stack:,}")
+    yield Line("cycles", f"about {used.cycles:,} on {target} (modelled), for {used.macs:,} MACs")
+    yield from _worst_case(used)
 
 
-def worst_case(used: Resources) -> Iterator[Line]:
+def _worst_case(used: Resources) -> Iterator[Line]:
     if used.worst_cycles != used.cycles:
-        yield "at worst", f"about {used.worst_cycles:,} cycles (modelled), as some kernels skip zeros in the data"
+        yield Line("at worst", f"about {used.worst_cycles:,} cycles (modelled), as some kernels skip zeros in the data")
 
 
-def profile_text(counted: Profile, given: str, used: Resources) -> str:
-    rows = (
+def profile_text(counted: Profile, input_name: str, used: Resources) -> str:
+    header = ["", "layer", "kernel", "MACs", "instructions", "cycles"]
+    rows = [
         [number, layer.name, layer.method, layer.macs, layer.instructions, layer.cycles]
         for number, layer in enumerate(counted.layers)
-    )
-    lines = [
-        ("executed", f"{counted.instructions:,} instructions, on {given}"),
-        ("cycles", f"{counted.cycles:,} (modelled, with {counted.timing} timings and no wait states)"),
-        *worst_case(used),
-        ("flash", f"{counted.flash:,} bytes"),
-        ("RAM", f"{counted.ram:,} bytes"),
-        ("stack", f"{counted.stack:,} bytes"),
     ]
-    return f"{table(['', 'layer', 'kernel', 'MACs', 'instructions', 'cycles'], rows)}\n\n{labelled(lines)}"
+    lines = [
+        Line("executed", f"{counted.instructions:,} instructions, on {input_name}"),
+        Line("cycles", f"{counted.cycles:,} (modelled, with {counted.timing} timings and no wait states)"),
+        *_worst_case(used),
+        Line("flash", f"{counted.flash:,} bytes"),
+        Line("RAM", f"{counted.ram:,} bytes"),
+        Line("stack", f"{counted.stack:,} bytes"),
+    ]
+    return f"{table(header, rows)}\n\n{labelled(lines)}"
 
 
 def record_table(layers: Iterable[LayerRecord]) -> str:
-    def row(layer: LayerRecord) -> list[object]:
-        y, values = layer.output, layer.multipliers
-        multipliers = " to ".join(map(str, sorted({min(values), max(values)}))) if values else None
-        output = [f"{'x'.join(map(str, y.shape))} {y.type}", y.scale, y.zero_point, y.fractional_bits]
-        return [layer.number, layer.name, layer.op, *output, multipliers, layer.shift, layer.accumulator_bits]
-
     header = ["", "layer", "op", "output", "scale", "zero", "fraction bits", "multipliers", "shift", "sum bits"]
-    return table(header, map(row, layers))
+    return table(header, [_record_row(layer) for layer in layers])
+
+
+def _record_row(layer: LayerRecord) -> list[object]:
+    output = layer.output
+    shape = "x".join(map(str, output.shape))
+    return [
+        layer.number,
+        layer.name,
+        layer.op,
+        f"{shape} {output.type}",
+        output.scale,
+        output.zero_point,
+        output.fractional_bits,
+        _range_text(layer.multipliers) if layer.multipliers else None,
+        layer.shift,
+        layer.accumulator_bits,
+    ]
+
+
+def _range_text(values: Sequence[int]) -> str:
+    low = min(values)
+    high = max(values)
+    return str(low) if low == high else f"{low} to {high}"

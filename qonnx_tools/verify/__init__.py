@@ -1,6 +1,7 @@
 """Building and running generated C, on this machine and under QEMU."""
 
-from qonnx_tools.verify.compare import compare, random_inputs, run_generated
+from qonnx_tools.verify.compare import compare, run_generated
+from qonnx_tools.verify.inputs import random_inputs
 from qonnx_tools.verify.machines import Emulator, Host, Machine, MissingToolError, emulator_for
 
 __all__ = [

@@ -7,10 +7,10 @@ from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg
 
 _OPERAND = re.compile(
     r"""
-      \{(?P<list>[^}]*)\}
-    | (?P<lane>[qd]\d+\[\d+\])
-    | \[(?P<base>\w+)(?:,\ *(?P<offset>\#?[-\w]+))?[^\]]*\](?P<update>!|,.*)?
-    | (?P<displacement>-?\d+)\((?P<pointer>\w+)\)
+      \{(?P<list>[^}]*)\}                                                      # {r4-r7, lr}
+    | (?P<lane>[qd]\d+\[\d+\])                                                 # q0[1]
+    | \[(?P<base>\w+)(?:,\ *(?P<offset>\#?[-\w]+))?[^\]]*\](?P<update>!|,.*)?  # [r0, r1] or [r0], #4 on Arm
+    | (?P<displacement>-?\d+)\((?P<pointer>\w+)\)                              # 4(a0) on RISC-V
     | (?P<other>[^,\ ][^,]*)
     """,
     re.VERBOSE,
@@ -19,12 +19,13 @@ _OPERAND = re.compile(
 
 def parse_instruction(mnemonic: str, operands: str) -> Instruction:
     """Registers, register lists and addresses get their types. Constants count as zero, and labels stay text."""
-    return Instruction(mnemonic, tuple(operand for found in _OPERAND.finditer(operands) for operand in _typed(found)))
+    typed = [operand for found in _OPERAND.finditer(operands) for operand in _typed(found)]
+    return Instruction(mnemonic, tuple(typed))
 
 
 def _typed(found: re.Match[str]) -> Iterator[Operand]:
     if found["list"] is not None:
-        registers = list(_listed(found["list"]))
+        registers = list(_register_list(found["list"]))
         if any(register.name.startswith("q") for register in registers):
             yield from registers  # Those of an interleaving load or store, which moves one vector's worth.
         else:
@@ -41,10 +42,11 @@ def _typed(found: re.Match[str]) -> Iterator[Operand]:
         yield found[0]
 
 
-def _listed(text: str) -> Iterator[Reg]:
+def _register_list(text: str) -> Iterator[Reg]:
     """Such as `r4-r7, lr`."""
     for entry in text.split(","):
-        if span := re.fullmatch(r"([a-z])(\d+)-[a-z](\d+)", entry.strip()):
-            yield from (Reg(f"{span[1]}{number}") for number in range(int(span[2]), int(span[3]) + 1))
+        if span := re.fullmatch(r"(?P<bank>[a-z])(?P<first>\d+)-[a-z](?P<last>\d+)", entry.strip()):
+            for number in range(int(span["first"]), int(span["last"]) + 1):
+                yield Reg(f"{span['bank']}{number}")
         else:
             yield Reg(entry.strip())

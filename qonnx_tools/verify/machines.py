@@ -15,7 +15,8 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.targets import Board, Core, Toolchain
 
 SUPPORT = Path(__file__).parent / "board"
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
+_MAX_QUOTED_CHARACTERS = 3000
 
 
 class MissingToolError(QonnxError):
@@ -33,16 +34,18 @@ def build_folder() -> Iterator[Path]:
 
 
 def call(command: Sequence[str | Path], folder: Path) -> str:
+    """Runs a program in the folder, and returns its standard output."""
     try:
         done = subprocess.run(
-            command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace", timeout=_SECONDS
+            command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace", timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired as error:
-        raise QonnxError(f"{command[0]} did not finish in {_SECONDS} seconds.") from error
+        raise QonnxError(f"{command[0]} did not finish in {_TIMEOUT_SECONDS} seconds.") from error
     except OSError as error:
         raise MissingToolError(f"cannot start {command[0]}: {error.strerror}.") from error
     if done.returncode:
-        raise QonnxError(f"{command[0]} failed with status {done.returncode}.\n{done.stderr[:3000].strip()}")
+        errors = done.stderr[:_MAX_QUOTED_CHARACTERS].strip()
+        raise QonnxError(f"{command[0]} failed with status {done.returncode}.\n{errors}")
     return done.stdout
 
 
@@ -61,8 +64,9 @@ class Machine(ABC):
 
 
 def host_compiler() -> list[str]:
-    if system := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None):
-        return [system]
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return [path]
     if importlib.util.find_spec("ziglang"):
         return [sys.executable, "-m", "ziglang", "cc"]
     raise MissingToolError("there is no C compiler. Install gcc or clang, or run `pip install ziglang`.")
@@ -75,9 +79,8 @@ class Host(Machine):
 
     def execute(self, folder: Path, source: str) -> None:
         program = folder / "program.exe"
-        call(
-            [*host_compiler(), *self.flags, "-I", SUPPORT, "main.c", source, SUPPORT / "host.c", "-o", program], folder
-        )
+        sources: list[str | Path] = ["main.c", source, SUPPORT / "host.c"]
+        call([*host_compiler(), *self.flags, "-I", SUPPORT, *sources, "-o", program], folder)
         call([program], folder)
 
 
@@ -115,10 +118,10 @@ class Emulator(Machine):
         return [*self.board.emulator, *silent, "-semihosting", "-kernel"]
 
     def check_tools(self) -> None:
-        for tool in filter(None, (self.tool("gcc"), self.board.emulator[0], self.clang)):
-            if not shutil.which(tool):
-                packages = "clang" if tool == self.clang else self.toolchain.packages
-                raise MissingToolError(f"{tool} is not installed. On Debian or Ubuntu: `apt install {packages}`.")
+        _require_tool(self.tool("gcc"), self.toolchain.packages)
+        _require_tool(self.board.emulator[0], self.toolchain.packages)
+        if self.clang:
+            _require_tool(self.clang, "clang")
 
     def link(self, folder: Path, source: str) -> None:
         """Builds `program.elf`."""
@@ -140,4 +143,11 @@ class Emulator(Machine):
 
 def emulator_for(core: Core) -> Emulator | None:
     """None for portable C, and for a core that names no toolchain or no board."""
-    return Emulator(toolchain=core.toolchain, board=core.board) if core.toolchain and core.board else None
+    if core.toolchain is None or core.board is None:
+        return None
+    return Emulator(toolchain=core.toolchain, board=core.board)
+
+
+def _require_tool(tool: str, packages: str) -> None:
+    if not shutil.which(tool):
+        raise MissingToolError(f"{tool} is not installed. On Debian or Ubuntu: `apt install {packages}`.")

@@ -1,23 +1,21 @@
 """Counting what one inference executes under QEMU, layer by layer, in code that has no instrumentation."""
 
 import bisect
-import re
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from qonnx_tools.codegen import Generated
 from qonnx_tools.codegen.build import state_bytes
-from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import all_ops
 from qonnx_tools.targets import Timing
 from qonnx_tools.verify.binary import Binary
+from qonnx_tools.verify.block_counts import BlockCount, count_blocks
 from qonnx_tools.verify.compare import filled_arenas, write_sources
-from qonnx_tools.verify.machines import SUPPORT, Emulator, MissingToolError, build_folder, call, host_compiler
+from qonnx_tools.verify.machines import Emulator, build_folder
 
+# It measures the stack by painting it before each run, and then finding the deepest word that has changed.
 _MAIN = """
     #include "exchange.h"
     #include "{{name}}.h"
@@ -77,73 +75,67 @@ def profile(generated: Generated, emulator: Emulator, inputs: Sequence[Array]) -
     A layer's count includes the instructions that set up its call.
     """
     build = generated.builds[0]
-    calls = min(generated.cadence.period if generated.cadence else 1, len(inputs[0]))
+    period = generated.cadence.period if generated.cadence else 1
+    calls = min(period, len(inputs[0]))
     with build_folder() as folder:
         write_sources(folder, generated, _MAIN)
         filled_arenas(build, [codes[:calls] for codes in inputs]).tofile(folder / "in.bin")
         replace(emulator, flags=(*emulator.flags, "-g")).link(folder, "model.c")
         binary = Binary(emulator, folder)
         run = binary.function(f"{generated.name}_run")
-        tallies = _emulate(emulator, folder, run, binary.section(".harness"))
-        instructions, cycles = _by_layer(tallies, binary, build.core.timing, _layers_of(generated, binary, run))
-        flash, stack = len(binary.section(".text")), int.from_bytes((folder / "out.bin").read_bytes(), "little")
+        counts = count_blocks(emulator, folder, run=run, harness=binary.section(".harness"))
+        layer_at = _layer_of_each_address(generated, binary, run)
+        instructions, cycles = _totals_by_layer(counts, binary, build.core.timing, layer_at)
+        flash = len(binary.section(".text"))
+        stack = int.from_bytes((folder / "out.bin").read_bytes(), "little")
     layers = tuple(
         LayerProfile(
-            op.name,
-            str(build.kernels[op].method),
-            op.macs * runs,
-            instructions[number] // calls,
-            cycles[number] // calls,
+            name=op.name,
+            method=str(build.kernels[op].method),
+            macs=op.macs * runs,
+            instructions=instructions[number] // calls,
+            cycles=cycles[number] // calls,
         )
         for number, (op, runs) in enumerate(all_ops(build.program.steps))
     )
-    ram = build.arena.size + state_bytes(build.program)
     return Profile(
-        instructions.total() // calls, cycles.total() // calls, build.core.timing.name, flash, ram, stack, layers
+        instructions=instructions.total() // calls,
+        cycles=cycles.total() // calls,
+        timing=build.core.timing.name,
+        flash=flash,
+        ram=build.arena.size + state_bytes(build.program),
+        stack=stack,
+        layers=layers,
     )
 
 
-def _emulate(emulator: Emulator, folder: Path, run: range, harness: range) -> list[list[int]]:
-    """The rows that `tally.c` describes."""
-    version = re.findall(r"\d+", call([emulator.board.emulator[0], "--version"], folder))[0]
-    # QEMU 9 dropped the first version of its plugin interface, though not the functions that we use.
-    macros = {"API_VERSION": 2 if int(version) >= 9 else 1, "RUN_START": run.start, "RUN_END": run.stop}
-    macros |= {"HARNESS_START": harness.start, "HARNESS_END": harness.stop}
-    shared = ["-shared", "-fPIC", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
-    defined = [f"-D{name}={value}" for name, value in macros.items()]
-    call([*host_compiler(), "-O2", *shared, *defined, SUPPORT / "tally.c", "-o", "tally.so"], folder)
-    try:
-        call([*emulator.launcher, "program.elf", "-plugin", "./tally.so"], folder)
-    except QonnxError as error:
-        if "plugin" in str(error):
-            raise MissingToolError(f"counting needs a QEMU that was built with --enable-plugins: {error}") from error
-        raise
-    return [list(map(int, line.split())) for line in (folder / "tally.txt").read_text("ascii").splitlines()]
-
-
-def _layers_of(generated: Generated, binary: Binary, run: range) -> dict[int, int]:
-    """The layer of each instruction of the run function. Its entry counts to the first, and its exit to the last."""
+def _layer_of_each_address(generated: Generated, binary: Binary, run: range) -> dict[int, int]:
+    """For the instructions of the run function. Its entry counts to the first layer, and its exit to the last."""
     hook = f"{generated.name.upper()}_BEGIN("
-    lines = enumerate(generated.source.splitlines(), 1)
-    starts = [number for number, line in lines if line.lstrip().startswith(hook)]
-    starts = starts[: len(list(all_ops(generated.builds[0].program.steps)))]
+    source_lines = enumerate(generated.source.splitlines(), 1)
+    hook_lines = [number for number, line in source_lines if line.lstrip().startswith(hook)]
+    layer_count = len(list(all_ops(generated.builds[0].program.steps)))
+    first_lines = hook_lines[:layer_count]  # Any later ones are the portable build's.
     addresses = list(binary.instructions(run))
     return {
-        address: max(bisect.bisect_right(starts, line) - 1, 0)
+        address: max(bisect.bisect_right(first_lines, line) - 1, 0)
         for address, line in zip(addresses, binary.lines(addresses), strict=True)
     }
 
 
-def _by_layer(
-    tallies: list[list[int]], binary: Binary, timing: Timing, layers: dict[int, int]
+def _totals_by_layer(
+    counts: Sequence[BlockCount], binary: Binary, timing: Timing, layer_at: dict[int, int]
 ) -> tuple[Counter[int], Counter[int]]:
-    instructions, cycles = Counter[int](), Counter[int]()
-    for site, first, last, runs, taken in tallies:
-        block = binary.instructions(range(first, last + 1))
+    """The instructions and the cycles, by the number of the layer."""
+    instructions = Counter[int]()
+    cycles = Counter[int]()
+    for count in counts:
+        block = binary.instructions(range(count.first, count.last + 1))
         price = timing.block_cycles(list(block.values()))
-        for address, each in zip(block, price.instructions, strict=True):
-            layer = layers.get(address, layers[site])
-            instructions[layer] += runs
-            cycles[layer] += runs * each
-        cycles[layers[site]] += taken * price.taken
+        caller = layer_at[count.call_site]
+        for address, instruction_cycles in zip(block, price.instructions, strict=True):
+            layer = layer_at.get(address, caller)  # A block of the run function itself may span several layers.
+            instructions[layer] += count.runs
+            cycles[layer] += count.runs * instruction_cycles
+        cycles[caller] += count.taken * price.taken
     return instructions, cycles

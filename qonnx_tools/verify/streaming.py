@@ -1,4 +1,4 @@
-"""Holding a streamed program against the windowed one that it was made from."""
+"""Comparing a streamed program with the windowed one that it was made from."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -9,7 +9,9 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Program, Simulator
 from qonnx_tools.program.cadence import Cadence
-from qonnx_tools.verify.compare import random_inputs
+from qonnx_tools.verify.inputs import padded_with_noise
+
+_NOISE_PERIODS = 2
 
 
 def compare_streamed(
@@ -17,15 +19,18 @@ def compare_streamed(
 ) -> None:
     """Raises unless their bytes agree through a window, real if one is given, and two more periods of noise."""
     feeds = list(islice(cadence.frames(windows), cadence.window))
-    noise = random_inputs(streamed, cadence.window + 2 * cadence.period - len(feeds))
-    frames = [
-        np.stack([*(port.encode(feed[port.name]) for feed in feeds), *codes])
-        for port, codes in zip(streamed.inputs, noise, strict=True)
-    ]
-    starts = np.arange(3) * cadence.period
-    whole = [np.stack([np.concatenate(x[at : at + cadence.window], cadence.axis) for at in starts]) for x in frames]
-    results = zip(streamed.outputs, Simulator(streamed).run(frames), Simulator(windowed).run(whole), strict=True)
-    for port, got, wanted in results:
-        newest = wanted[(slice(None), *(slice(-size, None) for size in port.tensor.shape))]
-        if not np.array_equal(got[starts + cadence.window - 1], newest):
+    frames = padded_with_noise(streamed, feeds, cadence.window + _NOISE_PERIODS * cadence.period)
+    first_frames = np.arange(_NOISE_PERIODS + 1) * cadence.period
+    last_frames = first_frames + cadence.window - 1
+    streamed_outputs = Simulator(streamed).run(frames)
+    windowed_outputs = Simulator(windowed).run([_windows(codes, first_frames, cadence) for codes in frames])
+    for port, got, wanted in zip(streamed.outputs, streamed_outputs, windowed_outputs, strict=True):
+        # Of an output with a time axis, the streamed program gives only the newest part.
+        newest = [slice(-size, None) for size in port.tensor.shape]
+        if not np.array_equal(got[last_frames], wanted[:, *newest]):
             raise QonnxError(f'the pass "stream" changed the output "{port.name}". Leave that pass out.')
+
+
+def _windows(frames: Array, first_frames: Array, cadence: Cadence) -> Array:
+    """The input of the windowed program that starts at each of those frames."""
+    return np.stack([np.concatenate(frames[first : first + cadence.window], cadence.axis) for first in first_frames])

@@ -55,12 +55,12 @@ def test_a_run_in_a_pipe_prints_its_summary_and_nothing_else(capsys, project):
     assert {"accuracy", "flash", "RAM", "cycles", "findings", "wrote"} <= {line.split()[0] for line in out.splitlines()}
 
 
-def test_analyze_needs_no_data_and_foretells_the_run(capsys, project):
-    foretold = answer(capsys, "analyze", "net.onnx", "--target", "cortex-m4")
+def test_analyze_needs_no_data_and_predicts_the_run(capsys, project):
+    predicted = answer(capsys, "analyze", "net.onnx", "--target", "cortex-m4")
     assert not Path("build").exists()
-    macs = {layer["name"]: layer["macs"] for layer in foretold["layers"]}
+    macs = {layer["name"]: layer["macs"] for layer in predicted["layers"]}
     assert (macs["conv"], macs["dense"]) == (4 * 4 * 8 * 18, 7 * 32)
-    assert foretold["resources"] == pytest.approx(answer(capsys, "run", "-t", "cortex-m4")["resources"], rel=0.2)
+    assert predicted["resources"] == pytest.approx(answer(capsys, "run", "-t", "cortex-m4")["resources"], rel=0.2)
 
 
 def test_analyze_makes_up_data_that_suits_a_logarithm(capsys, project):
@@ -89,7 +89,7 @@ def test_check_ends_with_a_status_of_its_own_if_it_finds_something(capsys, proje
 
 def test_record_gives_the_multipliers_that_the_scales_imply(capsys, project):
     layers = answer(capsys, "record", "--passes", "pow2", "--tensors", "tensors", "--sample", 2)["layers"]
-    first = next(layer for layer in layers if layer["op"] == "Conv")
+    first, *_ = [layer for layer in layers if layer["op"] == "Conv"]
     assert first["output"]["scale"] == 2.0 ** -first["output"]["fractional_bits"]
     assert all(value.bit_count() == 1 for value in first["multipliers"])
     assert 8 < first["accumulator_bits"] <= 32

@@ -12,7 +12,7 @@ from qonnx_tools.lower import lower
 from qonnx_tools.program import Program, all_ops
 from qonnx_tools.program.ops import Interpolate, Rearrange, Softmax
 from qonnx_tools.targets import CORES
-from qonnx_tools.verify.compare import compare, random_inputs
+from qonnx_tools.verify import compare, random_inputs
 from tests.builder import random_data, run_onnx
 from tests.differential.graphs import layered_graph
 from tests.programs import machine_for

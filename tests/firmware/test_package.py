@@ -13,7 +13,8 @@ from tests.projects import accumulator, classifier, compiled, write_project
 
 
 def run(folder, program, *arguments):
-    if not (found := shutil.which(program) or shutil.which(program, path=folder)):
+    found = shutil.which(program) or shutil.which(program, path=folder)
+    if not found:
         pytest.skip(f"{program} is not installed")
     done = subprocess.run([found, *arguments], cwd=folder, capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode(errors="replace")
@@ -113,7 +114,7 @@ int main(void) {
 def test_the_hooks_see_the_names_and_the_bytes_of_the_record(tmp_path):
     model = compiled(classifier('a"b\\ é */ ??/\n1'))
     model.save(tmp_path)
-    files = record_tensors(model.build.program, model.probes(None, 1, 0))
+    files = record_tensors(model.build.program, model.test_inputs(None, real=1, random=0))
     (tmp_path / "input_0.bin").write_bytes(files["input_0.bin"])
     (tmp_path / "main.c").write_text(HOOKS, "ascii")
     run(tmp_path, "gcc", "-std=c99", "-DNET_HOOKS", "main.c", "net.c", "-o", "hooked")

@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 from pathlib import Path
@@ -42,7 +43,9 @@ def test_a_file_that_the_user_changed_or_made_is_kept(folder):
 @pytest.mark.parametrize("step", range(8))
 def test_an_interrupt_at_any_rename_leaves_the_folder_as_it_was(folder, monkeypatch, step, is_done):
     (folder / "net.h").write_bytes(b"edited")
-    before, rename, calls = contents(folder), Path.rename, iter(range(100))
+    before = contents(folder)
+    rename = Path.rename
+    calls = itertools.count()
 
     def interrupted(source, destination):
         stops = next(calls) == step
@@ -59,7 +62,8 @@ def test_an_interrupt_at_any_rename_leaves_the_folder_as_it_was(folder, monkeypa
 
 @pytest.mark.parametrize("below", ["", "new/deeper"])
 def test_a_full_disk_leaves_everything_as_it_was(folder, monkeypatch, below):
-    before, room = contents(folder), iter([True, True, False])
+    before = contents(folder)
+    room = iter([True, True, False])
 
     def fsync(_):
         if not next(room):
@@ -80,7 +84,8 @@ def test_an_input_is_neither_overwritten_nor_cleared_away(folder):
 
 def test_a_damaged_manifest_deletes_nothing(tmp_path):
     write_folder(tmp_path, "outer", {"precious": b"old"})
-    write_folder(inner := tmp_path / "inner", "net", OLD)
+    inner = tmp_path / "inner"
+    write_folder(inner, "net", OLD)
     digest = json.loads((tmp_path / MANIFEST).read_bytes())["outer"]["precious"]
     for text in (json.dumps({"net": {"../precious": digest}}), "[1]", "<<<<<<< HEAD"):
         (inner / MANIFEST).write_text(text, "utf-8")

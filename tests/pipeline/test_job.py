@@ -42,7 +42,8 @@ def test_a_failed_self_check_leaves_the_earlier_files(tmp_path, monkeypatch):
     machine_for("portable")
     config = write_project(tmp_path, self_check=True)
     assert convert(config).report.self_check.startswith("passed")
-    before, generate = contents(tmp_path), compiled.generate
+    before = contents(tmp_path)
+    generate = compiled.generate
 
     def without_first_layer(*arguments, **keywords):
         generated = generate(*arguments, **keywords)
@@ -70,7 +71,8 @@ def test_changing_the_target_leaves_no_stale_c(tmp_path):
 
 
 def test_a_quantized_model_needs_no_data_and_is_never_overwritten(tmp_path):
-    convert(config := write_project(tmp_path))
+    config = write_project(tmp_path)
+    convert(config)
     again = {"model": "build/net.qdq.onnx", "calibration": None}
     with pytest.raises(QonnxError, match="would overwrite"):
         convert(config, **again)
@@ -111,9 +113,8 @@ def test_a_streamed_model_is_evaluated_on_windows_and_tested_on_frames(tmp_path)
     assert streamed.report.evaluation == whole.report.evaluation
     header = (streamed.folder / "net.h").read_text("ascii")
     assert "NET_WINDOW_FRAMES 21" in header and "NET_PERIOD_FRAMES 2" in header
-    windows, frames = (
-        np.fromfile(each.folder / "net_test_data.bin", np.int8, offset=128) for each in (whole, streamed)
-    )
+    windows = np.fromfile(whole.folder / "net_test_data.bin", np.int8, offset=128)
+    frames = np.fromfile(streamed.folder / "net_test_data.bin", np.int8, offset=128)
     np.testing.assert_array_equal(frames.reshape(40, 21, 3), windows.reshape(40, 3, 21).swapaxes(1, 2))
 
 
@@ -138,7 +139,8 @@ def test_limits_reach_the_back_end(tmp_path):
 @pytest.mark.parametrize("is_read", [True, False])
 def test_an_input_may_also_be_an_output(tmp_path, is_read):
     b = Builder()
-    x, other = b.input(1, 4, name="x"), b.input(1, 4, name="other")
+    x = b.input(1, 4, name="x")
+    other = b.input(1, 4, name="other")
     model = b.model(b.Gemm(b.Add(x, other) if is_read else other, b.weights(4, 4)), x)
     with pytest.warns(UserWarning, match='"x" is also an output'):
         report = convert(write_project(tmp_path, model, evaluation="calibration.npz", self_check=True)).report
@@ -147,7 +149,8 @@ def test_an_input_may_also_be_an_output(tmp_path, is_read):
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8])
 def test_rewrites_of_an_embedding_are_checked_on_indices_within_its_table(dtype):
-    b, data = Builder(), np.arange(48).reshape(12, 4)
+    b = Builder()
+    data = np.arange(48).reshape(12, 4)
     rows = b.Gather(b.weights(50, 8), b.Cast(b.input(1, 4, dtype=dtype), to=onnx.TensorProto.INT64))
     model = b.model(b.Relu(b.Identity(rows)))
     assert evaluate(model, quantize(model, data), data).outputs[0].sqnr_db > 35
@@ -160,7 +163,8 @@ def test_a_tensor_beyond_any_microcontroller_is_refused_before_it_is_made():
 
 
 def test_a_temporary_folder_that_cannot_be_written_leaves_the_earlier_files(tmp_path, monkeypatch):
-    convert(config := write_project(tmp_path))
+    config = write_project(tmp_path)
+    convert(config)
     before = contents(tmp_path)
     monkeypatch.setattr("tempfile.tempdir", str(config))
     with pytest.raises(QonnxError, match="temporary folder"):

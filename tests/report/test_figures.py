@@ -18,7 +18,8 @@ def test_evaluation_agrees_with_plain_numpy():
     wanted, got = (run_onnx(each, {"x": data["x"]})[0][:, 0] for each in (model, quantized))
     result = evaluate(model, quantized, data, top_k=2)
     assert result.outputs[0].sqnr_db == pytest.approx(sqnr(wanted, got), abs=0.01)
-    classes, labels = result.classes, data["labels"]
+    classes = result.classes
+    labels = data["labels"]
     assert classes.agreement == np.mean(wanted.argmax(1) == got.argmax(1)) < 1
     assert classes.quantized.top_1 == np.mean(got.argmax(1) == labels)
     assert classes.original.top_k == np.mean((wanted > wanted[np.arange(40), labels, None]).sum(1) < 2)
@@ -30,14 +31,17 @@ def test_evaluation_agrees_with_plain_numpy():
 @pytest.mark.parametrize("ending", ["Sigmoid", "Identity", "ArgMax"])
 def test_a_single_value_can_be_a_class(ending):
     b = Builder()
-    scores = b.Gemm(b.input(1, 2, name="x"), np.array([[0, 1], [0, 0]] if ending == "ArgMax" else [[1], [0]], "f"))
-    model = b.model(b.ArgMax(scores, axis=1) if ending == "ArgMax" else b.node(ending, scores))
+    x = b.input(1, 2, name="x")
+    if ending == "ArgMax":
+        model = b.model(b.ArgMax(b.Gemm(x, np.array([[0, 1], [0, 0]], "f")), axis=1))
+    else:
+        model = b.model(b.node(ending, b.Gemm(x, np.array([[1], [0]], "f"))))
     data = {"x": np.array([[-1, 0], [0.3, 0], [2, 0], [-0.2, 0]], "f"), "labels": np.array([0, 1, 1, 1])}
     assert evaluate(model, model, data).classes.confusion == [[1, 0], [1, 2]]
 
 
 @pytest.mark.parametrize("coarse", ["conv", "dense"])
-def test_the_noise_is_laid_at_the_layer_that_causes_it(tmp_path, coarse):
+def test_the_noise_is_attributed_to_the_layer_that_causes_it(tmp_path, coarse):
     passes = ["calibrate", {"insert_qdq": {"overrides": [{"name": coarse, "weight_bits": 3}]}}]
     layers = convert(write_project(tmp_path, passes=passes)).report.noise.layers
     assert {layer.name: layer.share for layer in layers}[coarse] > 0.9
@@ -46,7 +50,8 @@ def test_the_noise_is_laid_at_the_layer_that_causes_it(tmp_path, coarse):
 
 def test_clipping_is_counted_on_the_evaluation_data(tmp_path):
     config = write_project(tmp_path, evaluation="loud.npz")
-    loud, quiet = 2 * random_data(classifier(), 40, seed=3)["x"], np.load(tmp_path / "calibration.npz")["x"]
+    loud = 2 * random_data(classifier(), 40, seed=3)["x"]
+    quiet = np.load(tmp_path / "calibration.npz")["x"]
     np.savez(tmp_path / "loud.npz", x=loud)
     entry = convert(config).report.noise.layers[0]
     assert entry.clipped == pytest.approx(np.mean((loud > quiet.max()) | (loud < quiet.min())), rel=0.1)
@@ -63,7 +68,9 @@ def test_the_arena_picture_fills_the_arena_and_ends_with_the_output():
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
-        self.tags, self.attributes, self.text = [], set(), ""
+        self.tags = []
+        self.attributes = set()
+        self.text = ""
         self.feed(text)
 
     def handle_starttag(self, tag, attributes):
@@ -74,7 +81,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_the_page_is_whole_in_itself_and_names_stay_text(tmp_path):
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     name = '<script src="x">é & */'
     with pytest.warns(UserWarning, match='no layer matches "other"'):
         convert(write_project(tmp_path, classifier(name), evaluation="test.npz", plots=["<script*", "dense", "other"]))

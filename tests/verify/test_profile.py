@@ -14,32 +14,32 @@ from tests.projects import compiled
 @pytest.mark.cross
 @pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32"])
 def test_the_count_is_that_of_the_emulators_own_trace(tmp_path, target):
-    model, machine, trace = compiled(target=target), machine_for(target), tmp_path / "trace"
-    counted = profile(model.generated, machine, model.probes(None))
+    model = compiled(target=target)
+    machine = machine_for(target)
+    trace = tmp_path / "trace"
+    counted = profile(model.generated, machine, model.test_inputs(None))
     options = subprocess.run([machine.board.emulator[0], "--help"], capture_output=True, check=True).stdout
     stepping = ["-accel", "tcg,one-insn-per-tb=on"] if b"one-insn-per-tb" in options else ["-singlestep"]
-    tracing = replace(
-        machine,
-        board=replace(
-            machine.board, emulator=(*machine.board.emulator, *stepping, "-d", "exec,nochain", "-D", str(trace))
-        ),
-    )
-    profile(model.generated, tracing, model.probes(None))
+    qemu = (*machine.board.emulator, *stepping, "-d", "exec,nochain", "-D", str(trace))
+    tracing = replace(machine, board=replace(machine.board, emulator=qemu))
+    profile(model.generated, tracing, model.test_inputs(None))
     functions = [line.split()[-1] for line in trace.read_text("ascii").splitlines() if line.startswith("Trace")]
     start = functions.index("net_run")
     assert counted.instructions == functions.index("main", start) - start
     assert counted.instructions == sum(layer.instructions for layer in counted.layers)
     assert all(0 < layer.instructions / 2 < layer.cycles < 3 * layer.instructions for layer in counted.layers)
     assert max(counted.layers, key=lambda layer: layer.instructions).name == "conv"
-    assert counted.flash > 8 * 18 + 7 * 32 and 0 < counted.stack < 1024 and counted.ram == model.resources.arena
+    assert counted.flash > 8 * 18 + 7 * 32  # The weights of the two layers.
+    assert 0 < counted.stack < 1024
+    assert counted.ram == model.resources.arena
 
 
 @pytest.mark.cross
-@pytest.mark.parametrize("core", ["m0", "m3", "m23", "m7", "m33", "m85"])
-def test_sibling_cores_give_the_same_bytes(core):
-    machine_for(target := f"cortex-{core}")
+@pytest.mark.parametrize("target", ["cortex-m0", "cortex-m3", "cortex-m23", "cortex-m7", "cortex-m33", "cortex-m85"])
+def test_sibling_cores_give_the_same_bytes(target):
+    machine_for(target)
     model = compiled(target=target)
-    compare(model.program, model.generated, emulator_for(CORES[target]), model.probes(None))
+    compare(model.program, model.generated, emulator_for(CORES[target]), model.test_inputs(None))
 
 
 @pytest.mark.cross
@@ -50,4 +50,4 @@ def test_faults_on_the_board_are_noticed(fault, message):
     model = compiled(target="cortex-m4")
     broken = replace(model.generated, source=model.source.replace("NET_BEGIN(0);", fault))
     with pytest.raises(QonnxError, match=message):
-        compare(model.program, broken, machine_for("cortex-m4"), model.probes(None))
+        compare(model.program, broken, machine_for("cortex-m4"), model.test_inputs(None))

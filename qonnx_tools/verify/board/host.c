@@ -4,13 +4,13 @@
 #include "exchange.h"
 
 int receive(void *data, uint32_t size) {
-    static FILE *inbox;
-    if (!inbox) inbox = fopen("in.bin", "rb");
-    return inbox && fread(data, 1, size, inbox) == size;
+    static FILE *file;
+    if (!file) file = fopen("in.bin", "rb");
+    return file && fread(data, 1, size, file) == size;
 }
 
 void send(const void *data, uint32_t size) {
-    static FILE *outbox;
-    if (!outbox) outbox = fopen("out.bin", "wb");
-    if (outbox) fwrite(data, 1, size, outbox);
+    static FILE *file;
+    if (!file) file = fopen("out.bin", "wb");
+    if (file) fwrite(data, 1, size, file);
 }

@@ -8,7 +8,7 @@ enum { FINISHED = 0x20026, CRASHED = 0x20023 };
 extern uint32_t stack_end[];
 int main(void);
 
-static uint32_t ask_host(uint32_t request, const void *block) {
+static uint32_t semihosting_call(uint32_t request, const void *block) {
 #ifdef __riscv
     register uint32_t first __asm__("a0") = request;
     register const void *second __asm__("a1") = block;
@@ -24,24 +24,24 @@ static uint32_t ask_host(uint32_t request, const void *block) {
 }
 
 int receive(void *data, uint32_t size) {
-    static const uint32_t name[] = {(uint32_t) "in.bin", READ_BINARY, 6};
-    static uint32_t inbox;
-    if (!inbox) inbox = ask_host(SYS_OPEN, name);
-    const uint32_t block[] = {inbox, (uint32_t)data, size};
-    return ask_host(SYS_READ, block) == 0;
+    static const uint32_t open_arguments[] = {(uint32_t) "in.bin", READ_BINARY, sizeof "in.bin" - 1};
+    static uint32_t file;
+    if (!file) file = semihosting_call(SYS_OPEN, open_arguments);
+    const uint32_t block[] = {file, (uint32_t)data, size};
+    return semihosting_call(SYS_READ, block) == 0; /* It returns how many bytes it did not read. */
 }
 
 void send(const void *data, uint32_t size) {
-    static const uint32_t name[] = {(uint32_t) "out.bin", WRITE_BINARY, 7};
-    static uint32_t outbox;
-    if (!outbox) outbox = ask_host(SYS_OPEN, name);
-    const uint32_t block[] = {outbox, (uint32_t)data, size};
-    ask_host(SYS_WRITE, block);
+    static const uint32_t open_arguments[] = {(uint32_t) "out.bin", WRITE_BINARY, sizeof "out.bin" - 1};
+    static uint32_t file;
+    if (!file) file = semihosting_call(SYS_OPEN, open_arguments);
+    const uint32_t block[] = {file, (uint32_t)data, size};
+    semihosting_call(SYS_WRITE, block);
 }
 
 __attribute__((used, aligned(4))) void on_fault(void) {
-    ask_host(SYS_PRINT, "the program crashed: an undefined instruction, or an unaligned or wild access\n");
-    for (;;) ask_host(SYS_EXIT, (const void *)CRASHED);
+    semihosting_call(SYS_PRINT, "the program crashed: an undefined instruction, or an unaligned or wild access\n");
+    for (;;) semihosting_call(SYS_EXIT, (const void *)CRASHED);
 }
 
 __attribute__((used)) void on_reset(void) {
@@ -54,7 +54,7 @@ __attribute__((used)) void on_reset(void) {
 #elif defined(__arm__) && !defined(__ARM_FEATURE_UNALIGNED)
     *(volatile uint32_t *)0xE000ED14 |= 1u << 3; /* CCR: the emulated core is larger, so trap unaligned access. */
 #endif
-    ask_host(SYS_EXIT, (const void *)(main() ? CRASHED : FINISHED));
+    semihosting_call(SYS_EXIT, (const void *)(main() ? CRASHED : FINISHED));
 }
 
 #ifdef __riscv
