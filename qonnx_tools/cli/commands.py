@@ -74,7 +74,8 @@ def analyze(options: Namespace) -> Answer:
     build = estimate(conversion, steps)
     layers = layer_costs(build)
     resources = Resources.of(build)
-    totals = text.labelled([text.Line("converts", "yes"), *text.resource_lines(resources, job.config.target)])
+    resource_lines = text.resource_lines(resources, job.config.target, build.core.memory.wait_states)
+    totals = text.labelled([text.Line("converts", "yes"), *resource_lines])
     data = {"target": job.config.target, "resources": resources, "layers": layers}
     return Answer(f"{text.cost_table(layers)}\n\n{totals}", data)
 
@@ -132,7 +133,7 @@ def profile(options: Namespace) -> Answer:
     compare(compiled.program, compiled.generated, emulator, inputs)
     counted = profile_on(compiled.generated, emulator, inputs)
     input_name = "the first sample of the data" if conversion.samples else "noise"
-    figures = text.profile_text(counted, input_name, compiled.resources)
+    figures = text.profile_text(counted, input_name, compiled.resources, compiled.build.core.memory.wait_states)
     return Answer(figures, asdict(counted) | {"input": input_name}, conversion.warnings)
 
 

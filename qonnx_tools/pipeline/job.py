@@ -112,6 +112,7 @@ def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
         noise=noise,
         evaluation=evaluation,
         resources=compiled.resources if compiled else None,
+        wait_states=compiled.build.core.memory.wait_states if compiled else 0,
         layers=join_layers(conversion.comparable, noise, costs),
         findings=findings,
         warnings=_warnings_without_paths(conversion),

@@ -67,6 +67,8 @@ class Report:
     noise: Noise | None
     evaluation: Evaluation | None
     resources: Resources | None
+    wait_states: int
+    """Of the target's flash. Every figure of cycles in the report includes them."""
     layers: Sequence[LayerRow]
     findings: Sequence[Finding]
     warnings: Sequence[str]

@@ -35,6 +35,7 @@ class Resources:
 
     macs: int
     cycles: int
+    """With the wait states of the core's memory model, if it has any."""
     worst_cycles: int
     """For the slowest input. It is more than `cycles` only where kernels skip zeros."""
     flash: int

@@ -62,7 +62,7 @@ def summary(report: Report) -> Iterator[Line]:
     elif noise := report.noise:
         yield Line("SQNR", f"{noise.sqnr_db:.1f} dB on {noise.samples} calibration samples")
     if report.resources:
-        yield from resource_lines(report.resources, report.target)
+        yield from resource_lines(report.resources, report.target, report.wait_states)
     if report.self_check:
         yield Line("self-check", report.self_check)
     if report.quantized:
@@ -105,20 +105,36 @@ def cost_table(layers: Iterable[LayerCost]) -> str:
     return table(["layer", "kernel", "MACs", "cycles", "flash", "RAM"], rows)
 
 
-def resource_lines(used: Resources, target: str) -> Iterator[Line]:
+def resource_lines(used: Resources, target: str, wait_states: int) -> Iterator[Line]:
     state = f", state {used.state:,}" if used.state else ""
     yield Line("flash", f"about {size(used.flash)}")
     yield Line("RAM", f"{size(used.ram)}: arena {used.arena:,}{state}, stack about {used.stack:,}")
-    yield Line("cycles", f"about {used.cycles:,} on {target} (modelled), for {used.macs:,} MACs")
-    yield from _worst_case(used)
+    yield Line("cycles", f"about {used.cycles:,} on {target} ({_basis(wait_states)}), for {used.macs:,} MACs")
+    yield from _worst_case(used, wait_states)
 
 
-def _worst_case(used: Resources) -> Iterator[Line]:
+def _basis(wait_states: int) -> str:
+    """What the kernels' estimates of cycles rest on."""
+    if wait_states == 0:
+        return "modelled"
+    unit = "wait state" if wait_states == 1 else "wait states"
+    return f"modelled, with {wait_states} flash {unit}"
+
+
+def _worst_case(used: Resources, wait_states: int) -> Iterator[Line]:
     if used.worst_cycles != used.cycles:
-        yield Line("at worst", f"about {used.worst_cycles:,} cycles (modelled), as some kernels skip zeros in the data")
+        cycles = f"about {used.worst_cycles:,} cycles ({_basis(wait_states)})"
+        yield Line("at worst", f"{cycles}, as some kernels skip zeros in the data")
 
 
-def profile_text(counted: Profile, input_name: str, used: Resources) -> str:
+def _estimate_with_wait_states(used: Resources, wait_states: int) -> Iterator[Line]:
+    """A profile prices instructions alone, so only the kernels' estimate has the time spent waiting for flash."""
+    if wait_states:
+        cycles = f"about {used.cycles:,} cycles ({_basis(wait_states)})"
+        yield Line("estimate", f"{cycles}; the cycles above leave that waiting out")
+
+
+def profile_text(counted: Profile, input_name: str, used: Resources, wait_states: int) -> str:
     header = ["", "layer", "kernel", "MACs", "instructions", "cycles"]
     rows = [
         [number, layer.name, layer.method, layer.macs, layer.instructions, layer.cycles]
@@ -127,7 +143,8 @@ def profile_text(counted: Profile, input_name: str, used: Resources) -> str:
     lines = [
         Line("executed", f"{counted.instructions:,} instructions, on {input_name}"),
         Line("cycles", f"{counted.cycles:,} (modelled, with {counted.timing} timings and no wait states)"),
-        *_worst_case(used),
+        *_estimate_with_wait_states(used, wait_states),
+        *_worst_case(used, wait_states),
         Line("flash", f"{counted.flash:,} bytes"),
         Line("RAM", f"{counted.ram:,} bytes"),
         Line("stack", f"{counted.stack:,} bytes"),

@@ -59,8 +59,9 @@ class Profile:
 
     instructions: int
     cycles: int
+    """Of the instructions alone. The core's memory model plays no part, so there are no wait states in them."""
     timing: str
-    """The core whose cycle model priced the instructions."""
+    """The name of the timing table that priced the instructions."""
     flash: int
     """The run function, and all the code and tables that it reaches."""
     ram: int
