@@ -2,9 +2,9 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from qonnx_tools.codegen import Options, build, generate
+from qonnx_tools.codegen import Build, Options, build, generate
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Program
 from qonnx_tools.targets import CORES
@@ -12,6 +12,13 @@ from qonnx_tools.verify import compare, emulator_for
 from qonnx_tools.verify.profile import Profile, profile
 
 MAIN_CORES = ["cortex-m4", "cortex-m55", "cortex-m0plus", "rv32"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    build: Build
+    profiles: list[Profile]
+    """One for each sample. Their layers are the ops of the build's program, in order."""
 
 
 def parser_for(description: str | None) -> argparse.ArgumentParser:
@@ -22,17 +29,18 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def measure(program: Program, core: str, options: Options, inputs: Sequence[Array], clang: str | None) -> list[Profile]:
-    """One for each sample. Figures count only for code that gives the simulator's bytes."""
+def measure(program: Program, core: str, options: Options, inputs: Sequence[Array], clang: str | None) -> Measurement:
+    """Figures count only for code that gives the simulator's bytes."""
     emulator = emulator_for(CORES[core])
     assert emulator
     emulator = replace(emulator, clang=clang)
-    generated = generate("net", build(program, CORES[core], options))
+    built = build(program, CORES[core], options)
+    generated = generate("net", built)
     compare(program, generated, emulator, inputs)
     profiles = []
     for sample in range(len(inputs[0])):
         profiles.append(profile(generated, emulator, [codes[sample : sample + 1] for codes in inputs]))
-    return profiles
+    return Measurement(built, profiles)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

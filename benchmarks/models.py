@@ -77,7 +77,7 @@ def main() -> None:
         program = lower(model)
         inputs = inputs_for(program, model, data, given.samples)
         for core in given.core or MAIN_CORES:
-            runs = measure(program, core, options, inputs, given.clang)
+            runs = measure(program, core, options, inputs, given.clang).profiles
             rows.append({"model": path, "core": core, **figures(runs)})
             if given.layers:
                 print(f"{path} on {core}, for the first sample\n")

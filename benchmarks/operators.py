@@ -18,7 +18,7 @@ from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Layer, Size
 from qonnx_tools.codegen import Options
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.lower import lower
-from qonnx_tools.program import MemorySpace, Program, Step, Tensor, map_ops
+from qonnx_tools.program import MemorySpace, Program, Step, Tensor, all_ops, map_ops
 from qonnx_tools.targets import CORES
 from qonnx_tools.verify import random_inputs
 from tests.builder import Builder, random_data
@@ -114,11 +114,12 @@ def rates(chosen: list[Case], core: str, clang: str | None) -> dict[Case, Rate]:
     for start in range(0, len(chosen), _LAYERS_PER_PROGRAM):
         batch = chosen[start : start + _LAYERS_PER_PROGRAM]
         program = side_by_side(batch, signed=CORES[core].activation_dtype is np.int8)
-        (counted,) = measure(program, core, _NO_LIMITS, random_inputs(program, 1), clang)
-        for layer in counted.layers:
-            case = batch[int(layer.name)]
+        measured = measure(program, core, _NO_LIMITS, random_inputs(program, 1), clang)
+        (counted,) = measured.profiles
+        for (op, _), layer in zip(all_ops(measured.build.program.steps), counted.layers, strict=True):
+            case = batch[int(op.name)]
             cycles[case] += layer.cycles
-            if "portable" in layer.method:
+            if measured.build.kernels[op].method.isa is None:
                 portable_cycles[case] += layer.cycles
     return {
         case: Rate(cycles[case] / case.work, is_portable=portable_cycles[case] > cycles[case] / 2) for case in chosen

@@ -3,7 +3,9 @@ import onnx
 import pytest
 
 from benchmarks import models, operators
+from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Size
 from qonnx_tools.codegen import build
+from qonnx_tools.codegen.kernel import Method
 from qonnx_tools.lower import lower
 from qonnx_tools.targets import CORES
 from tests.builder import Builder, random_data
@@ -26,6 +28,18 @@ def test_a_layer_is_measured_in_each_variant(monkeypatch, capsys):
     rows = table(operators, ["--only", "pointwise /2"], monkeypatch, capsys)
     assert [row["variant"] for row in rows] == ["int8", "int8, odd", "int16", "int4 weights"]
     assert all(0.5 < float(row["cortex-m4"]) < 4 for row in rows)
+
+
+@pytest.mark.parametrize("description", ["portable", "assembly"])
+def test_portable_c_is_told_from_assembly_whatever_a_method_calls_itself(monkeypatch, description):
+    machine_for("cortex-m4")
+    monkeypatch.setattr(Method, "__str__", lambda _: description)
+    size = Size(rows=4, columns=4, channels=16, outputs=16)
+    in_assembly = operators.Case("pointwise", "int8", operators.lowered(WITH_WEIGHTS["pointwise"], size))
+    in_c = operators.Case("arg max", "int8", operators.lowered(WITHOUT_WEIGHTS["arg max"], size))
+    rates = operators.rates([in_assembly, in_c], "cortex-m4", clang=None)
+    assert not rates[in_assembly].is_portable
+    assert rates[in_c].is_portable
 
 
 def test_a_model_is_measured_on_its_own_samples(tmp_path, monkeypatch, capsys):
