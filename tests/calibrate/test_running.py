@@ -31,8 +31,10 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_gradients_predict_what_a_small_change_does(name):
     b = Builder()
-    proto = b.model(y := LAYERS[name](b, b.input(1, 4, 5, 6, name="x")))
-    gradients = Gradients(network := Network(Model.from_proto(proto)))
+    y = LAYERS[name](b, b.input(1, 4, 5, 6, name="x"))
+    proto = b.model(y)
+    network = Network(Model.from_proto(proto))
+    gradients = Gradients(network)
     runner = Runner(network.parts.proto, gradients.needs)
     x, change = (random_data(proto, 32, seed)["x"][:, None] for seed in (0, 1))
     found = gradients.of(runner.run({"x": x}))
@@ -45,8 +47,10 @@ def test_gradients_predict_what_a_small_change_does(name):
 def test_an_operator_without_a_rule_gets_gradients_of_the_right_size():
     b = Builder()
     weights = b.weights(4, 4, 2, 2) * 7
-    proto = b.model(y := b.ConvTranspose(b.input(1, 4, 5, 5, name="x"), weights, strides=[2, 2]))
-    gradients = Gradients(network := Network(Model.from_proto(proto)))
+    y = b.ConvTranspose(b.input(1, 4, 5, 5, name="x"), weights, strides=[2, 2])
+    proto = b.model(y)
+    network = Network(Model.from_proto(proto))
+    gradients = Gradients(network)
     found = gradients.of(Runner(network.parts.proto, gradients.needs).run({"x": random_data(proto)["x"][:, None]}))
     assert np.mean(found["x"] ** 2) / np.mean(found[y] ** 2) == pytest.approx((weights**2).sum() / 4, rel=0.1)
 
@@ -56,7 +60,8 @@ def test_tensors_inside_a_loop_are_seen_at_every_step():
         return [helper.make_tensor_value_info(name, TensorProto.FLOAT, [2]) for name in names]
 
     nodes = [helper.make_node("Add", ["total", "item"], ["sum"]), helper.make_node("Relu", ["sum"], ["next"])]
-    body, b = helper.make_graph(nodes, "body", declared("total", "item"), declared("next")), Builder()
+    body = helper.make_graph(nodes, "body", declared("total", "item"), declared("next"))
+    b = Builder()
     proto = b.model(b.Scan(np.zeros(2, np.float32), b.input(3, 2, name="x"), body=body, num_scan_inputs=1))
     x = np.arange(12, dtype=np.float32).reshape(2, 3, 2)
     seen = Runner(proto, ["sum", "item"]).run({"x": x})
@@ -68,7 +73,9 @@ class Made(Samples):
     source = "the generator"
 
     def __init__(self, count, make, recordings=None):
-        self._count, self._make, self._recordings = count, make, recordings
+        self._count = count
+        self._make = make
+        self._recordings = recordings
 
     def __len__(self):
         return self._count
@@ -83,7 +90,8 @@ class Made(Samples):
 
 def test_state_is_carried_within_each_recording_and_has_one_encoding():
     b = Builder()
-    model = Model.from_proto(b.model(total := b.Add(b.input(1, 1, name="x"), b.input(1, 1, name="state"))))
+    total = b.Add(b.input(1, 1, name="x"), b.input(1, 1, name="state"))
+    model = Model.from_proto(b.model(total))
     model.metadata[STATE_KEY] = f'{{"state": "{total}"}}'
     samples = Made(12, lambda _: np.ones((1, 1), np.float32), np.repeat([0, 1], [5, 7]))
     run_passes(model, load_passes(["calibrate", "insert_qdq"]), Context(samples))
@@ -99,7 +107,8 @@ def test_memory_does_not_grow_with_the_samples(passes, monkeypatch):
     proto = b.model(
         b.Conv(b.Relu(b.Conv(b.input(1, 2, 64, 64, name="x"), b.weights(2, 2, 1, 1))), b.weights(2, 2, 1, 1))
     )
-    steps, peaks = load_passes(passes), []
+    steps = load_passes(passes)
+    peaks = []
     for count in (24, 24, 240):
         samples = Made(count, lambda seed: np.random.default_rng(seed).standard_normal((1, 2, 64, 64), np.float32))
         tracemalloc.start()

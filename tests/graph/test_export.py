@@ -40,7 +40,9 @@ def scan(b, x):
 
 
 def loop(b, x):
-    real, whole, truth = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL
+    real = TensorProto.FLOAT
+    whole = TensorProto.INT64
+    truth = TensorProto.BOOL
     nodes = [
         helper.make_node("Gather", [x, "count"], ["step"], axis=1),
         helper.make_node("Add", ["count", b.constant(1)], ["counted"]),
@@ -131,9 +133,13 @@ def test_a_branch_is_inlined_when_shapes_decide_it(is_decided):
 
 def test_metadata_doc_strings_and_names_survive():
     b = Builder()
-    first, second = b.input("batch", 2, name="b"), b.input("batch", 2, name="a")
+    first = b.input("batch", 2, name="b")
+    second = b.input("batch", 2, name="a")
     proto = b.model(b.Identity(b.Add(first, second, name="sum", doc_string="node")), b.Tanh(second))
-    proto.doc_string, proto.model_version, proto.producer_name, proto.graph.doc_string = "model", 7, "exporter", "graph"
+    proto.doc_string = "model"
+    proto.model_version = 7
+    proto.producer_name = "exporter"
+    proto.graph.doc_string = "graph"
     proto.graph.input[0].doc_string = "input"
     helper.set_model_props(proto, {"classes": "yes,no"})
     result, _ = rewritten(proto, Simplify())
@@ -150,9 +156,11 @@ def test_metadata_doc_strings_and_names_survive():
 def test_a_copy_has_the_same_names_and_its_own_nodes():
     b = Builder()
     model = Model.from_proto(b.model(scan(b, b.Tanh(b.input("batch", 5, 4)))))
-    before, twin = model.to_proto(), model.copy()
+    before = model.to_proto()
+    twin = model.copy()
     assert twin.to_proto() == before
-    twin.bypass(next(node for node in twin.nodes if node.op == "Tanh"))
+    tanhs = [node for node in twin.nodes if node.op == "Tanh"]
+    twin.bypass(tanhs[0])
     model.export()
     assert model.to_proto() == before != twin.to_proto()
 

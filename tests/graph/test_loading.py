@@ -55,7 +55,9 @@ def test_a_file_that_is_cut_off_anywhere_is_refused(tmp_path):
 
 
 def test_damaged_bytes_give_a_model_or_one_clear_error(tmp_path):
-    whole, random, refused = dense(1, 4).SerializeToString(), np.random.default_rng(0), 0
+    whole = dense(1, 4).SerializeToString()
+    random = np.random.default_rng(0)
+    refused = 0
     for position in range(len(whole)):
         damaged = bytearray(whole)
         damaged[position] = random.integers(256)
@@ -218,11 +220,9 @@ def test_other_floats_are_float32_inside_and_themselves_outside(dtype):
 def test_sequences_become_tensors():
     b = Builder()
     x = b.input(1, 6, 2)
-    halves, uneven, rows = (
-        b.SplitToSequence(x, 3, axis=1),
-        b.SplitToSequence(x, [1, 2, 3], axis=1),
-        b.SplitToSequence(x, axis=1, keepdims=0),
-    )
+    halves = b.SplitToSequence(x, 3, axis=1)
+    uneven = b.SplitToSequence(x, [1, 2, 3], axis=1)
+    rows = b.SplitToSequence(x, axis=1, keepdims=0)
     stack = b.SequenceInsert(b.SequenceConstruct(b.SequenceAt(halves, 1)), b.SequenceAt(uneven, -1))
     result, _ = rewritten(b.model(b.ConcatFromSequence(stack, axis=1, new_axis=1), b.SequenceAt(rows, 4)))
     assert "Sequence" not in ops(result)
@@ -249,7 +249,8 @@ def test_a_registered_operator_has_shapes_and_runs(monkeypatch):
         return [np.concatenate([inputs[0], inputs[0] + inputs[1]], attributes["axis"])]
 
     monkeypatch.setitem(custom.CUSTOM_OPERATORS, ("user", "Twice"), twice)
-    model, x = Model.from_proto(with_custom_operator()), np.arange(6, dtype=np.float32).reshape(2, 3)
+    model = Model.from_proto(with_custom_operator())
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
     assert shape_of(model.nodes[1].outputs[0]) == (1, 6)
     got = Session(model.export()).run({"input0": x})["y"]
     np.testing.assert_allclose(got, -np.hstack([np.tanh(x), np.tanh(x) + 1]), rtol=1e-5)

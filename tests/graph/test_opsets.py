@@ -63,7 +63,8 @@ def test_an_old_form_keeps_its_meaning(name):
 
 def assert_as_specified(proto):
     """For what onnxruntime cannot run as it is written."""
-    feed, result = random_data(proto, 1), Model.from_proto(proto).export()
+    feed = random_data(proto, 1)
+    result = Model.from_proto(proto).export()
     onnx.checker.check_model(result, full_check=True)
     for wanted, got in zip(ReferenceEvaluator(proto).run(None, feed), run_plainly(result, feed), strict=True):
         np.testing.assert_allclose(got, wanted, atol=1e-5)
@@ -92,14 +93,16 @@ def test_a_newer_form_keeps_its_meaning(name):
 def test_group_normalization_18_has_one_scale_for_each_group():
     b = Builder(opset=18)
     result = b.GroupNormalization(b.input(1, 4, 3), [2.0, 3.0], [0.0, 10.0], num_groups=2, epsilon=0.0)
-    feed = random_data(proto := b.model(result), 1)
+    proto = b.model(result)
+    feed = random_data(proto, 1)
     (got,) = run_plainly(Model.from_proto(proto).export(), feed)
     np.testing.assert_allclose([got.reshape(2, 6).std(1), got.reshape(2, 6).mean(1)], [[2, 3], [0, 10]], atol=1e-4)
 
 
 def test_a_batch_first_recurrent_layer_is_turned_round():
     b = Builder()
-    x, weights = b.input(1, 5, 3), (b.weights(1, 6, 3), b.weights(1, 6, 2))
+    x = b.input(1, 5, 3)
+    weights = (b.weights(1, 6, 3), b.weights(1, 6, 2))
     steps, last = b.GRU(b.Transpose(x, perm=[1, 0, 2]), *weights, hidden_size=2, outputs=2)
     by_hand = b.Transpose(steps, perm=[2, 0, 1, 3]), b.Transpose(last, perm=[1, 0, 2])
     proto = b.model(*by_hand, *b.GRU(x, *weights, hidden_size=2, layout=1, outputs=2))

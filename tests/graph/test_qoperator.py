@@ -7,7 +7,8 @@ from qonnx_tools.graph import Model
 from tests.builder import Builder, random_data
 from tests.rewriting import ops, run_plainly
 
-IN, OUT = (0.05, np.uint8(120)), (0.04, np.uint8(100))
+IN = (0.05, np.uint8(120))
+OUT = (0.04, np.uint8(100))
 RUNTIME = {"domain": "com.microsoft"}
 PER_CHANNEL = [0.002, 0.001, 0.003], np.zeros(3, np.int8)
 BIAS = np.array([900, -4000, 20], np.int32)
@@ -53,11 +54,13 @@ def test_an_integer_operator_becomes_qdq_within_one_step(name):
     imports = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph(b.nodes, "test", b.inputs, [result], b.initializers)
     original = helper.make_model(graph, opset_imports=imports, ir_version=10)
-    qdq, feed = Model.from_proto(original).export(), random_data(original, 1)
+    qdq = Model.from_proto(original).export()
+    feed = random_data(original, 1)
     onnx.checker.check_model(qdq, full_check=True)
     assert [entry.domain for entry in qdq.opset_import] == [""]
     assert name.split()[0] in ops(qdq).split()
-    (wanted,), (got,) = run_plainly(original, feed), run_plainly(qdq, feed)
+    (wanted,) = run_plainly(original, feed)
+    (got,) = run_plainly(qdq, feed)
     assert got.dtype == wanted.dtype
     assert np.ptp(wanted) > 2
     np.testing.assert_allclose(got.astype(int), wanted.astype(int), atol=1)

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-IMAGE, SIGNAL, MATRIX = (1, 4, 7, 6), (1, 4, 11), (1, 5, 6)
+IMAGE = (1, 4, 7, 6)
+SIGNAL = (1, 4, 11)
+MATRIX = (1, 5, 6)
 
 
 def conv(b, x, *shape, **attributes):
@@ -19,6 +21,16 @@ def batchnorm(b, x):
 
 def resize(b, x, scales, **attributes):
     return b.Resize(x, None, np.float32(scales), **attributes)
+
+
+def times_its_transpose(b, x):
+    square = b.Slice(x, [0], [6], [2])
+    return b.Mul(square, b.Transpose(square, perm=[0, 1, 3, 2]))
+
+
+def chain_on_padding(b, x):
+    padded = b.Pad(x, [0, 0, 0, 1] * 2, 0.5)
+    return b.Neg(b.Sub(b.Abs(padded), padded))
 
 
 def on(*shapes):
@@ -87,10 +99,10 @@ CASES = {
         swish=lambda b, x: b.Mul(x, b.Sigmoid(x)),
         spelled_hard_swish=lambda b, x: b.Div(b.Mul(x, b.Clip(b.Add(x, 3.0), 0.0, 6.0)), 6.0),
         spelled_leaky=lambda b, x: b.Where(b.Greater(x, 0.0), x, b.Mul(x, 0.1)),
-        chain_on_padding=lambda b, x: b.Neg(b.Sub(b.Abs(p := b.Pad(x, [0, 0, 0, 1] * 2, 0.5)), p)),
+        chain_on_padding=chain_on_padding,
         capped=lambda b, x: b.Min(b.Relu(x), 1.5),
         max_with_constants=lambda b, x: b.Max(x, b.weights(6)),
-        times_its_transpose=lambda b, x: b.Mul(s := b.Slice(x, [0], [6], [2]), b.Transpose(s, perm=[0, 1, 3, 2])),
+        times_its_transpose=times_its_transpose,
     ),
     **on(SIGNAL)(
         conv_1d=lambda b, x: conv(b, x, 3, 4, 3, dilations=[2], pads=[4, 0]),

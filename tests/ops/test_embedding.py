@@ -39,7 +39,8 @@ def classifier(dtype, indices):
 def test_rows_are_looked_up_by_exact_indices(dtype, indices):
     model, data = classifier(dtype, indices)
     compiled = compile(quantize(model, data), self_check=False)
-    (got,), (wanted,) = compiled.predict(data).values(), run_onnx(model, data)
+    (got,) = compiled.predict(data).values()
+    (wanted,) = run_onnx(model, data)
     assert sqnr(wanted[:, 0], got) > 33
     check_kernels([op for op, _ in all_ops(compiled.program.steps)], "portable")
 

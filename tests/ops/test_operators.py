@@ -19,7 +19,10 @@ def test_simulator_follows_onnxruntime(name, kind):
     model, data, qdq, program = converted(name, kind)
     # 16-bit tables are interpolated, which rounds their corners.
     has_table = any(type(op).__name__ == "Interpolate" for op, _ in all_ops(program.steps))
-    assert steps_from_onnxruntime(qdq, data, program) <= (64 if has_table else 3 if kind == "int16" else 1) + 0.05
+    allowed = 3 if kind == "int16" else 1
+    if has_table:
+        allowed = 64
+    assert steps_from_onnxruntime(qdq, data, program) <= allowed + 0.05
     for port, wanted, got in zip(program.outputs, run_onnx(model, data), simulated(program, data), strict=True):
         assert np.mean(wanted == got) > 0.9 if port.is_integer else sqnr(wanted, got) > 24
 

@@ -9,7 +9,8 @@ from tests.builder import Builder, random_data, run_onnx, sqnr
 from tests.quantized import quantized, simulated
 from tests.rewriting import has_dynamic_batch, ops, rewritten
 
-IMAGE, VOLUME = (6, 5, 4), (4, 5, 4, 6)
+IMAGE = (6, 5, 4)
+VOLUME = (4, 5, 4, 6)
 CAUSAL = np.tri(5, 4, dtype=np.float32)
 
 

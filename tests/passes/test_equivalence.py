@@ -21,7 +21,8 @@ from tests.rewriting import ops, rewritten
 
 def confirm_after_change(proto, change):
     model = Model.from_proto(proto)
-    reference, layer = Reference(model, None), next(node for node in model.nodes if node.op == "Gemm")
+    reference = Reference(model, None)
+    (layer,) = [node for node in model.nodes if node.op == "Gemm"]
     layer.inputs[2] = model.constant(change(constant_of(layer.inputs[2])), "changed")
     reference.confirm(model, "culprit")
 

@@ -6,9 +6,11 @@ from qonnx_tools.passes.fold_rescaling import FoldRescaling
 from tests.builder import Builder
 from tests.rewriting import attributes, constant_input, ops, rewritten
 
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN = np.float32([0.485, 0.456, 0.406])
+DEVIATION = np.float32([0.229, 0.224, 0.225])
 PIXELS = {"input0": np.random.default_rng(0).integers(0, 256, (8, 6, 6, 3)).astype(np.float32)}
-CENTERS, SPREADS = np.float32([1013, 0.02, 25]), np.float32([5, 0.01, 3])
+CENTERS = np.float32([1013, 0.02, 25])
+SPREADS = np.float32([5, 0.01, 3])
 SENSORS = {"input0": (np.random.default_rng(0).normal(size=(32, 3)) * SPREADS + CENTERS).astype(np.float32)}
 
 

@@ -59,13 +59,18 @@ def test_a_scale_and_shift_go_into_a_layer(name):
     assert ops(rewritten(b.model(make(b, b.input("batch", 4, 4, 4))), FuseBatchnorm())[0]) == wanted
 
 
+def added_to_its_norm(b, x):
+    y = conv(b, x)
+    return b.Add(y, norm(b, y))
+
+
 KEPT = {
     "into or past Relu": lambda b, x: norm(b, b.Relu(conv(b, x))),
     "into or past MaxPool": lambda b, x: norm(b, pool(b, conv(b, x))),
     "into or past AveragePool": lambda b, x: norm(
         b, pool(b, conv(b, x), "AveragePool", pads=[1] * 4, count_include_pad=1)
     ),
-    "also needed as it is": lambda b, x: b.Add(y := conv(b, x), norm(b, y)),
+    "also needed as it is": added_to_its_norm,
     "another axis": lambda b, x: norm(b, b.Transpose(conv(b, x, pads=[1, 1, 0, 0]), perm=[0, 3, 2, 1])),
     "zeros that pad": lambda b, x: conv(b, norm(b, b.Tanh(x)), auto_pad="SAME_UPPER"),
     "a bias of its own": lambda b, x: b.ConvTranspose(norm(b, b.Tanh(x)), b.weights(4, 3, 2, 2)),
@@ -83,7 +88,8 @@ def test_a_fold_that_would_not_be_exact_is_left_with_its_reason(reason):
 
 def test_shared_weights_are_copied_before_they_change():
     b = Builder()
-    x, weights = b.input(1, 4, 3, 3), b.constant(b.weights(4, 4, 1, 1))
+    x = b.input(1, 4, 3, 3)
+    weights = b.constant(b.weights(4, 4, 1, 1))
     result, _ = rewritten(b.model(b.Conv(b.Tanh(norm(b, b.Conv(x, weights))), weights)), FuseBatchnorm())
     assert ops(result) == "Conv Tanh Conv"
 

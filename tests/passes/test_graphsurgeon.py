@@ -94,7 +94,8 @@ def with_folded_shapes(graph):
 def with_nameless_nodes_out_of_order(graph):
     for name in ("first", "second"):
         old = named(graph, name)
-        inputs, outputs = list(old.inputs), list(old.outputs)
+        inputs = list(old.inputs)
+        outputs = list(old.outputs)
         detached(old)
         negated = gs.Variable(f"{name}_negated")
         weights = gs.Constant(f"{name}_weights", -inputs[1].values)
@@ -114,7 +115,8 @@ def with_clashing_names(graph):
 
 
 def with_values_edited(graph):
-    first, second = named(graph, "first"), named(graph, "second")
+    first = named(graph, "first")
+    second = named(graph, "second")
     first.inputs[1].values *= 2
     first.inputs[2].values[:] = first.inputs[2].values * 2
     second.inputs[1].values = second.inputs[1].values / 2

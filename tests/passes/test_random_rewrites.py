@@ -14,13 +14,15 @@ PASSES = [Simplify(), FuseBatchnorm(), FoldRescaling(), FoldRescaling(max_loss_d
 
 @pytest.mark.parametrize("seed", range(150))
 def test_any_order_of_passes_keeps_the_outputs_and_the_batch(seed):
-    original, random = random_graph(seed), np.random.default_rng(seed)
+    original = random_graph(seed)
+    random = np.random.default_rng(seed)
     result, _ = rewritten(original, *(PASSES[index] for index in random.integers(4, size=random.integers(1, 5))))
     assert has_dynamic_batch(result) == has_dynamic_batch(original)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_second_run_of_a_pass_has_nothing_left_to_do(seed):
-    step, context = PASSES[seed % 3], Context(compare_rewrites=False)
+    step = PASSES[seed % 3]
+    context = Context(compare_rewrites=False)
     run_passes(Model.from_proto(random_graph(seed)), [step, step], context)
     assert context.logs[1].changes == []

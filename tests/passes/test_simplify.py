@@ -10,7 +10,8 @@ from tests.builder import Builder, random_data
 from tests.quantized import quantized, simulated
 from tests.rewriting import attributes, constant_input, ops, rewritten
 
-TO_FIRST, TO_LAST = {"perm": [0, 3, 1, 2]}, {"perm": [0, 2, 3, 1]}
+TO_FIRST = {"perm": [0, 3, 1, 2]}
+TO_LAST = {"perm": [0, 2, 3, 1]}
 
 
 def conv(b, x, **settings):

@@ -27,11 +27,13 @@ def constants(model):
 
 
 def maker(model, name):
-    return next(node for node in model.graph.node if name in node.output)
+    (found,) = [node for node in model.graph.node if name in node.output]
+    return found
 
 
 def node_named(model, name):
-    return next(node for node in model.graph.node if node.name == name)
+    (found,) = [node for node in model.graph.node if node.name == name]
+    return found
 
 
 def stored(model, name):
@@ -49,7 +51,8 @@ def output_encoding(model, layer):
     """The scale and zero point of the first quantizer after a node."""
     node = node_named(model, layer)
     while node.op_type != "QuantizeLinear":
-        node = next(each for each in model.graph.node if node.output[0] in each.input)
+        readers = [each for each in model.graph.node if node.output[0] in each.input]
+        node = readers[0]
     return [constants(model)[name] for name in node.input[1:]]
 
 

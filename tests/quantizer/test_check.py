@@ -12,7 +12,8 @@ from tests.quantizer.support import small_cnn
 
 def dense(input_scale=0.03, output_scale=0.03, weight_scales=(0.002, 0.002), bias=0, depth=8, dtype=np.int8):
     """A layer as another tool might write it."""
-    b, scales = Builder(), np.float32(weight_scales)
+    b = Builder()
+    scales = np.float32(weight_scales)
     x = b.input(1, depth, name="x")
     x = b.qdq(x, input_scale, dtype=dtype) if input_scale else x
     weights = b.DequantizeLinear(np.full((2, depth), 100, np.int8), scales, axis=0)

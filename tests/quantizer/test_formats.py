@@ -54,7 +54,8 @@ def with_format(model=MODEL, data=DATA, **options):
 def test_each_format_is_valid_onnx_and_gives_the_same_in_integers(options, least):
     result = with_format(**options)
     onnx.checker.check_model(result, full_check=True)
-    (wanted,), (got,) = run_onnx(MODEL, DATA), simulated(lower(result), DATA)
+    (wanted,) = run_onnx(MODEL, DATA)
+    (got,) = simulated(lower(result), DATA)
     assert level(MODEL, result, DATA) > least
     assert sqnr(wanted.ravel(), got.ravel()) == pytest.approx(level(MODEL, result, DATA), abs=1.5)
 
@@ -150,7 +151,8 @@ def test_a_range_ends_where_its_only_reader_saturates():
 
 def test_a_mask_that_is_an_input_does_not_ruin_the_softmax():
     b = Builder()
-    scores, keep = b.input(1, 6), b.input(1, 6, name="keep")
+    scores = b.input(1, 6)
+    keep = b.input(1, 6, name="keep")
     model = b.model(b.Softmax(b.Add(scores, b.Mul(b.Sub(1.0, keep), float(np.finfo(np.float32).min)))))
     data = random_data(model) | {"keep": np.tril(np.ones((16, 6), np.float32))}
     assert level(model, with_format(model, data), data) > 35
@@ -189,7 +191,8 @@ def test_for_onnxruntime_unsupported_nodes_stay_in_float_and_the_rest_gets_integ
     assert ("author", "kept") in [(entry.key, entry.value) for entry in result.metadata_props]
 
     options = ort.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    options.log_severity_level = 3
     ort.InferenceSession(result.SerializeToString(), options)
     kernels = {node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node}
     assert {"QLinearConv", "QLinearAdd", "QGemm"} <= kernels

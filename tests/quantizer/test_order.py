@@ -35,7 +35,8 @@ def test_a_plan_travels_with_the_model_between_calls():
 
 
 def test_statistics_from_before_a_rewrite_are_gathered_again():
-    before, after = (["calibrate", "align_scales", "insert_qdq"], ["align_scales", "calibrate", "insert_qdq"])
+    before = ["calibrate", "align_scales", "insert_qdq"]
+    after = ["align_scales", "calibrate", "insert_qdq"]
     assert same_constants(run(MODEL, DATA, before)[0], run(MODEL, DATA, after)[0])
 
 
@@ -109,7 +110,8 @@ def test_a_fault_in_a_list_of_passes_says_where_it_is(listed, message, location)
 
 
 def test_the_example_pass_loads_by_module_and_by_entry_point(tmp_path, monkeypatch):
-    (info := tmp_path / "pruning-1.dist-info").mkdir()
+    info = tmp_path / "pruning-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Name: pruning\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[qonnx_tools.passes]\nprune = prune_small_weights:PruneSmallWeights\n")
     for folder in (tmp_path, Path(__file__).parents[2] / "passes"):

@@ -83,7 +83,8 @@ def test_equalizing_stops_at_a_pad_of_another_value():
 
 def test_centring_helps_where_channels_sit_far_from_zero():
     b = Builder()
-    offsets, after = np.float32([40, -40, 20, 0]), b.weights(4, 4)
+    offsets = np.float32([40, -40, 20, 0])
+    after = b.weights(4, 4)
     x = b.Gemm(b.input(1, 4), b.weights(4, 4), offsets, transB=1)
     model = b.model(b.Gemm(x, after, -after @ offsets, transB=1))
     data = random_data(model, 64)
@@ -99,7 +100,8 @@ def test_centring_leaves_what_a_padded_layer_reads():
 
 def test_features_in_unrelated_units_each_get_their_own_scale():
     b = Builder()
-    spreads, means = np.float32([5, 0.01, 1, 0.1]), np.float32([1013, 0, 20, 0])
+    spreads = np.float32([5, 0.01, 1, 0.1])
+    means = np.float32([1013, 0, 20, 0])
     weights = b.weights(6, 4) / spreads
     model = b.model(b.Gemm(b.input(1, 4), weights, -weights @ means, transB=1))
     data = {"input0": random_data(model, 128)["input0"] * spreads + means}
@@ -116,7 +118,8 @@ def test_evenly_spaced_inputs_are_quantized_in_their_own_steps(step, start):
 
 
 def test_fitted_rounding_gains_much_with_narrow_weights():
-    model, narrow = small_cnn(), {"insert_qdq": {"weight_bits": 4}}
+    model = small_cnn()
+    narrow = {"insert_qdq": {"weight_bits": 4}}
     fitted = ["calibrate", "round_weights", narrow]
     assert gain(model, fitted, smooth_data(200, 0), smooth_data(50, 1), ["calibrate", narrow]) > 4
 
@@ -124,9 +127,11 @@ def test_fitted_rounding_gains_much_with_narrow_weights():
 def test_compensated_rounding_agrees_with_solving_for_the_free_weights_after_each_step():
     random = np.random.default_rng(0)
     inputs = (random.normal(size=(1, 200, 40)) @ random.normal(size=(40, 40))).astype(np.float32)
-    hessian, steps = Hessian.of(inputs, inputs[:, :, :1]), random.normal(size=(1, 3, 40)) * 3
+    hessian = Hessian.of(inputs, inputs[:, :, :1])
+    steps = random.normal(size=(1, 3, 40)) * 3
     order = np.argsort(-hessian.diagonal[0])
-    damped, left = hessian.damped(GPTQ_DAMPING)[0][order][:, order], steps[0][:, order].copy()
+    damped = hessian.damped(GPTQ_DAMPING)[0][order][:, order]
+    left = steps[0][:, order].copy()
     for index in range(40):
         error = left[:, index] - np.rint(left[:, index])
         rest = slice(index + 1, None)

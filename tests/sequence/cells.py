@@ -6,16 +6,19 @@ from onnx import helper
 
 from tests.builder import Builder
 
+STATE_COUNTS = {"RNN": 1, "GRU": 1, "LSTM": 2}
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-FEATURES, UNITS = 3, 4
+FEATURES = 3
+UNITS = 4
 
 
 def layer(b, op, x, *rest, features=FEATURES, outputs=None, **attributes):
     """Its outputs, for a sequence shaped (steps, batch, features). `rest` are the inputs after the bias."""
-    count, rows = 1 + (attributes.get("direction") == "bidirectional"), GATES[op] * UNITS
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    rows = GATES[op] * UNITS
     shapes = (count, rows, features), (count, rows, UNITS), (count, 2 * rows)
     parameters = [np.float32(b.random.normal(size=shape) / 2) for shape in shapes]
-    return b.node(op, x, *parameters, *rest, outputs=outputs or 2 + (op == "LSTM"), hidden_size=UNITS, **attributes)
+    return b.node(op, x, *parameters, *rest, outputs=outputs or 1 + STATE_COUNTS[op], hidden_size=UNITS, **attributes)
 
 
 def sequence_model(op="LSTM", steps=5, batch=1, **attributes):
@@ -26,7 +29,8 @@ def sequence_model(op="LSTM", steps=5, batch=1, **attributes):
 def one_step_model(op="GRU"):
     """Takes a frame and its state. The outputs are a score and the next state."""
     b = Builder()
-    frame, states = b.input(1, 1, FEATURES, name="frame"), [b.input(1, 1, UNITS) for _ in range(1 + (op == "LSTM"))]
+    frame = b.input(1, 1, FEATURES, name="frame")
+    states = [b.input(1, 1, UNITS) for _ in range(STATE_COUNTS[op])]
     _, *ends = layer(b, op, frame, None, *states)
     return b.model(b.MatMul(ends[0], b.weights(UNITS, 2)), *ends), dict(zip(states, ends, strict=True))
 
@@ -73,7 +77,8 @@ def unrolled(steps=6, backwards=False, layers=1, every_step=False):
     x = b.input(1, steps, FEATURES)
     values = [b.Gather(x, step, axis=1) for step in range(steps)]
     for number in range(layers):
-        cell, state = Cell(b, UNITS if number else FEATURES), (zeros(b), zeros(b))
+        cell = Cell(b, UNITS if number else FEATURES)
+        state = (zeros(b), zeros(b))
         for step in range(steps)[:: -1 if backwards else 1]:
             state = cell(b, values[step], *state)
             values[step] = state[0]

@@ -138,6 +138,7 @@ def test_what_only_looks_like_a_normalization_stays():
 def test_very_low_scores_with_nothing_beside_them_are_no_mask():
     b = Builder()
     x = b.input(1, 4)
-    model = b.model(b.Softmax(b.Add(x, b.Neg(b.Neg(x)))), b.Softmax(b.Add(y := b.input(1, 4), y)))
+    y = b.input(1, 4)
+    model = b.model(b.Softmax(b.Add(x, b.Neg(b.Neg(x)))), b.Softmax(b.Add(y, y)))
     data = {name: array * 9000 for name, array in random_data(model).items()}
     assert [port.tensor.shape for port in lower(quantized(model, data)).outputs] == [(1, 4)] * 2

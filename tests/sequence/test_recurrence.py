@@ -70,7 +70,8 @@ def in_integers(model, at_least=30):
 def test_a_layer_keeps_its_meaning_with_any_attributes(name):
     op, attributes = LAYERS[name]
     model = sequence_model(op, **attributes)
-    assert ops(unified(model)).count("Scan") == 1 + (attributes.get("direction") == "bidirectional")
+    directions = 2 if attributes.get("direction") == "bidirectional" else 1
+    assert ops(unified(model)).count("Scan") == directions
     in_integers(model, at_least=32)
 
 
@@ -127,7 +128,8 @@ def test_the_last_step_needs_no_memory_for_the_others():
 
 def test_layers_that_only_share_weights_are_not_taken_for_steps():
     b = Builder()
-    x, weights = b.input(1, 4), b.constant(b.weights(4, 4))
+    x = b.input(1, 4)
+    weights = b.constant(b.weights(4, 4))
     for _ in range(5):
         x = b.Relu(b.MatMul(x, weights))
     assert "Scan" not in ops(unified(b.model(x)))
@@ -143,7 +145,8 @@ def test_states_that_swap_and_a_state_that_is_only_written():
 
 def test_a_loop_may_generate_a_sequence_from_its_counter():
     b = Builder()
-    x, weights = b.input(1, UNITS), b.constant(b.weights(UNITS, UNITS))
+    x = b.input(1, UNITS)
+    weights = b.constant(b.weights(UNITS, UNITS))
 
     def step(trip, going, hidden):
         hidden = b.Tanh(b.Add(b.Add(b.MatMul(hidden, weights), x), b.Mul(b.Cast(trip, to=1), 0.1)))

@@ -25,7 +25,8 @@ def frames_for(model, count=60, seed=0):
 
 
 def converted(proto, pairs, data, passes="fast", declared=True):
-    model, context = Model.from_proto(proto), Context(open_samples(data, proto, state=list(pairs)))
+    model = Model.from_proto(proto)
+    context = Context(open_samples(data, proto, state=list(pairs)))
     model.metadata.update({STATE_KEY: json.dumps(pairs)} if declared else {})
     run_passes(model, load_passes(passes), context)
     return model.export(), context
@@ -42,7 +43,8 @@ def predicted(program, frames):
 
 def written_out_step():
     b = Builder()
-    frame, states = b.input(1, FEATURES, name="frame"), [b.input(1, UNITS), b.input(1, UNITS)]
+    frame = b.input(1, FEATURES, name="frame")
+    states = [b.input(1, UNITS), b.input(1, UNITS)]
     ends = Cell(b)(b, frame, *states)
     return b.model(b.MatMul(ends[0], b.weights(UNITS, 2)), *ends), dict(zip(states, ends, strict=True))
 
@@ -84,7 +86,8 @@ def with_state(b, outputs, pairs):
 
 def test_an_output_may_show_the_state_from_before_the_call():
     b = Builder()
-    frame, kept = b.qdq(b.input(1, 4, name="frame"), 0.5), b.qdq(b.input(1, 4, name="kept"), 0.5, 3)
+    frame = b.qdq(b.input(1, 4, name="frame"), 0.5)
+    kept = b.qdq(b.input(1, 4, name="kept"), 0.5, 3)
     total = b.qdq(b.Add(frame, kept), 0.5, 3)
     program = lower(with_state(b, [kept, total], {"kept": total}))
     assert predicted(program, np.ones((3, 4), np.float32))[:, 0, 0].tolist() == [0, 1, 2]
@@ -110,9 +113,13 @@ def test_state_of_another_size_is_refused():
 def counting_cell(shows_count):
     """One unit of its state only ever counts up. The other is a slow average, which needs fine steps."""
     b = Builder()
-    frame, hidden, cell = b.input(1, 1, 1, name="frame"), b.input(1, 1, 2), b.input(1, 1, 2)
-    weights, bias = np.zeros((1, 8, 1), np.float32), np.zeros((1, 16), np.float32)
-    weights[0, 7], bias[0, :8] = 1, [9, -3, 9, 9, 20, 4, 9, 0]
+    frame = b.input(1, 1, 1, name="frame")
+    hidden = b.input(1, 1, 2)
+    cell = b.input(1, 1, 2)
+    weights = np.zeros((1, 8, 1), np.float32)
+    bias = np.zeros((1, 16), np.float32)
+    weights[0, 7] = 1
+    bias[0, :8] = [9, -3, 9, 9, 20, 4, 9, 0]
     ends = b.LSTM(
         frame, weights, np.full((1, 8, 2), 1e-3, np.float32), bias, None, hidden, cell, hidden_size=2, outputs=3
     )[1:]

@@ -84,7 +84,9 @@ def test_old_statistics_of_other_weights_are_refused(name):
 
 def test_old_statistics_stay_usable_once_merged_with_new_ones_and_saved(tmp_path):
     model = onnx.load(OLD / "atan.onnx")
-    old, new, merged = OLD / "atan.statistics.json", tmp_path / "new.json", tmp_path / "merged.json"
+    old = OLD / "atan.statistics.json"
+    new = tmp_path / "new.json"
+    merged = tmp_path / "merged.json"
     rewrites = [{"simplify": {"revision": 1}}, "fold_rescaling", "fuse_batchnorm"]
     quantize(model, random_data(model, 8, seed=1), passes=[*rewrites, {"calibrate": {"save": new}}, "insert_qdq"])
     quantize(model, passes=["optimize", {"calibrate": {"load": [old, new], "save": merged}}, "insert_qdq"])
