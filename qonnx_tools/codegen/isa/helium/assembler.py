@@ -1,14 +1,15 @@
-"""Writing functions for Helium: vector registers, offsets within reach, predication and low-overhead loops."""
+"""Writing functions for Helium: vector registers, tail predication and low-overhead loops."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.thumb import LR, Thumb, added
-from qonnx_tools.codegen.isa.helium.scheduling import list_schedule
+from qonnx_tools.codegen.asm.thumb import LR, Thumb
+from qonnx_tools.codegen.isa.helium.assembler_offsets import INTERLEAVING, legalize_offsets
+from qonnx_tools.codegen.isa.helium.assembler_scheduling import list_schedule
 from qonnx_tools.targets import Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 from qonnx_tools.targets.timing.cortex_m55 import CORTEX_M55, is_predicated
@@ -16,39 +17,42 @@ from qonnx_tools.targets.timing.cortex_m55 import CORTEX_M55, is_predicated
 ISA = "helium"
 Q = tuple(Reg(f"q{number}") for number in range(8))
 VECTOR_BYTES = 16
+HALFWORD_LANES = 8
+WORD_LANES = 4
 
-_WIDTHS = {8: "b", 16: "h", 32: "w"}
-_INTERLEAVING = ("vld2", "vst2")
-_SETTING = ("ldr", "mov")
-"""After these, offsets from their first operand count from its new value."""
+_WIDTH_SUFFIXES = {8: "b", 16: "h", 32: "w"}
+_FIRST_CALLEE_SAVED = 8
+"""Among the d registers, two of which make a q register."""
+_LONGEST_VPT_BLOCK = 4
 
 
-def load_of(dtype: np.dtype[np.generic], lane_bits: int) -> str:
-    """One that widens needs a base among r0 to r7, as does a store that narrows."""
+def lanes_of(lane_bits: int) -> int:
+    return 8 * VECTOR_BYTES // lane_bits
+
+
+def vector_load(dtype: np.dtype[Any], lane_bits: int) -> str:
+    """The mnemonic. One that widens needs a base among r0 to r7."""
     bits = 8 * dtype.itemsize
-    return f"vldr{_WIDTHS[bits]}.{'s' if dtype.kind == 'i' and bits < lane_bits else 'u'}{lane_bits}"
+    extends_sign = dtype.kind == "i" and bits < lane_bits
+    return f"vldr{_WIDTH_SUFFIXES[bits]}.{'s' if extends_sign else 'u'}{lane_bits}"
 
 
-def store_of(bits: int, lane_bits: int) -> str:
-    return f"vstr{_WIDTHS[bits]}.{lane_bits}"
+def vector_store(bits: int, lane_bits: int) -> str:
+    """The mnemonic. One that narrows needs a base among r0 to r7."""
+    return f"vstr{_WIDTH_SUFFIXES[bits]}.{lane_bits}"
 
 
-def splat(vector: Operand, code: int, bits: int) -> list[Instruction]:
-    """Sets every lane of 8 or 16 bits, with no other register."""
-    high = [op("vorr.i16", vector, code & 0xFF00)] if bits == 16 and code & 0xFF00 else []
-    return [op(f"vmov.i{bits}", vector, code & 0xFF), *high]
+def splat(vector: Operand, value: int, lane_bits: int) -> list[Instruction]:
+    """Sets every lane of 8 or 16 bits, with no other register. An immediate holds only one byte."""
+    code = [op(f"vmov.i{lane_bits}", vector, value & 0xFF)]
+    if lane_bits == 16 and value & 0xFF00:
+        code.append(op("vorr.i16", vector, value & 0xFF00))
+    return code
 
 
 def predicated(line: Instruction) -> Instruction:
-    """A load or a store of only the lanes that the last VCTP chose."""
+    """A load or a store of only the lanes that the last VCTP chose. A load sets the others to zero."""
     return line._replace(name=line.name.replace(".", "t."))
-
-
-def reach_of(name: str) -> int:
-    """The largest offset of a load or a store, in either direction."""
-    if name[0] == "v":
-        return 127 * {"b": 1, "h": 2, "w": 4}[name[4]]
-    return 1020 if name.endswith("d") else 255
 
 
 class Helium(Thumb):
@@ -56,117 +60,97 @@ class Helium(Thumb):
 
     def enclose(self, used: set[Reg]) -> tuple[list[Instruction], list[Instruction], int]:
         entry, leave, stack = super().enclose(used)
-        last = max((number for number, register in enumerate(Q) if register in used), default=0)
-        if not (saved := [Reg(f"d{number}") for number in range(8, 2 * last + 2)]):
+        highest = max((number for number, register in enumerate(Q) if register in used), default=0)
+        saved = [Reg(f"d{number}") for number in range(_FIRST_CALLEE_SAVED, 2 * highest + 2)]
+        if not saved:
             return entry, leave, stack
-        pushed = sum(line.name == "push" for line in entry)
-        entry.insert(pushed, op("vpush", saved))
+        # They lie between the saved core registers and the frame.
+        after_push = 1 if entry and entry[0].name == "push" else 0
+        entry.insert(after_push, op("vpush", saved))
         leave.insert(-1, op("vpop", saved))
         return entry, leave, stack + 8 * len(saved)
 
-    def block(self, code: Iterable[Instruction], free: Sequence[Reg] = (), moves: Mapping[Reg, int] = {}) -> None:
-        """Straight code, whose temporaries get the free registers, in a fast order.
+    def extend_scheduled(
+        self, code: Iterable[Instruction], free: Sequence[Reg] = (), moves: Mapping[Reg, int] | None = None
+    ) -> None:
+        """Adds straight code in a fast order. Its temporaries get the free registers.
 
         Offsets may be of any size, and count from where each base is at the start.
-        The bases in `moves` end that much further on, and the others anywhere.
+        The bases in `moves` end that many bytes further on, and the others anywhere.
         """
-        ordered = list_schedule(_within_reach(list(map(_indexed, self.allocated(code, free))), moves), CORTEX_M55)
-        for needs_block, run in groupby(ordered, is_predicated):
-            lines = list(run)
-            for start in range(0, len(lines), 4):
-                self.extend([op("vps" + "t" * len(lines[start : start + 4]))] * needs_block)
-                self.extend(lines[start : start + 4])
+        allocated = [_with_vector_offsets(line) for line in self.allocated(code, free)]
+        scheduled = list_schedule(legalize_offsets(allocated, moves or {}), CORTEX_M55)
+        self.extend(_with_vpt_blocks(scheduled))
+
+    def set_tail_predicate(self, lanes: int, lane_bits: int, spare: Reg) -> None:
+        """The `predicated` instructions that follow take only the first so many lanes."""
+        self.set(spare, lanes)
+        self.emit(f"vctp.{lane_bits}", spare)
 
     @contextmanager
-    def tight_loop(self, trips: int) -> Iterator[None]:
-        """An innermost loop, which takes lr and whose branch is free. It runs at least once."""
+    def low_overhead_repeat(self, trips: int) -> Iterator[None]:
+        """Like `repeat`, for an innermost loop. It counts in lr, and its branch is free."""
         if trips == 1:
             yield
             return
         self.set(LR, trips)
-        with self.tight_count(LR, trips):
+        with self.low_overhead_loop(LR, trips):
             yield
 
     @contextmanager
-    def tight_count(self, count: Reg, trips: float, is_counted: bool = False) -> Iterator[None]:
-        """Likewise, for a count in a register. `trips` is for the estimate."""
+    def low_overhead_loop(self, count: Reg, trips: float, is_counted: bool = False) -> Iterator[None]:
+        """Likewise, for a positive count in a register. `trips` and `is_counted` are for the estimate, as in `loop`."""
         self.emit("dls", LR, count)
-        with self._low_overhead("le", trips, is_counted):
+        with self._loop_ending_in("le", trips, is_counted):
             yield
 
     @contextmanager
-    def over_lanes(self, count: Reg, elements: float, lane_bits: int, is_counted: bool = False) -> Iterator[None]:
-        """An innermost loop over `count` elements, whose last turn leaves out the lanes beyond them."""
+    def tail_predicated_loop(
+        self, count: Reg, elements: float, lane_bits: int, is_counted: bool = False
+    ) -> Iterator[None]:
+        """An innermost loop over `count` elements, whose last iteration leaves out the lanes beyond them."""
+        trips = elements / lanes_of(lane_bits)
+        if not is_counted:
+            trips += 0.5  # The estimate's allowance for a last vector that is not full.
         self.emit(f"dlstp.{lane_bits}", LR, count)
-        with self._low_overhead("letp", elements * lane_bits / 128 + 0.5 * (not is_counted), is_counted):
+        with self._loop_ending_in("letp", trips, is_counted):
             yield
 
     @contextmanager
-    def _low_overhead(self, end: str, trips: float, is_counted: bool) -> Iterator[None]:
+    def _loop_ending_in(self, branch: str, trips: float, is_counted: bool) -> Iterator[None]:
+        # The branch costs once for the whole loop, where `loop` charges it for each iteration.
         self.charge(Work(operations=1, jumps=1))
         with self.loop(trips, is_counted) as top:
             yield
-            self.emit(end, LR, top)
+            self.emit(branch, LR, top)
             self.charge(Work(operations=-1, jumps=-1))
 
-    def choose_lanes(self, count: int, lane_bits: int, spare: Reg) -> None:
-        """For the predicated instructions that follow."""
-        self.set(spare, count)
-        self.emit(f"vctp.{lane_bits}", spare)
-
     def _text(self, line: Instruction) -> str:
-        if line.name.startswith(_INTERLEAVING):
-            first, second, place = line.operands
-            assert isinstance(place, Mem)
-            pair = f"{{{self.format(first)}, {self.format(second)}}}"
-            return f"{line.name} {pair}, [{place.base.name}]{'!' * bool(place.update)}"
-        return super()._text(line)
+        if not line.name.startswith(INTERLEAVING):
+            return super()._text(line)
+        first, second, address = line.operands
+        assert isinstance(address, Mem)
+        writeback = "!" if address.update else ""
+        return f"{line.name} {{{self.format(first)}, {self.format(second)}}}, [{address.base.name}]{writeback}"
 
 
-def _indexed(line: Instruction) -> Instruction:
-    """A gather or a scatter is written with its vector of offsets as a third operand, where it can be a temporary."""
+def _with_vector_offsets(line: Instruction) -> Instruction:
+    """Moves the offsets of a gather or a scatter into its address.
+
+    Generators write them as a third operand, because only there can they be a temporary.
+    """
     match line.operands:
         case (vector, Mem(base), Reg() as offsets):
             return op(line.name, vector, Mem(base, offsets))
     return line
 
 
-def _within_reach(code: Sequence[Instruction], moves: Mapping[Reg, int]) -> list[Instruction]:
-    """Moves a base with an access where that saves an addition. Accesses that already move theirs are left alone."""
-    upcoming: dict[object, tuple[int, int]] = {base: (amount, 0) for base, amount in moves.items()}
-    accesses = {}
-    for number, (name, operands) in reversed(list(enumerate(code))):
-        match operands[-1]:
-            case Mem(base, int(offset), "") if not name.startswith(_INTERLEAVING):
-                accesses[number] = base, offset, reach_of(name), *upcoming.get(base, (offset, reach_of(name)))
-                upcoming[base] = offset, reach_of(name)
-        if name in _SETTING:
-            upcoming.pop(operands[0], None)
-    at, result = defaultdict[object, int](int), []
-    for number, line in enumerate(code):
-        if number in accesses:
-            base, *access = accesses[number]
-            before, place, at[base] = _address(base, at[base], *access)
-            result += before
-            line = Instruction(line.name, (*line.operands[:-1], place))
-        if line.name in _SETTING:
-            at.pop(line.operands[0], None)
-        result.append(line)
-    return result + [line for base, amount in moves.items() for line in added(base, base, amount - at[base])]
-
-
-def _address(
-    base: Reg, at: int, offset: int, reach: int, wanted: int, slack: int
-) -> tuple[list[Instruction], Mem, int]:
-    """An access at `offset` through a base that is `at`, which should end within `slack` of `wanted`."""
-    before = []
-    if abs(offset - at) > reach:
-        target = min(max(wanted, offset - reach), offset + reach) if slack else offset
-        target = offset + int((target - offset) / 4) * 4
-        before, at = added(base, base, target - at), target
-    if abs(wanted - at) > slack:
-        if offset == at and abs(wanted - at) <= reach:
-            return before, Mem(base, wanted - at, "after"), wanted
-        if offset != at and abs(wanted - offset) <= slack:
-            return before, Mem(base, offset - at, "before"), offset
-    return before, Mem(base, offset - at), at
+def _with_vpt_blocks(code: Iterable[Instruction]) -> Iterator[Instruction]:
+    """Opens each run of predicated instructions with a VPST, which has a `t` for each one that it covers."""
+    for needs_block, run in groupby(code, is_predicated):
+        lines = list(run)
+        for start in range(0, len(lines), _LONGEST_VPT_BLOCK):
+            block = lines[start : start + _LONGEST_VPT_BLOCK]
+            if needs_block:
+                yield op("vps" + "t" * len(block))
+            yield from block

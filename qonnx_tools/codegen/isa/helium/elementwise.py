@@ -1,4 +1,16 @@
-"""Arithmetic between two tensors, and scaling and shifting one."""
+"""Arithmetic between two tensors, and scaling and shifting one. `elementwise_loops` has the registers.
+
+One vector of an add of two int8 tensors:
+
+    vldrb.s32    a, [r0]
+    vldrb.s32    b, [r1]
+    vmlas.s32    a, q0, r4      a * its multiplier + all three zero points
+    vmla.s32     a, b, r5
+    vrshr.s32    y, a, #22
+    vqmovnb.s32  y, y
+    vqmovnb.s16  y, y
+    vstrb.32     y, [r2]
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +23,9 @@ from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.epilogue import HighWord
 from qonnx_tools.codegen.drivers.packing import folded_zero_points
 from qonnx_tools.codegen.isa.helium.assembler import ISA
-from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorStream
-from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, high_word, scaled
-from qonnx_tools.codegen.isa.helium.formula import Field, Formula
+from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, VectorBuilder
+from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorElementwise, has_short_codes
+from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, saturating_high_word
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import Op
@@ -21,112 +33,125 @@ from qonnx_tools.program.ops import Add, Affine, Maximum, Multiply
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Operand
 
-_RAISED = 14
-"""The shift that takes a centred 16-bit value to the top of a word."""
+_LEFT_SHIFT = 14
+"""Takes a centred 16-bit value to the top of a word."""
 
 
-def is_narrow(op: Op) -> bool:
-    return all(x.encoding.bits <= 16 for x in (*op.inputs, op.output))
+def _fits_word(op: Op, bound: int, shift: int) -> bool:
+    """Whether a sum within ±bound does, with the output's zero point added before the shift."""
+    return has_short_codes(op) and bound + (abs(op.output.encoding.zero_point) << shift) < 1 << 31
 
 
-def _fits_a_word(op: Op, bound: int, shift: int) -> bool:
-    """With the output's zero point added before the shift."""
-    return is_narrow(op) and bound + (abs(op.output.encoding.zero_point) << shift) < 1 << 31
+def _centred(builder: VectorBuilder, op: Op, values: Sequence[Operand]) -> list[Operand]:
+    return [builder.add_constant(value, -x.encoding.zero_point) for value, x in zip(values, op.inputs, strict=True)]
 
 
 @implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
-class Sum(VectorStream[Add]):
+class WeightedSum(VectorElementwise[Add]):
     algorithm = "add"
 
     @classmethod
     def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
-        if _fits_a_word(op, op.bound, op.multipliers.shift):
+        if _fits_word(op, op.bound, op.multipliers.shift):
             yield cls(op, core)
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
-        (first, second), shift, y = self.op.multipliers.values.tolist(), self.op.multipliers.shift, self.op.output
-        offset = formula.scalar(sum(folded_zero_points(self.op)) + (y.encoding.zero_point << shift))
-        total = formula.update("vmlas.s32", values[0], formula.vector(first), offset)
-        return formula.saturated(
-            formula.update("vmla.s32", total, values[1], formula.scalar(second)), y.encoding, shift
-        )
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        first, second = values
+        first_multiplier, second_multiplier = self.op.multipliers.values.tolist()
+        shift = self.op.multipliers.shift
+        y = self.op.output.encoding
+        zero_points = builder.scalar(sum(folded_zero_points(self.op)) + (y.zero_point << shift))
+        total = builder.update("vmlas.s32", first, builder.broadcast(first_multiplier), zero_points)
+        total = builder.update("vmla.s32", total, second, builder.scalar(second_multiplier))
+        return builder.saturate(total, y, shift)
 
 
 @implements(Add, ISA)
 @dataclass(frozen=True, eq=False)
-class LongSum(VectorStream[Add]):
-    """Adds the upper words of two 64-bit products, and the carry out of their lower words."""
+class LongWeightedSum(VectorElementwise[Add]):
+    """Adds the high words of two 64-bit products, and the carry out of their low words."""
 
     algorithm = "add"
     variant = "64-bit products"
 
     @classmethod
     def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
-        shift = op.multipliers.shift
-        if is_narrow(op) and not _fits_a_word(op, op.bound, shift) and 32 < shift + _RAISED <= 64:
+        needs_64_bits = not _fits_word(op, op.bound, op.multipliers.shift)
+        if has_short_codes(op) and needs_64_bits and 0 < _high_word_shift(op) <= 32:
             yield cls(op, core)
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
-        op, highs, lows = self.op, [], []
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        highs = []
+        lows = []
         for value, x, multiplier in zip(values, op.inputs, op.multipliers.values.tolist(), strict=True):
-            centred = formula.plus(value, -x.encoding.zero_point)
-            raised = formula.update("vshl.i32", centred, centred, _RAISED)
-            highs.append(formula.new("vmulh.s32", raised, formula.vector(multiplier)))
-            lows.append(formula.update("vmul.i32", raised, raised, formula.scalar(multiplier)))
-        carry = formula.update("vhadd.u32", lows[0], *lows)
-        total = formula.update("vadd.i32", highs[0], *highs)
-        formula.update("vadd.i32", total, total, formula.update("vshr.u32", carry, carry, 31))
-        return formula.finished(total, op.output.encoding, op.multipliers.shift + _RAISED - 32)
+            centred = builder.add_constant(value, -x.encoding.zero_point)
+            shifted = builder.update("vshl.i32", centred, centred, _LEFT_SHIFT)
+            highs.append(builder.new("vmulh.s32", shifted, builder.broadcast(multiplier)))
+            lows.append(builder.update("vmul.i32", shifted, shifted, builder.scalar(multiplier)))
+        # A halving addition keeps the carry, as its top bit.
+        half_low = builder.update("vhadd.u32", lows[0], *lows)
+        total = builder.update("vadd.i32", highs[0], *highs)
+        carry = builder.update("vshr.u32", half_low, half_low, 31)
+        total = builder.update("vadd.i32", total, total, carry)
+        return builder.encode(total, op.output.encoding, _high_word_shift(op))
+
+
+def _high_word_shift(op: Add) -> int:
+    """What is left of the shift for the high word. If it is positive, the low word cannot change the rounding."""
+    return op.multipliers.shift + _LEFT_SHIFT - 32
 
 
 @implements(Maximum, ISA)
 @dataclass(frozen=True, eq=False)
-class Extreme(VectorStream[Maximum]):
+class MinMax(VectorElementwise[Maximum]):
     algorithm = "maximum"
 
     @classmethod
     def candidates(cls, op: Maximum, core: Core) -> Iterator[Self]:
-        if _fits_a_word(op, op.bound, op.multipliers.shift):
+        if _fits_word(op, op.bound, op.multipliers.shift):
             yield cls(op, core)
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
-        op, shift, y = self.op, self.op.multipliers.shift, self.op.output.encoding
-        first, second = (
-            formula.update("vmlas.s32", value, formula.vector(factor), formula.scalar(offset + (y.zero_point << shift)))
-            for value, factor, offset in zip(
-                values, op.multipliers.values.tolist(), folded_zero_points(op), strict=True
-            )
-        )
-        return formula.saturated(formula.update("vmin.s32" if op.least else "vmax.s32", first, first, second), y, shift)
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        shift = op.multipliers.shift
+        y = op.output.encoding
+        scaled = []
+        for value, multiplier, offset in zip(
+            values, op.multipliers.values.tolist(), folded_zero_points(op), strict=True
+        ):
+            zero_points = builder.scalar(offset + (y.zero_point << shift))
+            scaled.append(builder.update("vmlas.s32", value, builder.broadcast(multiplier), zero_points))
+        winner = builder.update("vmin.s32" if op.least else "vmax.s32", scaled[0], *scaled)
+        return builder.saturate(winner, y, shift)
 
 
 @implements(Multiply, ISA)
 @dataclass(frozen=True, eq=False)
-class Product(VectorStream[Multiply]):
-    form: HighWord
+class Multiplication(VectorElementwise[Multiply]):
+    high_word: HighWord
 
     algorithm = "multiply"
 
     @classmethod
     def candidates(cls, op: Multiply, core: Core) -> Iterator[Self]:
-        if is_narrow(op) and (form := high_word(op.multipliers, op.bound)):
-            yield cls(op, core, form)
+        high_word = saturating_high_word(op.multipliers, op.bound)
+        if high_word and has_short_codes(op):
+            yield cls(op, core, high_word)
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
         op = self.op
-        centred = (formula.plus(value, -x.encoding.zero_point) for value, x in zip(values, op.inputs, strict=True))
-        product = formula.new("vmul.i32", *centred)
-        formula.code += scaled(self.form, product, formula.vector(self.form.words(op.multipliers).item()))
-        return formula.finished(product, op.output.encoding)
+        product = builder.new("vmul.i32", *_centred(builder, op, values))
+        return builder.requantize(product, self.high_word, op.multipliers, op.output.encoding)
 
 
 @implements(Multiply, ISA)
 @dataclass(frozen=True, eq=False)
-class ShortProduct(VectorStream[Multiply]):
+class HalfwordMultiplication(VectorElementwise[Multiply]):
     """Eight at a time, where the centred values fit an int16."""
 
-    output: RequantizeEpilogue
+    epilogue: RequantizeEpilogue
 
     algorithm = "multiply"
     variant = "8 lanes"
@@ -135,58 +160,70 @@ class ShortProduct(VectorStream[Multiply]):
     @classmethod
     def candidates(cls, op: Multiply, core: Core) -> Iterator[Self]:
         fits = all(x.encoding.bits == 8 or (x.dtype == np.int16 and not x.encoding.zero_point) for x in op.inputs)
-        if fits and (output := RequantizeEpilogue.of(op.multipliers, np.array([op.bound]), op.output.encoding)):
-            yield cls(op, core, output)
+        epilogue = RequantizeEpilogue.of(op.multipliers, np.array([op.bound]), op.output.encoding)
+        if fits and epilogue:
+            yield cls(op, core, epilogue)
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
-        op, output = self.op, self.output
-        centred = [formula.plus(value, -x.encoding.zero_point) for value, x in zip(values, op.inputs, strict=True)]
-        products = [formula.new(f"vmull{half}.s16", *centred) for half in "bt"]
-        multiplier = formula.vector(output.constants(op.multipliers).item())
-        formula.code += output.code(products, [multiplier] * 2, formula.scalar(output.encoding.zero_point))
-        return products[0]
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        epilogue = self.epilogue
+        centred = _centred(builder, self.op, values)
+        even = builder.new("vmullb.s16", *centred)
+        odd = builder.new("vmullt.s16", *centred)
+        multiplier = builder.broadcast(epilogue.constants(self.op.multipliers).item())
+        zero_point = builder.scalar(epilogue.encoding.zero_point)
+        builder.extend(epilogue.requantize((even, odd), (multiplier, multiplier), zero_point))
+        return even
 
 
 @implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
-class ScaleAndShift(VectorStream[Affine]):
-    """Its table is the gains, the offsets, and what the gains below zero have more, if anything."""
+class ScaleAndShift(VectorElementwise[Affine]):
+    """Its table has rows of int32: the gains, the offsets, and for a PRelu, what the gains below zero have more."""
 
     algorithm = "scale and shift"
 
     @classmethod
     def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
-        if is_narrow(op) and op.bound < 1 << 31:
+        if has_short_codes(op) and op.bound < 1 << 31:
             yield cls(op, core)
-
-    @property
-    def _has_zero_point(self) -> bool:
-        """Whether the offsets have room for the output's."""
-        return _fits_a_word(self.op, self.op.bound, self.op.shift)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        op, bends = self.op, self.op.negative_gains - self.op.gains
-        offsets = op.offsets + self._has_zero_point * (op.output.encoding.zero_point << op.shift)
-        rows = [op.gains, offsets, *([bends] if bends.any() else [])]
+        op = self.op
+        offsets = op.offsets
+        if self._folds_zero_point:
+            offsets = offsets + (op.output.encoding.zero_point << op.shift)
+        rows = [op.gains, offsets]
+        if op.is_prelu:
+            rows.append(op.negative_gains - op.gains)
         return [np.stack(np.broadcast_arrays(*rows)).astype(np.int32)]
 
     @property
     def streams(self) -> Sequence[Stream]:
-        return Stream.of(self.op.inputs[0]), Stream(self.tables[0].shape[1:], 4), Stream.of(self.op.output)
+        row = self.tables[0][0]
+        return Stream.of(self.op.inputs[0]), Stream(row.shape, row.itemsize), Stream.of(self.op.output)
 
     @property
-    def fields(self) -> Sequence[Field]:
-        (table,) = self.tables
-        return [*super().fields, *(Field(SECOND, table.dtype, row * table[0].nbytes) for row in range(len(table)))]
+    def arrays(self) -> Sequence[InputArray]:
+        rows = (InputArray(SECOND, row.dtype, number * row.nbytes) for number, row in enumerate(self.tables[0]))
+        return [*super().arrays, *rows]
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
-        x, gain, offset, *bend = values
-        x = formula.plus(x, -self.op.inputs[0].encoding.zero_point)
-        total = formula.new("vmul.i32", x, gain)
-        formula.update("vadd.i32", total, total, offset)
-        if bend:
-            below = formula.new("vmin.s32", x, formula.vector(0))
-            formula.update("vadd.i32", total, total, formula.update("vmul.i32", below, below, bend[0]))
-        finish = formula.saturated if self._has_zero_point else formula.finished
-        return finish(total, self.op.output.encoding, self.op.shift)
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        codes, gain, offset = values[:3]
+        x = builder.add_constant(codes, -op.inputs[0].encoding.zero_point)
+        total = builder.new("vmul.i32", x, gain)
+        builder.update("vadd.i32", total, total, offset)
+        if op.is_prelu:
+            extra_gain = values[3]
+            negative_part = builder.new("vmin.s32", x, builder.broadcast(0))
+            builder.update("vmul.i32", negative_part, negative_part, extra_gain)
+            builder.update("vadd.i32", total, total, negative_part)
+        if self._folds_zero_point:
+            return builder.saturate(total, op.output.encoding, op.shift)
+        return builder.encode(total, op.output.encoding, op.shift)
+
+    @property
+    def _folds_zero_point(self) -> bool:
+        """Whether the offsets have room for the output's."""
+        return _fits_word(self.op, self.op.bound, self.op.shift)

@@ -1,87 +1,152 @@
-"""From 32-bit sums to stored codes."""
+"""Requantization: from 32-bit accumulators to stored codes, eight channels at a time.
+
+Helium narrows words into the bottom or the top halves of another vector's words. So the accumulators come as two
+vectors, one of the even channels and one of the odd, and narrowing puts them in order. For int8:
+
+    vrmulh.s32   even, even, even multipliers
+    vrmulh.s32   odd, odd, odd multipliers
+    vmovnt.i32   even, odd                      eight halfwords, in the channels' order
+    vqadd.s16    even, even, zero point
+    vqmovnb.s16  even, even                     saturates to bytes
+    vstrb.16     even, [y]
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord
-from qonnx_tools.codegen.isa.helium.assembler import splat, store_of
+from qonnx_tools.codegen.isa.helium.assembler import HALFWORD_LANES, WORD_LANES, splat, vector_store
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
 from qonnx_tools.targets.instructions import Instruction, Operand, Reg, op
 
-LANES = 8
-"""The channels that are finished together: the even ones in one vector, and the odd ones in another."""
+EPILOGUE_CHANNELS = HALFWORD_LANES
+
+_LEAST_SATURATING_MULTIPLIER = 1 << 18
+"""The high word of its product with a saturated accumulator is 2**17, which no zero point brings into 16 bits."""
+_HALFWORD_LIMIT = (1 << 15) - 2
+"""Less a margin for rounding."""
 
 
 def even_then_odd(values: Integers) -> Integers:
-    """One row for every eight channels. The last is filled up with zeros."""
-    return np.pad(values, (0, -len(values) % LANES)).reshape(-1, LANES // 2, 2).swapaxes(1, 2).reshape(-1, LANES)
+    """A row for every eight channels, in the order 0 2 4 6 1 3 5 7. The last is filled up with zeros."""
+    padded = np.pad(values, (0, -len(values) % EPILOGUE_CHANNELS))
+    return padded.reshape(-1, WORD_LANES, 2).swapaxes(1, 2).reshape(-1, EPILOGUE_CHANNELS)
 
 
-def high_word(multipliers: Multipliers, bounds: Integers | int) -> HighWord | None:
-    """The shift before the product may saturate, if even then the result is beyond any 16-bit code."""
-    if np.max(bounds) >= 1 << 31 or not (form := HighWord.of(multipliers, 1, None)):
+def saturating_high_word(multipliers: Multipliers, bounds: Integers | int) -> HighWord | None:
+    """For accumulators within ±bounds. Their shift before the product may saturate, where the output does too."""
+    high_word = HighWord.of(multipliers, bound=1, output=None)
+    if not high_word or np.max(bounds) >= 1 << 31:
         return None
-    return form if np.all((bounds << form.before < 1 << 31) | (form.words(multipliers) >= 1 << 18)) else None
+    never_saturates = bounds << high_word.before < 1 << 31
+    saturates_harmlessly = high_word.words(multipliers) >= _LEAST_SATURATING_MULTIPLIER
+    return high_word if np.all(never_saturates | saturates_harmlessly) else None
 
 
-def scaled(form: HighWord, total: Operand, multiplier: Operand) -> list[Instruction]:
-    """Four sums become centred results."""
-    if form.after:
-        return [op("vmulh.s32", total, total, multiplier), op("vrshr.s32", total, total, min(form.after, 32))]
-    shift = [op("vqshl.s32", total, total, form.before)] if form.before else []
-    return [*shift, op("vrmulh.s32", total, total, multiplier)]
+def rescale(high_word: HighWord, accumulators: Operand, multipliers: Operand) -> list[Instruction]:
+    """Turns a vector of four accumulators into centred results."""
+    if high_word.after:
+        return [
+            op("vmulh.s32", accumulators, accumulators, multipliers),
+            op("vrshr.s32", accumulators, accumulators, min(high_word.after, 32)),
+        ]
+    code = []
+    if high_word.before:
+        code.append(op("vqshl.s32", accumulators, accumulators, high_word.before))
+    code.append(op("vrmulh.s32", accumulators, accumulators, multipliers))
+    return code
 
 
-def clamps(encoding: Encoding, lane_bits: int) -> list[tuple[str, int]]:
-    """What saturating to the type leaves to do: instructions, each with the code that its second vector holds."""
-    limits, lanes = np.iinfo(encoding.dtype), f"{'s' if encoding.signed else 'u'}{lane_bits}"
-    ends = ("vmax", encoding.low, limits.min), ("vmin", encoding.high, limits.max)
-    return [(f"{name}.{lanes}", end) for name, end, limit in ends if end != limit]
+class Clamp(NamedTuple):
+    mnemonic: str
+    limit: int
+    """The code that its second vector has to hold."""
+
+
+def clamps(encoding: Encoding) -> list[Clamp]:
+    """What is left to do after saturating to the encoding's type."""
+    limits = np.iinfo(encoding.dtype)
+    lane_type = f"{'s' if encoding.signed else 'u'}{encoding.bits}"
+    needed = []
+    if encoding.low != limits.min:
+        needed.append(Clamp(f"vmax.{lane_type}", encoding.low))
+    if encoding.high != limits.max:
+        needed.append(Clamp(f"vmin.{lane_type}", encoding.high))
+    return needed
 
 
 @dataclass(frozen=True)
 class RequantizeEpilogue(Epilogue):
-    form: HighWord
+    high_word: HighWord
     encoding: Encoding
-    is_narrow: bool
+    """Of the output. Its scale is 1, so that layers which differ only in that share code."""
+    fits_halfword: bool
     """Whether every centred result fits 16 bits before it is clamped."""
 
     @classmethod
     def of(cls, multipliers: Multipliers, bounds: Integers, encoding: Encoding) -> Self | None:
-        """`bounds` has the largest magnitude of each multiplier's sum."""
-        form = high_word(multipliers, bounds)
-        if not form or encoding.bits > 16:
+        """`bounds` has the largest magnitude of each multiplier's accumulator."""
+        high_word = saturating_high_word(multipliers, bounds)
+        if not high_word or encoding.bits > 16:
             return None
-        is_narrow = (bounds * multipliers.factors).max() < (1 << 15) - 2
-        return cls(form, replace(encoding, scale=1), bool(is_narrow))
+        max_abs = (bounds * multipliers.factors).max()
+        return cls(high_word, replace(encoding, scale=1), fits_halfword=bool(max_abs < _HALFWORD_LIMIT))
 
     def constants(self, multipliers: Multipliers) -> Integers:
-        return self.form.words(multipliers)
+        return self.high_word.words(multipliers)
 
     @property
     def store(self) -> str:
-        return store_of(self.encoding.bits, 16)
+        """The mnemonic that stores eight codes."""
+        return vector_store(self.encoding.bits, 16)
 
-    def code(self, sums: Sequence[Operand], multipliers: Sequence[Operand], zero_point: Reg) -> list[Instruction]:
-        """Leaves eight codes in the halfwords of the first sum.
+    def requantize(
+        self, accumulators: Sequence[Operand], multipliers: Sequence[Operand], zero_point: Reg
+    ) -> list[Instruction]:
+        """From the even and the odd channels, it leaves eight codes in the halfwords of the first vector.
 
-        With one multiplier, it leaves four in its words, and the second sum is a spare register.
+        With one vector of multipliers, it leaves four codes in the words of the first, and the second is a spare.
         """
-        (even, odd), encoding, live = sums, self.encoding, sums[: len(multipliers)]
-        code = [line for pair in zip(live, multipliers, strict=True) for line in scaled(self.form, *pair)]
-        narrow, has_zero_point = "vqmovn" if encoding.signed else "vqmovun", bool(encoding.zero_point)
-
-        def joined(name: str) -> list[Instruction]:
-            return [op(f"{name}{half}.s32", even, total) for half, total in zip("bt", live, strict=False)]
-
-        if encoding.bits == 16:
-            code += [op("vqadd.s32", total, total, zero_point) for total in live] * has_zero_point + joined(narrow)
+        result, spare = accumulators
+        live = accumulators[: len(multipliers)]
+        code = []
+        for vector, multiplier in zip(live, multipliers, strict=True):
+            code += rescale(self.high_word, vector, multiplier)
+        if self.encoding.bits == 16:
+            code += self._to_halfwords(live, zero_point)
         else:
-            code += [op("vmovnt.i32", even, total) for total in live[1:]] if self.is_narrow else joined("vqmovn")
-            code += [op("vqadd.s16", even, even, zero_point)] * has_zero_point + [op(f"{narrow}b.s16", even, even)]
-        for name, end in clamps(encoding, encoding.bits):
-            code += [*splat(odd, end, encoding.bits), op(name, even, even, odd)]
+            code += self._to_bytes(live, zero_point)
+        for clamp in clamps(self.encoding):
+            code += splat(spare, clamp.limit, self.encoding.bits)
+            code.append(op(clamp.mnemonic, result, result, spare))
         return code
+
+    @property
+    def _saturating_narrow(self) -> str:
+        return "vqmovn" if self.encoding.signed else "vqmovun"
+
+    def _to_halfwords(self, vectors: Sequence[Operand], zero_point: Reg) -> list[Instruction]:
+        code = []
+        if self.encoding.zero_point:
+            code += [op("vqadd.s32", vector, vector, zero_point) for vector in vectors]
+        return code + _interleave(self._saturating_narrow, vectors)
+
+    def _to_bytes(self, vectors: Sequence[Operand], zero_point: Reg) -> list[Instruction]:
+        """It narrows to halfwords first, so that one instruction adds the zero point to all eight."""
+        result = vectors[0]
+        if self.fits_halfword:  # Then the even channels are in place already.
+            code = [op("vmovnt.i32", result, odd) for odd in vectors[1:]]
+        else:
+            code = _interleave("vqmovn", vectors)
+        if self.encoding.zero_point:
+            code.append(op("vqadd.s16", result, result, zero_point))
+        code.append(op(f"{self._saturating_narrow}b.s16", result, result))
+        return code
+
+
+def _interleave(narrow: str, vectors: Sequence[Operand]) -> list[Instruction]:
+    """Narrows the first vector into its own bottom halfwords, and any second one into the top ones."""
+    return [op(f"{narrow}{half}.s32", vectors[0], vector) for half, vector in zip("bt", vectors, strict=False)]

@@ -1,292 +1,371 @@
-"""The matrix product. VMLADAV sums a tile of pixels and channels, and then those sums are requantized as vectors."""
+"""The GEMM microkernel with loops, for any depth and any number of channels. A tile is up to 3 x 2, or 1 x 4.
 
-import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Self
+VMLADAV adds the dot product of two vectors to a core register. So each output is summed in a core register, spilled to
+the stack, and loaded again as a lane of a vector for the epilogue:
 
-import numpy as np
+    for each tile of mr pixels:
+        for each chunk of channels:
+            for each panel of nr channels:  sum over the steps, and spill
+            for each eight channels:        requantize, and store
+
+The table is `ChunkedWeights`, read once from start to end for each tile. For a 3 x 2 tile of int8, a chunk is
+
+    16 times:  int32 bias[2], and for each step int8 weights[2][16]
+    int32 multipliers[32]
+
+Registers:
+
+                    while summing                          in the epilogue
+    r1              the table                              the same
+    r3, r5, r7      the patches; often r3 serves all       the same
+    r11             the chunk's first output               the same
+    r0, r2, r4      accumulators                           the output of each pixel; often r0 serves all
+    r6              accumulator                            the zero point
+    r8, r10         accumulators                           the spilled rows of pixels 0 and 1
+    r9              where this panel spills                the channels that are left, for tail predication
+    r12             panels left, if lr counts steps        the spilled row of pixel 2
+    lr              panels left, or iterations over steps  eights of channels left
+    q0 up to q5     the patches' first vectors             q0, q1: multipliers
+    the other q     temporaries                            q2 to q7: even and odd channels of each pixel
+
+One step of a 3 x 2 tile, whose patches are 48 bytes apart:
+
+    vldrw.u32    x, [r3, #16]
+    vldrw.u32    w0, [r1, #40]
+    vldrw.u32    w1, [r1, #56]
+    vmladava.s8  r0, x, w0
+    vmladava.s8  r2, x, w1
+    vldrw.u32    x, [r3, #64]
+    vmladava.s8  r4, x, w0
+    vmladava.s8  r6, x, w1
+    vldrw.u32    x, [r3, #112]
+    vmladava.s8  r8, x, w0
+    vmladava.s8  r10, x, w1
+"""
+
+from itertools import product
+from typing import NamedTuple
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import LR, SP, R
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.drivers.patches import PatchSource
-from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, reach_of, store_of
-from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
-from qonnx_tools.codegen.isa.helium.packing import Filters
-from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, predicated
+from qonnx_tools.codegen.isa.helium.assembler_offsets import max_offset
+from qonnx_tools.codegen.isa.helium.epilogue import EPILOGUE_CHANNELS
+from qonnx_tools.codegen.isa.helium.gemm_spec import ACCUMULATOR_PAIRS, GemmSpec, WeightPair
+from qonnx_tools.codegen.isa.helium.packing import ChunkedWeights
+from qonnx_tools.fixedpoint import divide_up, round_up
 from qonnx_tools.targets import Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op, temporary
 
-_UNROLLED, COMPACT = 18, 4
-"""Vectors of a patch in a loop's body. The first gives about 1 KB of code."""
-_SUMS = R[0:12:2]
-"""VMLADAV accumulates in even registers only."""
-_TABLE, _PIXELS, _STORED, _Y, _COUNTER = R[1], R[3:9:2], R[9], R[11], R[12]
+_TABLE = R[1]
+_PATCHES = R[3], R[5], R[7]
+_Y = R[11]
+_SPARE = R[0]
+"""Between the loops."""
+
+# While summing.
+_SPILL = R[9]
+_PANELS_LEFT = R[12]
+
+# In the epilogue.
+_OUTPUTS = R[0], R[2], R[4]
+_ZERO_POINT = R[6]
+_SPILLED_ROWS = R[8], R[10], R[12]
+_CHANNELS_LEFT = R[9]
+
+_PATCH_VECTORS = 6
+"""The q registers that two vectors of weights leave for patches."""
+_PAIR_BYTES = 8
+"""Of two biases or two accumulators."""
+_UNALIGNED_LOADS = ("vldrb.u8", "vldrh.u16")
+"""A patch is loaded with these only where its vectors may lie across words."""
 
 
-@dataclass(frozen=True)
-class Product:
-    """All that the code depends on. Steps are in bytes."""
+class _Pair(NamedTuple):
+    """Two channels of one pixel of a tile."""
 
-    filters: Filters
-    output: RequantizeEpilogue
-    load: str
-    """Of a patch's vector."""
-    element_bytes: int
-    pixel_step: int
-    out_step: int
-    is_tight: bool
-    """Whether a patch that is shorter than a vector may be followed by memory that is not to be read."""
-    unrolled: int
-    """The most vectors of a patch in one loop body."""
-
-    @classmethod
-    def variants(
-        cls, filters: Filters, output: RequantizeEpilogue, patches: PatchSource, out_step: int, is_tight: bool = False
-    ) -> Iterator[Self]:
-        size = patches.dtype.itemsize
-        is_words = 8 * size == filters.lane_bits and math.gcd(patches.alignment, filters.starts[-1] * size) == 4
-        is_tight = is_tight and filters.depth < filters.lanes
-        load = load_of(patches.dtype, filters.lane_bits)
-        load = "vldrw.u32" if is_words and not (is_tight and filters.depth * size % 4) else load
-        for unrolled in (_UNROLLED, COMPACT)[: 1 + (len(filters.starts) > 3 * COMPACT)]:
-            yield cls(filters, output, load, size, patches.pixel_step, out_step, is_tight, unrolled)
-
-    @property
-    def stalls(self) -> int:
-        """The cycles that a patch's vector takes more, since it lies across words."""
-        return int(self.load[4:] in ("b.u8", "h.u16"))
+    pixel: int
+    number: int
+    """Among the pairs of channels in a panel."""
+    accumulators: tuple[Reg, Reg]
 
 
-@lru_cache(maxsize=512)
-def multiply(product: Product, pixels: int) -> Routine:
-    return (_Thin if product.filters.is_thin else _Multiply)(product, pixels).finish("multiply", GEMM)
+class _PatchVector(NamedTuple):
+    step: int
+    pixel: int
 
 
-class _Thin(Helium):
-    """Where a tile is so little work that loops within it would take a fifth of the time."""
-
-    def __init__(self, product: Product, pixels: int) -> None:
+class LoopedGemm(Helium):
+    def __init__(self, spec: GemmSpec, weights: ChunkedWeights, mr: int) -> None:
         super().__init__()
-        self._product, self._pixels, filters = product, range(pixels), product.filters
-        (x, self._y, self._zero_point), self._row_bytes = _PIXELS, 4 * round_up(filters.channels, LANES)
-        self.extend([op("mov", LR, R[3]), op("mov", x, R[0]), op("mov", self._y, R[1]), op("mov", _TABLE, R[2])])
-        self.add(_STORED, self.slot(pixels * self._row_bytes // 4), SP)
-        self.set(self._zero_point, product.output.encoding.zero_point)
-        self.set(_COUNTER, filters.channels % LANES)
-        self.set(_Y, filters.depth)
-        code = [op(f"vctp.{filters.lane_bits}", _Y)] * product.is_tight
-        for pixel, (step, start) in itertools.product(self._pixels, enumerate(filters.starts)):
-            place = Mem(x, pixel * product.pixel_step + start * product.element_bytes)
-            load = op(product.load, temporary((pixel, step)), place)
-            code.append(predicated(load) if product.is_tight else load)
-        pass_bytes = 8 + len(filters.starts) * filters.step_bytes
-        for number, channel in enumerate(filters.order[::2].tolist()):
-            code += self._pass(channel, number * pass_bytes)
-        if filters.channels % LANES:
-            code.append(op("vctp.16" if filters.interleaved == filters.channels else "vctp.32", _COUNTER))
-        for group in range(0, filters.channels, LANES):
-            code += self._finish(group, len(filters.order) // 2 * pass_bytes + 4 * group)
-        with self.tight_count(LR, 1, is_counted=True):
-            moves = {x: pixels * product.pixel_step, self._y: pixels * product.out_step, _TABLE: 0}
-            self.block(code, Q, moves)
-
-    def _pass(self, channel: int, at: int) -> Iterator[Instruction]:
-        """Sums are stored as `RequantizeEpilogue` takes them: of eight channels, first the even ones."""
-        filters, steps = self._product.filters, range(len(self._product.filters.starts))
-        slot = channel // LANES * LANES + channel % 2 * LANES // 2 + channel % LANES // 2
-        slot = slot if channel < filters.interleaved else channel
-        for step in steps:
-            weights = temporary((channel, step, 0)), temporary((channel, step, 1))
-            yield from filters.loads(*weights, _TABLE, at + 8 + step * filters.step_bytes)
-            for pixel in self._pixels:
-                sums = _SUMS[2 * pixel : 2 * pixel + 2]
-                yield from [op("ldrd", *sums, Mem(_TABLE, at))] * (step == 0)
-                for total, row in zip(sums, weights, strict=True):
-                    yield op(f"vmladava.s{filters.lane_bits}", total, temporary((pixel, step)), row)
-                yield from [op("strd", *sums, Mem(_STORED, pixel * self._row_bytes + 4 * slot))] * (step == steps[-1])
-
-    def _finish(self, group: int, at: int) -> Iterator[Instruction]:
-        product, output = self._product, self._product.output
-        halves = range(2 if group < product.filters.interleaved else 1)
-        multipliers = [temporary(("multiplier", group, half)) for half in halves]
-        for half, multiplier in enumerate(multipliers):
-            yield op("vldrw.u32", multiplier, Mem(_TABLE, at + half * VECTOR_BYTES))
-        for pixel in self._pixels:
-            sums = temporary(("even", group, pixel)), temporary(("odd", group, pixel))
-            for half, total in zip(halves, sums, strict=False):
-                yield op("vldrw.u32", total, Mem(_STORED, pixel * self._row_bytes + 4 * group + half * VECTOR_BYTES))
-            yield from output.code(sums, multipliers, self._zero_point)
-            place = Mem(self._y, pixel * product.out_step + group * output.encoding.dtype.itemsize)
-            store = op(store_of(output.encoding.bits, 32 // len(halves)), sums[0], place)
-            yield predicated(store) if group + 4 * len(halves) > product.filters.channels else store
-
-
-class _Multiply(Helium):
-    def __init__(self, product: Product, pixels: int) -> None:
-        super().__init__()
-        self._product, self._filters, self._pixels = product, product.filters, pixels
-        filters, self._starts = product.filters, product.filters.starts
-        self._row_bytes = 4 * min(round_up(filters.channels, LANES), filters.chunk)
-        self._is_chunked = filters.channels > filters.chunk
-        # As many of the patches' first vectors stay in registers as leave room to load the others in time.
-        vectors = [(step, pixel) for step in range(len(self._starts)) for pixel in range(pixels)]
-        self._kept = dict(zip(vectors, Q[: 6 if len(vectors) <= 6 else 6 - pixels], strict=False))
-        table, tiles, self._left = self.local(R[2]), self.local(R[3]), self.local()
-        self._sums = self.slot(2 + pixels * self._row_bytes // 4) + 8
-        self.emit("mov", _Y, R[1])
-        self._point_at_patches(R[0])
-        with self.count_down(tiles, R[0]):
-            self.emit("ldr", _TABLE, table)
-            self._chunks()
-            for pointer in dict(self._patches):
-                self.add(pointer, pixels * product.pixel_step)
-            chunks = -(-filters.channels // filters.chunk)
-            self.add(_Y, pixels * product.out_step - self._is_chunked * chunks * self._chunk_bytes)
-
-    @property
-    def _chunk_bytes(self) -> int:
-        return self._filters.chunk * self._product.output.encoding.dtype.itemsize
-
-    def _point_at_patches(self, first: Reg) -> None:
-        """One pointer serves all pixels if it reaches them."""
-        product, reach = self._product, reach_of(self._product.load) // 4 * 4
-        last = self._starts[-1] * product.element_bytes
-        span = (self._pixels - 1) * product.pixel_step + last
-        is_shared = span <= 2 * reach and len(self._starts) <= product.unrolled
-        origin = reach if (span if is_shared else last) > reach else 0
-        self._patches = [
-            (_PIXELS[0], pixel * product.pixel_step - origin) if is_shared else (_PIXELS[pixel], -origin)
-            for pixel in range(self._pixels)
+        self._spec = spec
+        self._weights = weights
+        self._panel = weights.panel
+        self._mr = mr
+        self._pairs = [
+            _Pair(pixel, number, ACCUMULATOR_PAIRS[at])
+            for at, (pixel, number) in enumerate(product(range(mr), range(weights.panel.nr // 2)))
         ]
-        for pixel, pointer in enumerate(dict(self._patches)):
-            self.add(pointer, pixel * product.pixel_step + origin, first)
+        self._resident = _resident_vectors(weights.panel.steps, mr)
+        self._patches = _patch_addresses(spec, mr)
+        self._patch_pointers = list(dict.fromkeys(address.base for address in self._patches))
 
-    def _chunks(self) -> None:
-        filters = self._filters
-        if not self._is_chunked:
+        self._table_start = self.local()
+        self._tiles_left = self.local()
+        self._channels_left = self.local()
+        # The spilled accumulators have a row for each pixel. The first panel's deferred spill may fall before them.
+        self._row_bytes = 4 * min(round_up(weights.channels, EPILOGUE_CHANNELS), weights.chunk)
+        self.slot(_PAIR_BYTES // 4)
+        self._spilled = self.slot(mr * self._row_bytes // 4)
+
+    def routine(self) -> Routine:
+        spec = self._spec
+        self.reserve(_TABLE, _Y, *self._patch_pointers)
+        self._take_arguments()
+        with self.count_down(self._tiles_left, _SPARE):
+            self.emit("ldr", _TABLE, self._table_start)
+            y_moved = self._all_chunks()
+            for pointer in self._patch_pointers:
+                self.add(pointer, self._mr * spec.patch_bytes)
+            self.add(_Y, self._mr * spec.out_bytes - y_moved)
+        return self.finish("gemm", GEMM)
+
+    def _take_arguments(self) -> None:
+        patches, y, table, tiles = R[:4]
+        self.emit("str", table, self._table_start)
+        self.emit("str", tiles, self._tiles_left)
+        self.emit("mov", _Y, y)
+        for pixel, pointer in enumerate(self._patch_pointers):
+            offset = self._patches[pixel].offset
+            assert isinstance(offset, int)
+            self.add(pointer, pixel * self._spec.patch_bytes - offset, patches)
+
+    def _all_chunks(self) -> int:
+        """Returns the bytes by which it moves _Y."""
+        weights = self._weights
+        if weights.chunks == 1:
             self._sum_chunk()
-            self._finish_chunk()
-            return
-        self.set(R[0], filters.channels)
-        self.emit("str", R[0], self._left)
-        with self.loop(-(-filters.channels // filters.chunk)) as top:
+            self._requantize_chunk()
+            return 0
+        chunk_bytes = weights.chunk * self._spec.epilogue.encoding.dtype.itemsize
+        self.set(_SPARE, weights.channels)
+        self.emit("str", _SPARE, self._channels_left)
+        with self.loop(weights.chunks) as top:
             self._sum_chunk()
-            self._finish_chunk()
-            self.add(_Y, self._chunk_bytes)
-            self.extend([op("ldr", R[0], self._left), op("subs", R[0], filters.chunk), op("str", R[0], self._left)])
+            self._requantize_chunk()
+            self.add(_Y, chunk_bytes)
+            self.emit("ldr", _SPARE, self._channels_left)
+            self.emit("subs", _SPARE, weights.chunk)
+            self.emit("str", _SPARE, self._channels_left)
             self.emit("bgt", top)
+        return weights.chunks * chunk_bytes
 
-    def _count(self, register: Reg, size: int) -> float:
-        """Sets it to the parts of `size` channels in this chunk, and returns their mean number."""
-        filters = self._filters
-        parts, most = -(-filters.channels // size), filters.chunk // size
-        if not self._is_chunked or parts % most == 0:
-            self.set(register, min(parts, most))
-        else:
-            self.extend([op("ldr", register, self._left), op("add", register, register, size - 1)])
-            self.extend([op("lsr", register, register, size.bit_length() - 1), op("cmp", register, most)])
-            self.extend([op("it", "gt"), op("movgt", register, most)])
-        return parts / -(-filters.channels // filters.chunk)
+    def _set_trips(self, counter: Reg, channels: int) -> float:
+        """For a loop through this chunk, a power of two of channels at a time. Returns their mean over the chunks."""
+        weights = self._weights
+        total = divide_up(weights.channels, channels)
+        most = weights.chunk // channels
+        if weights.chunks == 1 or total % most == 0:
+            self.set(counter, min(total, most))
+        else:  # The last chunk has fewer: counter = min(divide_up(channels left, channels), most).
+            self.emit("ldr", counter, self._channels_left)
+            self.emit("add", counter, counter, channels - 1)
+            self.emit("lsr", counter, counter, channels.bit_length() - 1)
+            self.emit("cmp", counter, most)
+            self.emit("it", "gt")
+            self.emit("movgt", counter, most)
+        return total / weights.chunks
 
     def _sum_chunk(self) -> None:
-        """Each pass stores its last two sums in the next one, by when they are ready. The first stores rubbish."""
-        filters, steps = self._filters, len(self._starts)
-        loads = [self._patch_load(register, *vector) for vector, register in self._kept.items()]
-        if self._product.is_tight:
-            self.choose_lanes(filters.depth, filters.lane_bits, R[0])
-            loads = list(map(predicated, loads))
-        self.block([*loads, op("add", _STORED, SP, self._sums)], moves=dict.fromkeys(dict(self._patches), 0))
-        if steps <= self._product.unrolled:
-            with self.tight_count(LR, self._count(LR, filters.width)):
-                self._steps(range(steps))
+        """Leaves the accumulators of all its channels on the stack.
+
+        The last pair of a panel is not ready when the panel ends, so its spill is deferred to the next panel. The first
+        panel therefore spills rubbish, where no row has anything yet.
+        """
+        panel = self._panel
+        self._start_chunk()
+        if panel.steps <= self._spec.unroll:
+            with self.low_overhead_loop(LR, self._set_trips(LR, panel.nr)):
+                self._straight_steps(range(panel.steps))
         else:
-            with self.loop(self._count(_COUNTER, filters.width)) as top:
+            with self.loop(self._set_trips(_PANELS_LEFT, panel.nr)) as top:
                 self._looped_steps()
-                self.extend([op("subs", _COUNTER, 1), op("bne", top)])
-        self.extend([self._store_pair(self._pixels * filters.width // 2 - 1, -1)])
+                self.emit("subs", _PANELS_LEFT, 1)
+                self.emit("bne", top)
+        self.extend([self._deferred_spill()])
+
+    def _start_chunk(self) -> None:
+        """The resident vectors are loaded for each chunk, since the epilogue takes their registers."""
+        code = [self._load_patch(register, vector) for vector, register in self._resident.items()]
+        if self._spec.predicates_patches:  # Such a patch is one vector, and so it is resident.
+            self.set_tail_predicate(self._panel.kc, self._panel.lane_bits, _SPARE)
+            code = [predicated(load) for load in code]
+        code.append(op("add", _SPILL, SP, self._spilled))
+        self.extend_scheduled(code, moves=dict.fromkeys(self._patch_pointers, 0))
 
     def _looped_steps(self) -> None:
-        steps, head, most = len(self._starts), max(self._kept)[0] + 1, self._product.unrolled
-        middle = max(steps - head - 1, 0)
-        body = min(range(1, most + 1), key=lambda size: 2 * (middle // size) + middle % size + size / 4)
-        trips = middle // body
-        self._steps(range(head))
+        """One panel, with a loop over the steps that are all alike.
+
+        Those with resident vectors come before it. The last step, which overlaps and spills, comes after it.
+        """
+        steps = self._panel.steps
+        head = max(vector.step for vector in self._resident) + 1
+        alike = max(steps - head - 1, 0)
+        body = _best_body(alike, self._spec.unroll)
+        trips = alike // body
+        self._straight_steps(range(head))
         if trips:
-            with self.tight_loop(trips):
-                self._steps(range(head, head + body), moves_patches=True)
-        self._steps(range(head + trips * body, steps), skipped=trips * body)
+            with self.low_overhead_repeat(trips):
+                self._straight_steps(range(head, head + body), is_loop_body=True)
+        self._straight_steps(range(head + trips * body, steps), looped=trips * body)
 
-    def _steps(self, steps: range, skipped: int = 0, moves_patches: bool = False) -> None:
-        """`skipped` counts the steps by which a loop has moved the pointers to the patches."""
-        filters, code = self._filters, []
-        vector_bytes, pairs = filters.lanes * self._product.element_bytes, filters.width // 2
-        is_first, is_last = steps.start == 0, steps.stop == len(self._starts)
-        for step in steps:
-            weights: dict[int, tuple[Operand, Operand]] = {}
-            for number, (pixel, pair) in enumerate(np.ndindex(self._pixels, pairs)):
-                vector, sums = self._kept.get((step, pixel)) or temporary(("x", step, pixel)), _SUMS[2 * number :]
-                is_deferred = number == self._pixels * pairs - 1
-                if step == 0:
-                    code += [self._store_pair(number, -1)] * is_deferred
-                    code.append(op("ldrd", *sums[:2], Mem(_TABLE, 8 * pair)))
-                if not pair and (step, pixel) not in self._kept:
-                    code.append(self._patch_load(vector, step, pixel, skipped * vector_bytes))
-                if pair not in weights:
-                    weights[pair] = temporary(("w", step, pair, 0)), temporary(("w", step, pair, 1))
-                    at = 4 * filters.width * is_first + (step - steps.start) * filters.step_bytes
-                    code += filters.loads(*weights[pair], _TABLE, at + pair * filters.step_bytes // pairs)
-                code += [
-                    op(f"vmladava.s{filters.lane_bits}", total, vector, row)
-                    for total, row in zip(sums, weights[pair], strict=False)
-                ]
-                code += [self._store_pair(number, 0)] * (step == len(self._starts) - 1 and not is_deferred)
-        moves = dict.fromkeys(dict(self._patches), (len(steps) if moves_patches else -skipped) * vector_bytes)
-        moves[_TABLE] = 4 * filters.width * is_first + len(steps) * filters.step_bytes
-        self.charge(Work(unaligned=self._product.stalls * sum(line.name == self._product.load for line in code)))
-        self.block(code, Q[len(self._kept) :], moves | {_STORED: 4 * filters.width * (is_last and bool(steps))})
-
-    def _patch_load(self, vector: Operand, step: int, pixel: int, moved: int = 0) -> Instruction:
-        pointer, origin = self._patches[pixel]
-        offset = origin + self._starts[step] * self._product.element_bytes - moved
-        return op(self._product.load, vector, Mem(pointer, offset))
-
-    def _store_pair(self, number: int, passes: int) -> Instruction:
-        pixel, pair = divmod(number, self._filters.width // 2)
-        offset = pixel * self._row_bytes + 8 * pair + passes * 4 * self._filters.width
-        return op("strd", *_SUMS[2 * number : 2 * number + 2], Mem(_STORED, offset))
-
-    def _finish_chunk(self) -> None:
-        product, filters, output = self._product, self._filters, self._product.output
-        rows, zero_point, left = (R[8], R[10], R[12]), R[6], R[9]
-        is_near = (self._pixels - 1) * product.out_step <= reach_of(output.store)
-        places = [Mem(R[0], n * product.out_step) if is_near else Mem(R[2 * n]) for n in range(self._pixels)]
-        has_tail, multipliers = filters.channels % LANES, (Q[0], Q[0] if filters.multiplier else Q[1])
-        for pixel, place in enumerate(places):
-            self.add(rows[pixel], self._sums + pixel * self._row_bytes, SP)
-            if not place.offset:
-                self.add(place.base, pixel * product.out_step, _Y)
+    def _straight_steps(self, steps: range, is_loop_body: bool = False, looped: int = 0) -> None:
+        """A loop's body moves the patch pointers on. The code after `looped` such steps moves them back."""
+        panel = self._panel
+        vector_bytes = panel.kr * self._spec.element_bytes
+        patches_moved = looped * vector_bytes
+        table_offset = panel.bias_bytes if 0 in steps else 0
         code = []
-        if filters.multiplier:
-            self.set(left, filters.multiplier)
-            self.emit("vdup.32", Q[0], left)
+        for step in steps:
+            code += self._step(step, table_offset, patches_moved)
+            table_offset += panel.step_bytes
+
+        if self._spec.patch_load in _UNALIGNED_LOADS:
+            self.charge(Work(unaligned=sum(line.name == self._spec.patch_load for line in code)))
+        moves = dict.fromkeys(self._patch_pointers, len(steps) * vector_bytes if is_loop_body else -patches_moved)
+        moves[_TABLE] = table_offset
+        moves[_SPILL] = 4 * panel.nr if panel.steps - 1 in steps else 0
+        self.extend_scheduled(code, Q[len(self._resident) :], moves)
+
+    def _step(self, step: int, table_offset: int, patches_moved: int) -> list[Instruction]:
+        """Each vector is loaded where it is first needed, so that few are live at once."""
+        panel = self._panel
+        code = []
+        for pair in self._pairs:
+            is_deferred = pair == self._pairs[-1]
+            if step == 0:
+                if is_deferred:
+                    code.append(self._deferred_spill())
+                code.append(op("ldrd", *pair.accumulators, Mem(_TABLE, pair.number * _PAIR_BYTES)))
+
+            vector = _PatchVector(step, pair.pixel)
+            patch = self._resident.get(vector) or temporary(vector)
+            if pair.number == 0 and vector not in self._resident:
+                code.append(self._load_patch(patch, vector, patches_moved))
+            weights = WeightPair.temporary((step, pair.number))
+            if pair.pixel == 0:
+                pair_bytes = 2 * panel.step_bytes // panel.nr
+                code += weights.load(panel, Mem(_TABLE, table_offset + pair.number * pair_bytes))
+
+            code += weights.accumulate(panel, pair.accumulators, patch)
+            if step == panel.steps - 1 and not is_deferred:
+                code.append(op("strd", *pair.accumulators, self._spill_address(pair)))
+        return code
+
+    def _load_patch(self, result: Operand, vector: _PatchVector, patches_moved: int = 0) -> Instruction:
+        address = self._patches[vector.pixel].moved(self._spec.step_offset(vector.step) - patches_moved)
+        return op(self._spec.patch_load, result, address)
+
+    def _spill_address(self, pair: _Pair) -> Mem:
+        return Mem(_SPILL, pair.pixel * self._row_bytes + pair.number * _PAIR_BYTES)
+
+    def _deferred_spill(self) -> Instruction:
+        """Of the last pair of the panel before this one."""
+        pair = self._pairs[-1]
+        return op("strd", *pair.accumulators, self._spill_address(pair).moved(-4 * self._panel.nr))
+
+    def _requantize_chunk(self) -> None:
+        """The table is at the chunk's multipliers, and ends at the next chunk."""
+        spec = self._spec
+        channels = self._weights.channels
+        has_tail = channels % EPILOGUE_CHANNELS > 0
+        outputs = self._point_at_rows()
+
+        body = []
+        if spec.shared_multiplier:
+            multipliers = Q[0], Q[0]
+            self.set(_CHANNELS_LEFT, spec.shared_multiplier)
+            self.emit("vdup.32", Q[0], _CHANNELS_LEFT)
         else:
-            code += [op("vldrw.u32", register, Mem(_TABLE, VECTOR_BYTES, "after")) for register in multipliers]
+            multipliers = Q[0], Q[1]
+            body += [op("vldrw.u32", vector, Mem(_TABLE, VECTOR_BYTES, "after")) for vector in multipliers]
         if has_tail:
-            self.emit("ldr", left, self._left) if self._is_chunked else self.set(left, filters.channels)
-            code += [op("vctp.16", left), op("sub", left, left, LANES)]
-        self.set(zero_point, output.encoding.zero_point)
-        for pixel, place in enumerate(places):
-            sums = Q[2 + 2 * pixel], Q[3 + 2 * pixel]
-            code += [op("vld20.32", *sums, Mem(rows[pixel])), op("vld21.32", *sums, Mem(rows[pixel], 32, "after"))]
-            code += output.code(sums, multipliers, zero_point)
-            code.append(predicated(op(output.store, sums[0], place)) if has_tail else op(output.store, sums[0], place))
-        moves = {place.base: LANES * output.encoding.dtype.itemsize for place in places}
-        if filters.channels <= LANES:
-            self.block(code)
+            if self._weights.chunks > 1:
+                self.emit("ldr", _CHANNELS_LEFT, self._channels_left)
+            else:
+                self.set(_CHANNELS_LEFT, channels)
+            body.append(op("vctp.16", _CHANNELS_LEFT))
+            body.append(op("sub", _CHANNELS_LEFT, _CHANNELS_LEFT, EPILOGUE_CHANNELS))
+        self.set(_ZERO_POINT, spec.epilogue.encoding.zero_point)
+        for pixel, output in enumerate(outputs):
+            body += self._requantize_pixel(pixel, multipliers, output, has_tail)
+
+        if channels <= EPILOGUE_CHANNELS:
+            self.extend_scheduled(body)
             return
-        with self.tight_count(LR, self._count(LR, LANES)):
-            self.block(code, moves=moves)
+        stored_bytes = EPILOGUE_CHANNELS * spec.epilogue.encoding.dtype.itemsize
+        with self.low_overhead_loop(LR, self._set_trips(LR, EPILOGUE_CHANNELS)):
+            self.extend_scheduled(body, moves={output.base: stored_bytes for output in outputs})
+
+    def _point_at_rows(self) -> list[Mem]:
+        """At each pixel's spilled row, and at its output, whose address it returns."""
+        out_bytes = self._spec.out_bytes
+        shares_pointer = (self._mr - 1) * out_bytes <= max_offset(self._spec.epilogue.store)
+        outputs = []
+        for pixel in range(self._mr):
+            self.add(_SPILLED_ROWS[pixel], self._spilled + pixel * self._row_bytes, SP)
+            if pixel and shares_pointer:
+                outputs.append(Mem(_OUTPUTS[0], pixel * out_bytes))
+            else:
+                self.add(_OUTPUTS[pixel], pixel * out_bytes, _Y)
+                outputs.append(Mem(_OUTPUTS[pixel]))
+        return outputs
+
+    def _requantize_pixel(
+        self, pixel: int, multipliers: tuple[Reg, Reg], output: Mem, has_tail: bool
+    ) -> list[Instruction]:
+        """Eight channels. VLD2 parts them into the even and the odd ones."""
+        epilogue = self._spec.epilogue
+        even = Q[2 + 2 * pixel]
+        odd = Q[3 + 2 * pixel]
+        row = _SPILLED_ROWS[pixel]
+        store = op(epilogue.store, even, output)
+        return [
+            op("vld20.32", even, odd, Mem(row)),
+            op("vld21.32", even, odd, Mem(row, 2 * VECTOR_BYTES, "after")),
+            *epilogue.requantize((even, odd), multipliers, _ZERO_POINT),
+            predicated(store) if has_tail else store,
+        ]
+
+
+def _resident_vectors(steps: int, mr: int) -> dict[_PatchVector, Reg]:
+    """As many of the patches' first vectors stay in registers, for all panels, as leave room to load the others."""
+    vectors = [_PatchVector(step, pixel) for step in range(steps) for pixel in range(mr)]
+    resident = len(vectors) if len(vectors) <= _PATCH_VECTORS else _PATCH_VECTORS - mr
+    return dict(zip(vectors[:resident], Q, strict=False))
+
+
+def _patch_addresses(spec: GemmSpec, mr: int) -> list[Mem]:
+    """Of the start of each pixel's patch. One pointer serves all, if its offsets cover them and no loop moves it."""
+    steps = spec.weights.panel.steps
+    limit = max_offset(spec.patch_load) // 4 * 4
+    patch_extent = spec.step_offset(steps - 1)
+    tile_extent = (mr - 1) * spec.patch_bytes + patch_extent
+    shares_pointer = tile_extent <= 2 * limit and steps <= spec.unroll
+    extent = tile_extent if shares_pointer else patch_extent
+    # A pointer that is ahead of its patch can use the negative offsets too.
+    ahead = limit if extent > limit else 0
+    if shares_pointer:
+        return [Mem(_PATCHES[0], pixel * spec.patch_bytes - ahead) for pixel in range(mr)]
+    return [Mem(pointer, -ahead) for pointer in _PATCHES[:mr]]
+
+
+def _best_body(steps: int, most: int) -> int:
+    """How many of them a loop's body should have: few iterations, few steps left over, and least of all, short code."""
+
+    def penalty(body: int) -> float:
+        trips, left_over = divmod(steps, body)
+        return 2 * trips + left_over + body / 4
+
+    return min(range(1, most + 1), key=penalty)

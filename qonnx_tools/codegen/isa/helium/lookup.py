@@ -1,4 +1,4 @@
-"""Functions of one value: looked up for 8 bits, and interpolated for 16."""
+"""Functions of one value, by gather loads from a table at r1. `elementwise_loops` has the other registers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,24 +9,38 @@ import numpy as np
 
 from qonnx_tools.codegen.drivers.packing import table_by_byte
 from qonnx_tools.codegen.isa.helium.assembler import ISA
-from qonnx_tools.codegen.isa.helium.elementwise import is_narrow
-from qonnx_tools.codegen.isa.helium.elementwise_loops import FIRST, SECOND, VectorStream
-from qonnx_tools.codegen.isa.helium.formula import Field, Formula
+from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, VectorBuilder
+from qonnx_tools.codegen.isa.helium.elementwise_loops import FIRST, SECOND, VectorElementwise, has_short_codes
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Interpolate, Lookup
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Mem, Operand
 
+_TABLE = Mem(SECOND)
+_KNOT_BYTES = 2
+_MOST_SPACING = 14
+"""Then a 16-bit knot, shifted by it, stays well within an int32."""
+
 
 @implements(Lookup, ISA)
 @dataclass(frozen=True, eq=False)
-class Table(VectorStream[Lookup]):
+class Table(VectorElementwise[Lookup]):
+    """For 8-bit inputs. The table has the output's code for each byte.
+
+    One vector of 16-bit outputs:
+
+        vldrb.u16  x, [r0]
+        vshl.i16   offsets, x, #1
+        vldrh.u16  y, [r1, offsets]
+        vstrh.16   y, [r2]
+    """
+
     algorithm = "table"
 
     @classmethod
     def candidates(cls, op: Lookup, core: Core) -> Iterator[Self]:
-        if is_narrow(op):
+        if has_short_codes(op):
             yield cls(op, core)
 
     @property
@@ -38,38 +52,50 @@ class Table(VectorStream[Lookup]):
         return [table_by_byte(self.op)]
 
     @property
-    def fields(self) -> Sequence[Field]:
-        return [Field(FIRST, np.dtype(np.uint8))]
+    def arrays(self) -> Sequence[InputArray]:
+        return [InputArray(FIRST, np.dtype(np.uint8))]
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        (index,) = values
         if self.lane_bits == 8:
-            return formula.new("vldrb.u8", Mem(SECOND), values[0])
-        return formula.new("vldrh.u16", Mem(SECOND), formula.new("vshl.i16", values[0], 1))
+            return builder.new("vldrb.u8", _TABLE, index)
+        offsets = builder.new("vshl.i16", index, 1)
+        return builder.new("vldrh.u16", _TABLE, offsets)
 
 
 @implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
-class InterpolatedTable(VectorStream[Interpolate]):
+class InterpolatedTable(VectorElementwise[Interpolate]):
+    """For 16-bit inputs. The table is the knots as uint16, and each vector gathers those on both sides of it."""
+
     algorithm = "interpolated table"
 
     @classmethod
     def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
-        if is_narrow(op) and 0 < op.spacing < 15:
+        if has_short_codes(op) and 0 < op.spacing <= _MOST_SPACING:
             yield cls(op, core)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
         return [self.op.knots.astype(np.uint16)]
 
-    def compute(self, formula: Formula, *values: Operand) -> Operand:
-        op, y = self.op, self.op.output.encoding
-        place = formula.plus(values[0], -op.inputs[0].encoding.low)
-        offset = formula.new("vshr.u32", place, op.spacing)
-        formula.update("vshl.i32", offset, offset, 1)
-        left = formula.new("vldrh.u32", Mem(SECOND), offset)
-        rise = formula.new("vldrh.u32", Mem(SECOND), formula.plus(offset, 2))
-        within = formula.update("vand", place, place, formula.vector((1 << op.spacing) - 1))
-        formula.update("vsub.i32", rise, rise, left)
-        formula.update("vmul.i32", rise, rise, within)
-        formula.update("vmla.s32", rise, left, formula.scalar(1 << op.spacing))
-        return formula.saturated(formula.plus(formula.new("vrshr.s32", rise, op.spacing + op.fraction), y.low), y)
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        y = op.output.encoding
+        segment_length = 1 << op.spacing
+        position = builder.add_constant(values[0], -op.inputs[0].encoding.low)
+
+        segment = builder.new("vshr.u32", position, op.spacing)
+        offsets = builder.update("vshl.i32", segment, segment, 1)
+        left = builder.new("vldrh.u32", _TABLE, offsets)
+        offsets = builder.add_constant(offsets, _KNOT_BYTES)
+        right = builder.new("vldrh.u32", _TABLE, offsets)
+
+        # level = (right - left) * within + left * segment_length
+        within = builder.update("vand", position, position, builder.broadcast(segment_length - 1))
+        rise = builder.update("vsub.i32", right, right, left)
+        level = builder.update("vmul.i32", rise, rise, within)
+        level = builder.update("vmla.s32", level, left, builder.scalar(segment_length))
+
+        above_low = builder.new("vrshr.s32", level, op.spacing + op.fraction)
+        return builder.saturate(builder.add_constant(above_low, y.low), y)

@@ -1,4 +1,18 @@
-"""Pools of any size."""
+"""Pools of any size, in the loops of `window_loops`. They have no table.
+
+Registers, besides those of `window_loops`:
+
+    q0, q2   in a max pool, the result so far for each pixel
+    r8       in an average pool, the output's zero point
+    r9       what its accumulators start from
+    r10      its multiplier
+
+One tap of one pixel, for int8:
+
+    max pool                         average pool
+    vldrb.u8  x, [r3, #-32]          vldrb.s16  x, [r3, #-32]
+    vmax.s8   q0, q0, x              vadd.i16   sum, sum, x
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,18 +23,19 @@ import numpy as np
 
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.pool import keeps_sums
-from qonnx_tools.codegen.isa.helium.assembler import ISA, splat, store_of
-from qonnx_tools.codegen.isa.helium.epilogue import LANES, RequantizeEpilogue
-from qonnx_tools.codegen.isa.helium.window_loops import (
+from qonnx_tools.codegen.isa.helium.assembler import HALFWORD_LANES, ISA, splat, vector_store
+from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue
+from qonnx_tools.codegen.isa.helium.window_loops import WindowKernel
+from qonnx_tools.codegen.isa.helium.window_reducer import (
+    ACCUMULATORS,
     CONSTANTS,
-    TOTALS,
-    Part,
-    Sweep,
-    SweepKernel,
+    SPARE,
+    Fragment,
     Tap,
     WindowReducer,
-    paired_store,
+    point_spare_at,
 )
+from qonnx_tools.codegen.isa.helium.window_spec import WindowSpec
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program import Window
 from qonnx_tools.program.ops import MaxPool, SumPool
@@ -28,116 +43,160 @@ from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op, temporary
 
 _ZERO_POINT, _BIAS, _MULTIPLIER = CONSTANTS[:3]
-_WIDEST_FOLD = 12
+_RESULTS = tuple(accumulators.even for accumulators in ACCUMULATORS)
+_MOST_GLOBAL_COLUMNS = 12
+"""Of the window that a global pool is reshaped to. A row of that is straight code."""
 
 
-@dataclass(frozen=True)
-class _Extreme(WindowReducer):
-    least: bool
+@dataclass(frozen=True, kw_only=True)
+class _MinMax(WindowReducer):
+    """Its `fill` is the code that never wins, so it starts from that and skips the padding."""
+
+    is_min: bool
+
+    hint = "pool"
 
     @property
     def lane_bits(self) -> int:
-        return 8 * self.source.itemsize
+        return 8 * self.dtype.itemsize
 
-    def start(self, pixels: int) -> Part:
-        return Part([line for best, _ in TOTALS[:pixels] for line in splat(best, self.fill, self.lane_bits)])
+    def start(self, pixels: int, table: Mem) -> Fragment:
+        return Fragment([line for result in _RESULTS[:pixels] for line in splat(result, self.fill, self.lane_bits)])
 
-    def take(self, taps: Sequence[Sequence[Tap]], at: int) -> Part:
-        name = f"{'vmin' if self.least else 'vmax'}.{'s' if self.source.kind == 'i' else 'u'}{self.lane_bits}"
+    def accumulate(self, taps: Sequence[Sequence[Tap]], table: Mem) -> Fragment:
+        name = "vmin" if self.is_min else "vmax"
+        sign = "s" if self.dtype.kind == "i" else "u"
         code = []
-        for tap in taps:
-            for seen, (best, _) in zip(tap, TOTALS, strict=False):
-                code += [] if seen.is_padding else [*seen.fetch, op(name, best, best, seen.vector)]
-        return Part(code)
+        for pixels in taps:
+            for tap, result in zip(pixels, _RESULTS, strict=False):
+                if not tap.is_padding:
+                    code += tap.fetch
+                    code.append(op(f"{name}.{sign}{self.lane_bits}", result, result, tap.vector))
+        return Fragment(code)
 
-    def finish(self, places: Sequence[Mem], at: int) -> Part:
-        store = store_of(self.lane_bits, self.lane_bits)
-        return Part([op(store, best, place) for (best, _), place in zip(TOTALS, places, strict=False)])
+    def finish(self, outputs: Sequence[Mem], table: Mem) -> Fragment:
+        store = vector_store(self.lane_bits, self.lane_bits)
+        return Fragment([op(store, result, output) for result, output in zip(_RESULTS, outputs, strict=False)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Sum(WindowReducer):
-    """Bytes are summed as halfwords, and widened once for each stretch of straight code."""
+    """Stores the sums of the centred values as words. Its `fill` is the input's zero point."""
 
     taps: int
-    output: RequantizeEpilogue | None
-    """None stores the sums themselves."""
+
+    hint = "pool"
+
+    @property
+    def constants(self) -> Mapping[Reg, int]:
+        return {_BIAS: -self.fill * self.taps}
+
+    def start(self, pixels: int, table: Mem) -> Fragment:
+        return Fragment([op("vdup.32", vector, _BIAS) for pair in ACCUMULATORS[:pixels] for vector in pair])
+
+    def accumulate(self, taps: Sequence[Sequence[Tap]], table: Mem) -> Fragment:
+        """Bytes are summed as halfwords, and widened once at the end of this straight code."""
+        code = []
+        partial_sums: dict[int, Operand] = {}
+        for number, pixels in enumerate(taps):
+            for pixel, tap in enumerate(pixels):
+                code += tap.fetch
+                if self.dtype.itemsize > 1:
+                    code += self._add_widened(tap.vector, pixel, number)
+                    continue
+                if number == 0:
+                    partial_sums[pixel] = tap.vector
+                else:
+                    total = temporary(("sum", pixel))
+                    code.append(op("vadd.i16", total, partial_sums[pixel], tap.vector))
+                    partial_sums[pixel] = total
+                if number == len(taps) - 1:
+                    code += self._add_widened(partial_sums[pixel], pixel, number)
+        return Fragment(code)
+
+    def _add_widened(self, halfwords: Operand, pixel: int, tap_number: int) -> list[Instruction]:
+        sign = "u" if self.dtype == np.uint16 else "s"
+        code = []
+        for half, accumulator in zip("bt", ACCUMULATORS[pixel], strict=True):
+            wide = temporary(("wide", tap_number, accumulator))
+            code.append(op(f"vmovl{half}.{sign}16", wide, halfwords))
+            code.append(op("vadd.i32", accumulator, accumulator, wide))
+        return code
+
+    def finish(self, outputs: Sequence[Mem], table: Mem) -> Fragment:
+        code = []
+        for accumulators, output in zip(ACCUMULATORS, outputs, strict=False):
+            code += point_spare_at(output)
+            code.append(op("vst20.32", *accumulators, Mem(SPARE)))
+            code.append(op("vst21.32", *accumulators, Mem(SPARE)))
+        return Fragment(code)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RequantizedSum(_Sum):
+    epilogue: RequantizeEpilogue
     multiplier: int
 
     @property
     def constants(self) -> Mapping[Reg, int]:
-        scaling = {_ZERO_POINT: self.output.encoding.zero_point, _MULTIPLIER: self.multiplier} if self.output else {}
-        return {_BIAS: -self.fill * self.taps, **scaling}
+        return {**super().constants, _ZERO_POINT: self.epilogue.encoding.zero_point, _MULTIPLIER: self.multiplier}
 
-    def start(self, pixels: int) -> Part:
-        return Part([op("vdup.32", total, _BIAS) for totals in TOTALS[:pixels] for total in totals])
-
-    def take(self, taps: Sequence[Sequence[Tap]], at: int) -> Part:
-        code, sums = [], dict[int, Operand]()
-        for number, tap in enumerate(taps):
-            for pixel, seen in enumerate(tap):
-                code += seen.fetch
-                if self.source.itemsize > 1 or len(taps) == 1:
-                    code += self._widened(seen.vector, pixel, number)
-                elif number:
-                    code.append(op("vadd.i16", temporary(pixel), sums[pixel], seen.vector))
-                    code += self._widened(temporary(pixel), pixel, number) if number == len(taps) - 1 else []
-                sums[pixel] = temporary(pixel) if number else seen.vector
-        return Part(code)
-
-    def _widened(self, vector: Operand, pixel: int, number: int) -> Iterator[Instruction]:
-        for half, total in zip("bt", TOTALS[pixel], strict=True):
-            wide = temporary(("wide", number, total))
-            yield op(f"vmovl{half}.{'u' if self.source == np.uint16 else 's'}16", wide, vector)
-            yield op("vadd.i32", total, total, wide)
-
-    def finish(self, places: Sequence[Mem], at: int) -> Part:
-        pixels, multiplier = zip(TOTALS, places, strict=False), temporary("multiplier")
-        if not self.output:
-            return Part([line for totals, place in pixels for line in paired_store(totals, place)])
+    def finish(self, outputs: Sequence[Mem], table: Mem) -> Fragment:
+        multiplier = temporary("multiplier")
         code = [op("vdup.32", multiplier, _MULTIPLIER)]
-        for totals, place in pixels:
-            code += [*self.output.code(totals, (multiplier, multiplier), _ZERO_POINT)]
-            code.append(op(self.output.store, totals[0], place))
-        return Part(code)
-
-
-def _variants(op: MaxPool | SumPool, reducer: WindowReducer) -> Iterator[tuple[Image, Sweep]]:
-    """A window over the whole image may take its pixels in rows of any length that divides them."""
-    image = Image.of(op, op.window)
-    if image.window.size == image.source and image.pixels == 1 and not image.is_padded:
-        pixels = math.prod(image.source)
-        columns = max(size for size in range(1, _WIDEST_FOLD + 1) if pixels % size == 0)
-        image = replace(image, window=Window((pixels // columns, columns)), source=(pixels // columns, columns))
-    return Sweep.variants(image, reducer)
+        for accumulators, output in zip(ACCUMULATORS, outputs, strict=False):
+            code += self.epilogue.requantize(accumulators, (multiplier, multiplier), _ZERO_POINT)
+            code.append(op(self.epilogue.store, accumulators.even, output))
+        return Fragment(code)
 
 
 @implements(MaxPool, ISA)
 @dataclass(frozen=True, eq=False)
-class ExtremePool(SweepKernel[MaxPool]):
+class MinMaxPool(WindowKernel[MaxPool]):
     algorithm = "max pool"
 
     @classmethod
     def candidates(cls, op: MaxPool, core: Core) -> Iterator[Self]:
         x = op.inputs[0].encoding
         if x == op.output.encoding and x.bits <= 16:
-            yield from (
-                cls(op, core, *each) for each in _variants(op, _Extreme(x.dtype, (x.low, x.high)[op.least], op.least))
-            )
+            reducer = _MinMax(dtype=x.dtype, fill=x.high if op.least else x.low, is_min=op.least)
+            for image, spec in WindowSpec.variants(_image_of(op), reducer):
+                yield cls(op, core, image, spec)
 
 
 @implements(SumPool, ISA)
 @dataclass(frozen=True, eq=False)
-class AveragePool(SweepKernel[SumPool]):
+class AveragePool(WindowKernel[SumPool]):
     algorithm = "average pool"
 
     @classmethod
     def candidates(cls, op: SumPool, core: Core) -> Iterator[Self]:
-        x, y, multipliers = op.inputs[0].encoding, op.output.encoding, op.multipliers
-        if x.bits > 16 or np.ptp(multipliers.values):
-            return
-        output = RequantizeEpilogue.of(multipliers, np.array([op.bound]), y)
-        if output or (keeps_sums(op) and op.output.shape[2] >= LANES):
-            multiplier = int(output.constants(multipliers).max()) if output else 1
-            reducer = _Sum(x.dtype, x.zero_point, math.prod(op.window.size), output, multiplier)
-            yield from (cls(op, core, *each) for each in _variants(op, reducer))
+        if reducer := _sum_reducer(op):
+            for image, spec in WindowSpec.variants(_image_of(op), reducer):
+                yield cls(op, core, image, spec)
+
+
+def _sum_reducer(op: SumPool) -> _Sum | None:
+    x = op.inputs[0].encoding
+    has_one_divisor = not np.ptp(op.multipliers.values)
+    if x.bits > 16 or not has_one_divisor:
+        return None
+    taps = math.prod(op.window.size)
+    if epilogue := RequantizeEpilogue.of(op.multipliers, np.array([op.bound]), op.output.encoding):
+        multiplier = int(epilogue.constants(op.multipliers).max())
+        return _RequantizedSum(dtype=x.dtype, fill=x.zero_point, taps=taps, epilogue=epilogue, multiplier=multiplier)
+    if keeps_sums(op) and op.output.shape[2] >= HALFWORD_LANES:  # VST2 cannot be predicated.
+        return _Sum(dtype=x.dtype, fill=x.zero_point, taps=taps)
+    return None
+
+
+def _image_of(op: MaxPool | SumPool) -> Image:
+    """A window over the whole image may take its pixels in rows of any length that divides them."""
+    image = Image.of(op, op.window)
+    is_global = image.window.size == image.source and image.pixels == 1 and not image.is_padded
+    if not is_global:
+        return image
+    pixels = math.prod(image.source)
+    columns = max(size for size in range(1, _MOST_GLOBAL_COLUMNS + 1) if pixels % size == 0)
+    shape = pixels // columns, columns
+    return replace(image, window=Window(shape), source=shape)

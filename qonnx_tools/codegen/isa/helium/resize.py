@@ -1,4 +1,27 @@
-"""Interpolating the channels of one pixel of a linear Resize of an 8-bit image."""
+"""Interpolating the channels of one pixel of a linear Resize of an 8-bit image.
+
+Registers:
+
+    r0       the driver's list of taps; then spare, and the count of channels
+    r1       the output
+    r2-r5    the input pixel of each tap
+    r6-r9    the weight of each tap
+    r10-r12  constants
+    q0       what the accumulators start from, which takes off the input's zero point
+    q1       the multiplier
+    q2, q3   temporaries
+
+The tail-predicated loop over the channels, four at a time:
+
+    vldrb.u32  q2, [r2], #4
+    vmov       q3, q0
+    vmla.s32   q3, q2, r6
+    vldrb.u32  q2, [r3], #4
+    vmla.s32   q3, q2, r7
+    ...                         the other taps, and the requantization
+    vstrb.32   q3, [r1], #4
+    letp       lr, 1b
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,50 +32,62 @@ from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.epilogue import HighWord
 from qonnx_tools.codegen.drivers.resize import INTERPOLATE, TAP_BYTES, ResizeKernel, common_total_weight
-from qonnx_tools.codegen.isa.helium.assembler import ISA, Helium, load_of, store_of
-from qonnx_tools.codegen.isa.helium.epilogue import high_word, scaled
-from qonnx_tools.codegen.isa.helium.formula import Formula
+from qonnx_tools.codegen.isa.helium.assembler import ISA, WORD_LANES, Helium, vector_load, vector_store
+from qonnx_tools.codegen.isa.helium.elementwise_builder import VectorBuilder
+from qonnx_tools.codegen.isa.helium.epilogue import saturating_high_word
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Resize
 from qonnx_tools.targets import Core
-from qonnx_tools.targets.instructions import Mem, Operand, op
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand
 
-_TAPS, _Y, _POINTERS, _WEIGHTS = R[0], R[1], R[2:6], R[6:10]
+_TAPS = _SPARE = R[0]
+_Y = R[1]
+_PIXELS = R[2:6]
+_WEIGHTS = R[6:10]
+_CONSTANTS = R[10:13]
+_TEMPORARIES = 2
+"""More would have to be saved on the stack."""
 
 
 @implements(Resize, ISA)
 @dataclass(frozen=True, eq=False)
 class HeliumResize(ResizeKernel):
-    form: HighWord
+    high_word: HighWord
     total_weight: int
     """Of each pixel's taps. Since it is the same for all, the zero point is one constant."""
 
     @classmethod
     def candidates(cls, op: Resize, core: Core) -> Iterator[Self]:
-        axes = op.rows.weights, op.columns.weights
-        is_linear = axes[0].shape[1] * axes[1].shape[1] <= len(_POINTERS)
+        taps_fit = op.rows.weights.shape[1] * op.columns.weights.shape[1] <= len(_PIXELS)
+        codes_fit = op.inputs[0].encoding.bits == 8 and op.output.encoding.bits <= 16
         total_weight = common_total_weight(op)
-        is_narrow = op.inputs[0].encoding.bits == 8 and op.output.encoding.bits <= 16
-        if is_linear and total_weight and is_narrow and (form := high_word(op.multipliers, op.bound)):
-            yield cls(op, core, form, total_weight)
+        high_word = saturating_high_word(op.multipliers, op.bound)
+        if taps_fit and codes_fit and total_weight and high_word:
+            yield cls(op, core, high_word, total_weight)
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
-        layer, asm, formula = self.op, Helium(), Formula(R[10:13])
-        x = layer.inputs[0].encoding
-        y = layer.output.encoding
-        taps = list(zip(_POINTERS, _WEIGHTS, strict=True))[: self.tap_count]
-        total: Operand = formula.vector(-x.zero_point * self.total_weight)
-        for number, (pointer, weight) in enumerate(taps):
-            asm.emit("ldrd", pointer, weight, Mem(_TAPS, TAP_BYTES * number))
-            total = formula.update(
-                "vmla.s32", total, formula.new(load_of(x.dtype, 32), Mem(pointer, 4, "after")), weight
-            )
-        formula.code += scaled(self.form, total, formula.vector(self.form.words(layer.multipliers).item()))
-        codes = formula.finished(total, y)
-        formula.code.append(op(store_of(y.bits, 32), codes, Mem(_Y, 4 * y.dtype.itemsize, "after")))
-        asm.extend(formula.constants(_TAPS))
-        asm.set(_TAPS, layer.output.shape[2])
-        with asm.over_lanes(_TAPS, layer.output.shape[2], 32):
-            asm.block(formula.code, formula.free[:2])
+        channels = self.op.output.shape[2]
+        builder = VectorBuilder(_CONSTANTS)
+        body = self._four_channels(builder)
+
+        asm = Helium()
+        asm.reserve(_Y, *_PIXELS, *_WEIGHTS)
+        for tap in range(self.tap_count):
+            asm.emit("ldrd", _PIXELS[tap], _WEIGHTS[tap], Mem(_TAPS, tap * TAP_BYTES))
+        builder.set_constants(asm, _SPARE)
+        asm.set(_SPARE, channels)
+        with asm.tail_predicated_loop(_SPARE, channels, lane_bits=32):
+            asm.extend_scheduled(body, builder.free_vectors[:_TEMPORARIES])
         return [asm.finish("interpolate", INTERPOLATE)]
+
+    def _four_channels(self, builder: VectorBuilder) -> list[Instruction]:
+        x = self.op.inputs[0].encoding
+        y = self.op.output.encoding
+        sums: Operand = builder.broadcast(-x.zero_point * self.total_weight)
+        for tap in range(self.tap_count):
+            inputs = builder.new(vector_load(x.dtype, 32), Mem(_PIXELS[tap], WORD_LANES, "after"))
+            sums = builder.update("vmla.s32", sums, inputs, _WEIGHTS[tap])
+        codes = builder.requantize(sums, self.high_word, self.op.multipliers, y)
+        builder.emit(vector_store(y.bits, 32), codes, Mem(_Y, WORD_LANES * y.dtype.itemsize, "after"))
+        return builder.take_code()

@@ -1,4 +1,29 @@
-"""Softmax of 8-bit rows, where 32 bits are enough throughout."""
+"""Softmax of 8-bit rows, where 32 bits are enough throughout.
+
+Each row takes three tail-predicated loops: for its maximum, for the sum of the exponentials, and for the outputs.
+The table has a uint16 exponential for each distance below the maximum.
+
+Registers:
+
+    r0, r1   the input and the output
+    r2       the table
+    r3       rows left
+    r4       the sum, and then its reciprocal
+    r5       the input in the first two loops; spare
+    r6       the maximum
+    r7       the length of a row
+    r8-r11   constants
+    q0-q3    temporaries
+
+The second loop, for uint8:
+
+    vldrb.u16   q0, [r5], #8
+    vsub.i16    q1, q0, r6
+    vmul.i16    q2, q1, r8      by -2, which gives offsets in the table
+    vldrh.u16   q3, [r2, q2]
+    vaddva.u16  r4, q3
+    letp        lr, 3b
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,16 +36,25 @@ from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.isa.helium.assembler import ISA, Helium, load_of, store_of
-from qonnx_tools.codegen.isa.helium.formula import Formula
+from qonnx_tools.codegen.isa.helium.assembler import ISA, WORD_LANES, Helium, lanes_of, vector_load, vector_store
+from qonnx_tools.codegen.isa.helium.elementwise_builder import VectorBuilder
 from qonnx_tools.codegen.kernel import Call, implements
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.fixedpoint import Array, round_up
 from qonnx_tools.program.ops import Softmax
 from qonnx_tools.targets import Core, Work
-from qonnx_tools.targets.instructions import Mem, Operand, Reg, op
+from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg
 
-_X, _Y, _TABLE, _ROWS, _TOTAL, _CURSOR, _TOP, _LENGTH = R[:8]
+_PARAMETERS = ("const void *x", "void *y", "const void *table", "int32_t rows")
+_X, _Y, _TABLE, _ROWS = R[:4]
+_SUM = _RECIPROCAL = R[4]
+_CURSOR = R[5]
+_MAXIMUM = R[6]
+_LENGTH = R[7]
+_CONSTANTS = R[8:12]
+_TEMPORARIES = 4
+"""More would have to be saved on the stack."""
+_ENTRY_BYTES = 2
 
 
 @implements(Softmax, ISA)
@@ -30,8 +64,8 @@ class RowSoftmax(Tuned[Softmax]):
 
     @classmethod
     def candidates(cls, op: Softmax, core: Core) -> Iterator[Self]:
-        is_narrow = op.exponentials.bits < 16 and op.numerator < 1 << 31 and op.shift < 32
-        if is_narrow and op.inputs[0].encoding.bits == op.output.encoding.bits == 8:
+        fits_words = op.exponentials.bits < 16 and op.numerator < 1 << 31 and op.shift < 32
+        if fits_words and op.inputs[0].encoding.bits == op.output.encoding.bits == 8:
             yield cls(op, core)
 
     @cached_property
@@ -40,39 +74,7 @@ class RowSoftmax(Tuned[Softmax]):
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
-        asm, formula, x, length = Helium(), Formula(R[8:12]), self.op.inputs[0].encoding, self.op.output.shape[1]
-        formula.code.append(op(f"vmaxv.{'s' if x.signed else 'u'}8", _TOP, self._load(formula, _CURSOR, 8)))
-        greatest = formula.taken()
-        formula.code.append(op("vaddva.u16", _TOTAL, self._power(formula, _CURSOR, 16)))
-        summing = formula.taken()
-        share = formula.new("vmul.i32", self._power(formula, _X, 32), _TOTAL)
-        codes = formula.finished(share, self.op.output.encoding, self.op.shift)
-        formula.code.append(op(store_of(8, 32), codes, Mem(_Y, 4, "after")))
-        asm.extend(formula.constants(_TOP))
-        asm.set(_LENGTH, length)
-        with asm.count_down(_ROWS):
-            asm.set(_TOP, x.low)
-            asm.set(_TOTAL, 0)
-            for code, lane_bits in ((greatest, 8), (summing, 16)):
-                asm.emit("mov", _CURSOR, _X)
-                with asm.over_lanes(_LENGTH, length, lane_bits):
-                    asm.block(code, formula.free[:4])
-            asm.set(_CURSOR, self.op.numerator)
-            asm.emit("udiv", _TOTAL, _CURSOR, _TOTAL)
-            with asm.over_lanes(_LENGTH, length, 32):
-                asm.block(formula.code, formula.free[:4])
-            for pointer in (_X, _Y):
-                asm.add(pointer, -(-length % 4))
-        return [asm.finish("softmax", ("const void *x", "void *y", "const void *table", "int32_t rows"))]
-
-    def _load(self, formula: Formula, pointer: Reg, lane_bits: int) -> Operand:
-        load = load_of(self.op.inputs[0].dtype, lane_bits)
-        return formula.new(load, Mem(pointer, 128 // lane_bits, "after"))
-
-    def _power(self, formula: Formula, pointer: Reg, lane_bits: int) -> Operand:
-        below = formula.new(f"vsub.i{lane_bits}", self._load(formula, pointer, lane_bits), _TOP)
-        offsets = formula.new(f"vmul.i{lane_bits}", below, formula.scalar(-2))
-        return formula.new(f"vldrh.u{lane_bits}", Mem(_TABLE), offsets)
+        return [_SoftmaxLoops(self.op).routine()]
 
     @property
     def work(self) -> Work:
@@ -82,5 +84,71 @@ class RowSoftmax(Tuned[Softmax]):
         return elementwise_overlap_offset(self.op, index)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        table, rows = unit.constant("exponentials", self.tables[0]), self.op.output.shape[0]
+        table = unit.constant("exponentials", self.tables[0])
+        rows = self.op.output.shape[0]
         return f"{self.routines[0].add_to(unit)}({call.inputs[0]}, {call.output}, {table}, {rows});"
+
+
+class _SoftmaxLoops(Helium):
+    def __init__(self, op: Softmax) -> None:
+        super().__init__()
+        self._op = op
+        self._x = op.inputs[0].encoding
+        self._length = op.output.shape[1]
+        self._builder = VectorBuilder(_CONSTANTS)
+
+    def routine(self) -> Routine:
+        # The bodies come first, since they decide which constants there are to set.
+        maximum_body = self._maximum_body()
+        sum_body = self._sum_body()
+        output_body = self._output_body()
+        self.reserve(_X, _Y, _TABLE, _ROWS, _MAXIMUM, _LENGTH)
+        self._builder.set_constants(self, spare=_CURSOR)
+        self.set(_LENGTH, self._length)
+
+        with self.count_down(_ROWS):
+            self.set(_MAXIMUM, self._x.low)
+            self.set(_SUM, 0)
+            self.emit("mov", _CURSOR, _X)
+            self._along_row(maximum_body, lane_bits=8)
+            self.emit("mov", _CURSOR, _X)
+            self._along_row(sum_body, lane_bits=16)
+            self.set(_CURSOR, self._op.numerator)
+            self.emit("udiv", _RECIPROCAL, _CURSOR, _SUM)
+            self._along_row(output_body, lane_bits=32)
+            # That loop's last iteration moved the pointers by a whole vector.
+            overshoot = round_up(self._length, WORD_LANES) - self._length
+            self.add(_X, -overshoot)
+            self.add(_Y, -overshoot)
+        return self.finish("softmax", _PARAMETERS)
+
+    def _along_row(self, body: list[Instruction], lane_bits: int) -> None:
+        with self.tail_predicated_loop(_LENGTH, self._length, lane_bits):
+            self.extend_scheduled(body, self._builder.free_vectors[:_TEMPORARIES])
+
+    def _maximum_body(self) -> list[Instruction]:
+        codes = self._next_codes(_CURSOR, lane_bits=8)
+        self._builder.emit("vmaxv.s8" if self._x.signed else "vmaxv.u8", _MAXIMUM, codes)
+        return self._builder.take_code()
+
+    def _sum_body(self) -> list[Instruction]:
+        exponentials = self._next_exponentials(_CURSOR, lane_bits=16)
+        self._builder.emit("vaddva.u16", _SUM, exponentials)
+        return self._builder.take_code()
+
+    def _output_body(self) -> list[Instruction]:
+        builder = self._builder
+        exponentials = self._next_exponentials(_X, lane_bits=32)
+        shares = builder.new("vmul.i32", exponentials, _RECIPROCAL)
+        codes = builder.encode(shares, self._op.output.encoding, self._op.shift)
+        builder.emit(vector_store(8, 32), codes, Mem(_Y, WORD_LANES, "after"))
+        return builder.take_code()
+
+    def _next_codes(self, pointer: Reg, lane_bits: int) -> Operand:
+        return self._builder.new(vector_load(self._x.dtype, lane_bits), Mem(pointer, lanes_of(lane_bits), "after"))
+
+    def _next_exponentials(self, pointer: Reg, lane_bits: int) -> Operand:
+        builder = self._builder
+        differences = builder.new(f"vsub.i{lane_bits}", self._next_codes(pointer, lane_bits), _MAXIMUM)
+        offsets = builder.new(f"vmul.i{lane_bits}", differences, builder.scalar(-_ENTRY_BYTES))
+        return builder.new(f"vldrh.u{lane_bits}", Mem(_TABLE), offsets)

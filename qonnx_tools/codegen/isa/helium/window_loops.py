@@ -1,285 +1,254 @@
-"""Sliding a window over an image whose channels do not mix: each lane of a vector is a channel.
+"""The microkernel that slides a window over an image whose channels do not mix: each lane of a vector is a channel.
 
-The rows are reached through a list of pointers, in which the padding above and below is one blank row.
-The columns at the edges have code of their own.
+It finds the rows through the indirection buffer, in which the padding above and below is one blank row. The tiles at
+the sides have code of their own. A `WindowReducer` writes the arithmetic, so `dwconv` and `pool` have the listings.
+
+    for each row of the output:
+        for each tile of one or two pixels:
+            for each channel tile, which is one vector of channels:
+                start; accumulate each row of the window; finish
+
+Registers:
+
+    r0      the indirection buffer, at the window's first row
+    r1      the output
+    r2      the table, at this channel tile's record
+    r3-r5   the rows under the window, if it has at most three and no loop over them. Otherwise:
+              r3, r4   take the rows in turn, from the indirection buffer
+              r5       the offset within every row
+    r6      the channels up to the next channel tile, if the second overlaps the first
+    r7      spare; the indirection buffer within a loop over the window's rows
+    r8-r11  the reducer's constants
+    r12     the counter of the loop round the innermost
+    lr      the counter of the innermost loop, whichever that is
+    p0      the lanes of a layer with fewer channels than a vector
+    q0-q3   the accumulators of two pixels
+    q4-q7   temporaries
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import groupby
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import R, added, constant
-from qonnx_tools.codegen.drivers.geometry import Image
+from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.indirection import INDIRECT, IndirectionKernel
 from qonnx_tools.codegen.drivers.pool import PoolType
-from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, Q, load_of, predicated, reach_of, splat
-from qonnx_tools.codegen.isa.helium.copy_loops import filling
-from qonnx_tools.program import Window
-from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op, temporary
+from qonnx_tools.codegen.isa.helium.assembler import VECTOR_BYTES, Helium, predicated, splat, vector_load
+from qonnx_tools.codegen.isa.helium.assembler_offsets import max_offset
+from qonnx_tools.codegen.isa.helium.copy_loops import fill_routine
+from qonnx_tools.codegen.isa.helium.window_reducer import ACCUMULATORS, SPARE, TABLE, TEMPORARIES, Tap
+from qonnx_tools.codegen.isa.helium.window_spec import Tile, TileLoop, WindowSpec
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, op, temporary
 
-_LINES, _Y, RECORD = R[:3]
-_HELD, _OFFSET, _STEP, _CURSOR, _COUNTER = R[3:6], R[5], R[6], R[7], R[12]
-CONSTANTS = R[8:12]
-TOTALS = (Q[0], Q[1]), (Q[2], Q[3])
-"""For each pixel of a tile."""
-_MOST_TAPS, _MOST_TILE_TAPS = 32, 300
-"""In a row of the window, and in the code of all tiles together."""
-
-
-class Tap(NamedTuple):
-    """What one pixel sees at one tap."""
-
-    vector: Operand
-    fetch: list[Instruction]
-    """Empty if an earlier pixel has fetched it."""
-    is_padding: bool
-    is_kept: bool
-    """Whether the next tap needs it too. Only the last pixel of a tile ever has this."""
-
-
-class Part(NamedTuple):
-    """Code, and the bytes that it reads from RECORD on."""
-
-    code: list[Instruction]
-    used: int = 0
-
-
-@dataclass(frozen=True)
-class WindowReducer(ABC):
-    """What is done with the vectors under a window. Its code takes `at`, where its constants lie after RECORD."""
-
-    source: np.dtype[np.generic]
-    fill: int
-    """The code of the padding."""
-
-    @property
-    def lane_bits(self) -> int:
-        return 16
-
-    @property
-    def constants(self) -> Mapping[Reg, int]:
-        """Among CONSTANTS."""
-        return {}
-
-    @abstractmethod
-    def start(self, pixels: int) -> Part: ...
-
-    @abstractmethod
-    def take(self, taps: Sequence[Sequence[Tap]], at: int) -> Part:
-        """For some whole rows of the window. Temporaries get four registers."""
-
-    @abstractmethod
-    def finish(self, places: Sequence[Mem], at: int) -> Part:
-        """Stores each pixel."""
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """All that the code depends on, which leaves out the heights."""
-
-    reducer: WindowReducer
-    window: Window
-    width: int
-    outputs: int
-    channels: int
-    out_step: int
-    """The bytes of an output pixel."""
-    tile: int
-    unrolled: int
-    """The most taps in a loop's body."""
-
-    @classmethod
-    def variants(cls, image: Image, reducer: WindowReducer) -> Iterator[tuple[Image, "Sweep"]]:
-        """A signal may also be taken as one column, whose padding then needs no code."""
-        views, window = [image], image.window
-        if image.is_flat(0):
-            views.append(image.transposed())
-        for view in views:
-            window = replace(view.window, padding=(0, view.window.padding[1]))
-            sizes = view.source[1], view.result[1], view.pixel_bytes // reducer.source.itemsize, view.out_bytes
-            found = (cls(reducer, window, *sizes, tile, taps) for tile, taps in ((2, 25), (2, 9), (1, 6)))
-            for sweep in {(each.tiles, each.segments): each for each in found}.values():
-                taps = window.size[1] * sum(rows for rows, _ in sweep.segments)
-                if window.size[1] <= _MOST_TAPS and taps * len(sweep.tiles) <= _MOST_TILE_TAPS:
-                    yield view, sweep
-
-    @property
-    def lanes(self) -> int:
-        return 128 // self.reducer.lane_bits
-
-    @property
-    def groups(self) -> list[int]:
-        """The first channel of each vector. If they do not come out even, the second overlaps the first."""
-        return [0, *range(self.channels % self.lanes or self.lanes, self.channels - self.lanes + 1, self.lanes)]
-
-    @cached_property
-    def segments(self) -> tuple[tuple[int, int], ...]:
-        """The window's rows as loops: the rows in the body, and the trips."""
-        rows, columns = self.window.size
-        body = max(min(self.unrolled, 12) // columns, 1)
-        if rows * columns <= self.unrolled or rows < 2 * body:
-            return ((rows, 1),)
-        return ((body, rows // body), *([(rows % body, 1)] if rows % body else []))
-
-    @cached_property
-    def tiles(self) -> tuple[tuple[tuple[tuple[bool, ...], ...], int], ...]:
-        """Along a row: which taps of each pixel of a tile are inside the image, and how many tiles are like that."""
-        positions = self.window.positions(1, self.outputs)
-        inside = list(map(tuple, ((positions >= 0) & (positions < self.width)).tolist()))
-        tiles = (tuple(inside[first : first + self.tile]) for first in range(0, self.outputs, self.tile))
-        return tuple((tile, len(list(same))) for tile, same in groupby(tiles))
+_INDIRECTION = R[0]
+_Y = R[1]
+_ROWS = R[3:6]
+_ROW_OFFSET = R[5]
+_CHANNEL_STEP = R[6]
+_COUNTER = R[12]
+_POINTER_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
-class SweepKernel(IndirectionKernel[PoolType]):
-    """Each part of its table has a record for each of the sweep's groups."""
+class WindowKernel(IndirectionKernel[PoolType]):
+    """Each part of its table, if it has one, has a record for each channel tile."""
 
-    sweep: Sweep
+    spec: WindowSpec
 
     fill_bytes = VECTOR_BYTES
 
     @property
     def microkernel(self) -> Routine:
-        return _sweep(self.sweep)
+        return _window_routine(self.spec)
 
     @property
     def mr(self) -> int:
-        return self.sweep.tile
+        return self.spec.mr
 
     def fill(self, size: int) -> Routine:
-        return filling(self.sweep.reducer.fill, self.op.inputs[0].encoding.bits, size)
+        return fill_routine(self.spec.reducer.fill, self.op.inputs[0].encoding.bits, size)
 
 
 @lru_cache(maxsize=256)
-def _sweep(sweep: Sweep) -> Routine:
-    return _Sweep(sweep).finish("windows", INDIRECT)
+def _window_routine(spec: WindowSpec) -> Routine:
+    return _WindowLoops(spec).routine()
 
 
-class _Sweep(Helium):
-    def __init__(self, sweep: Sweep) -> None:
+class _Step(NamedTuple):
+    """The bytes by which the input and the output move."""
+
+    x: int
+    y: int
+
+
+class _WindowLoops(Helium):
+    def __init__(self, spec: WindowSpec) -> None:
         super().__init__()
-        self._sweep, self._reducer, window = sweep, sweep.reducer, sweep.window
-        self._load = load_of(sweep.reducer.source, sweep.reducer.lane_bits)
-        self._pixel_bytes = sweep.channels * sweep.reducer.source.itemsize
-        self._has_row_loop = any(trips > 1 for _, trips in sweep.segments)
-        span = ((sweep.tile - 1) * window.stride[1] + window.span(1) - 1) * self._pixel_bytes
-        self._origin = min(span, reach_of(self._load)) // 4 * 4
-        # Up to three rows keep their pointers in registers. More are looked up, and share one offset.
-        self._is_held = window.size[0] <= len(_HELD) and not self._has_row_loop
-        self._moving = _HELD[: window.size[0]] if self._is_held else (_OFFSET,)
-        self._table, rows = self.local(RECORD), self.local(R[3])
-        for register, value in sweep.reducer.constants.items():
+        window = spec.window
+        self._spec = spec
+        self._reducer = spec.reducer
+        self._load = vector_load(spec.reducer.dtype, spec.reducer.lane_bits)
+        self._pixel_bytes = spec.channels * spec.reducer.dtype.itemsize
+        self._channel = _Step(x=spec.reducer.dtype.itemsize, y=spec.out_bytes // spec.channels)
+        self._row_step = _POINTER_BYTES * window.dilation[0]
+        """In the indirection buffer, from one row of the window to the next."""
+        self._has_row_loop = any(loop.trips > 1 for loop in spec.row_loops)
+        self._holds_rows = window.size[0] <= len(_ROWS) and not self._has_row_loop
+        self._x_registers = _ROWS[: window.size[0]] if self._holds_rows else (_ROW_OFFSET,)
+        """Those that move along the input."""
+        extent = ((spec.mr - 1) * window.stride[1] + window.span(1) - 1) * self._pixel_bytes
+        self._ahead = min(extent, max_offset(self._load)) // 4 * 4
+        """By how much they are ahead of a tile's first tap, so that loads can use the negative offsets too."""
+        self._table_start = self.local()
+
+    def routine(self) -> Routine:
+        spec = self._spec
+        self.reserve(_INDIRECTION, _Y, TABLE, *_ROWS, _CHANNEL_STEP, _COUNTER, *self._reducer.constants)
+        for accumulators in ACCUMULATORS:
+            self.reserve(*accumulators)
+        self.emit("str", TABLE, self._table_start)
+        rows_left = self.local(R[3])
+        for register, value in self._reducer.constants.items():
             self.set(register, value)
-        if sweep.channels < sweep.lanes:
-            self.choose_lanes(sweep.channels, sweep.reducer.lane_bits, _CURSOR)
-        with self.count_down(rows, _CURSOR):
-            self._start_row(self._origin - window.padding[1] * self._pixel_bytes)
-            for tile, count in sweep.tiles:
-                self._tiles(tile, count)
-            self.add(_LINES, 4 * window.stride[0])
+        if spec.channels < spec.lanes:
+            self.set_tail_predicate(spec.channels, self._reducer.lane_bits, SPARE)
 
-    def _start_row(self, offset: int) -> None:
-        if not self._is_held:
-            self.set(_OFFSET, offset)
+        with self.count_down(rows_left, SPARE):
+            self._start_output_row()
+            for loop in spec.tile_loops:
+                self._tile_loop(loop)
+            self.add(_INDIRECTION, _POINTER_BYTES * spec.window.stride[0])
+        return self.finish(self._reducer.hint, INDIRECT)
+
+    def _start_output_row(self) -> None:
+        offset = self._ahead - self._spec.window.padding[1] * self._pixel_bytes
+        if not self._holds_rows:
+            self.set(_ROW_OFFSET, offset)
             return
-        step = 4 * self._sweep.window.dilation[0]
-        loads = [op("ldr", pointer, Mem(_LINES, row * step)) for row, pointer in enumerate(self._moving)]
-        self.block(loads, moves={_LINES: 0, **dict.fromkeys(self._moving, offset)})
+        pointers = self._x_registers
+        loads = [op("ldr", pointer, Mem(_INDIRECTION, row * self._row_step)) for row, pointer in enumerate(pointers)]
+        self.extend_scheduled(loads, moves={_INDIRECTION: 0} | dict.fromkeys(pointers, offset))
 
-    def _moves(self, x_bytes: int, y_bytes: int) -> dict[Reg, int]:
-        return {**dict.fromkeys(self._moving, x_bytes), _Y: y_bytes}
-
-    def _tiles(self, tile: Sequence[Sequence[bool]], count: int) -> None:
-        """The innermost loop, whichever that is, gets the free branch."""
-        sweep, groups = self._sweep, self._sweep.groups
-        steps = len(tile) * sweep.window.stride[1] * self._pixel_bytes, len(tile) * sweep.out_step
-        if len(groups) == 1:
-            with self.repeat(count, _COUNTER) if self._has_row_loop else self.tight_loop(count):
-                self._group(tile, steps, rewinds=True)
+    def _tile_loop(self, loop: TileLoop) -> None:
+        spec = self._spec
+        pixels = len(loop.tile)
+        tile_step = _Step(x=pixels * spec.window.stride[1] * self._pixel_bytes, y=pixels * spec.out_bytes)
+        if len(spec.channel_tiles) == 1:
+            with self._repeat_channel_tile(loop.trips):
+                self._channel_tile(loop.tile, tile_step, rewinds_table=True)
             return
-        sizes = self._reducer.source.itemsize, sweep.out_step // sweep.channels
-        with self.repeat(count, self.local() if self._has_row_loop else _COUNTER, _CURSOR):
-            self.emit("ldr", RECORD, self._table)
-            if sweep.channels % sweep.lanes:
-                self.set(_STEP, groups[1])
-            with self.repeat(len(groups), _COUNTER) if self._has_row_loop else self.tight_loop(len(groups)):
-                self._group(tile, None if sweep.channels % sweep.lanes else [sweep.lanes * size for size in sizes])
-            rest = (step - sweep.channels * size for step, size in zip(steps, sizes, strict=True))
-            for pointer, amount in self._moves(*rest).items():
-                self.add(pointer, amount)
+        # A loop over the window's rows takes lr, and that over the channels then takes _COUNTER.
+        counter = self.local() if self._has_row_loop else _COUNTER
+        with self.repeat(loop.trips, counter, SPARE):
+            self._all_channels(loop.tile)
+            rest = _Step(x=tile_step.x - self._pixel_bytes, y=tile_step.y - spec.channels * self._channel.y)
+            for register, amount in self._moves(rest).items():
+                self.add(register, amount)
 
-    def _group(self, tile: Sequence[Sequence[bool]], steps: Sequence[int] | None, rewinds: bool = False) -> None:
-        """One vector of channels. Without `steps`, the pointers move on by _STEP channels."""
-        sweep, reducer = self._sweep, self._reducer
-        (code, at), done, lines = reducer.start(len(tile)), 0, _LINES
-        for rows, trips in sweep.segments:
-            if trips == 1:
-                part = reducer.take(self._taps(tile, rows, lines), at)
-                code, at = code + part.code, at + part.used
-                continue
-            self._straight([*code, op("mov", _CURSOR, _LINES)], {RECORD: at})
-            lines, part = _CURSOR, reducer.take(self._taps(tile, rows, _CURSOR), 0)
-            with self.tight_loop(trips):
-                self._straight(part.code, {RECORD: part.used, _CURSOR: 4 * rows * sweep.window.dilation[0]})
-            code, at, done = [], 0, at + trips * part.used
-        part = reducer.finish([Mem(_Y, pixel * sweep.out_step) for pixel in range(len(tile))], at)
-        moves = {RECORD: -done if rewinds else at + part.used, _LINES: 0}
-        self._straight(code + part.code, moves | self._moves(*steps or (0, 0)))
-        if not steps:
-            self._step_unevenly()
+    def _repeat_channel_tile(self, trips: int) -> AbstractContextManager[None]:
+        """The free branch goes to the innermost loop."""
+        return self.repeat(trips, _COUNTER) if self._has_row_loop else self.low_overhead_repeat(trips)
 
-    def _step_unevenly(self) -> None:
-        sweep = self._sweep
-        for pointer in self._moving:
-            self.emit("add", pointer, pointer, _STEP, Shift("lsl", self._reducer.source.itemsize - 1))
-        if (size := sweep.out_step // sweep.channels).bit_count() == 1:
-            self.emit("add", _Y, _Y, _STEP, Shift("lsl", size.bit_length() - 1))
+    def _all_channels(self, tile: Tile) -> None:
+        """Moves the input and the output on by all the channels of one pixel."""
+        spec = self._spec
+        channel_tiles = spec.channel_tiles
+        self.emit("ldr", TABLE, self._table_start)
+        if spec.channels % spec.lanes == 0:
+            with self._repeat_channel_tile(len(channel_tiles)):
+                self._channel_tile(tile, _Step(x=spec.lanes * self._channel.x, y=spec.lanes * self._channel.y))
+            return
+        # The first step is shorter than the others, so it has to be in a register.
+        self.set(_CHANNEL_STEP, channel_tiles[1])
+        with self._repeat_channel_tile(len(channel_tiles)):
+            self._channel_tile(tile, _Step(0, 0))
+            self._move_by_channel_step()
+            self.set(_CHANNEL_STEP, spec.lanes)
+
+    def _move_by_channel_step(self) -> None:
+        channel = self._channel
+        for register in self._x_registers:
+            self.emit("add", register, register, _CHANNEL_STEP, Shift("lsl", channel.x.bit_length() - 1))
+        if channel.y.bit_count() == 1:
+            self.emit("add", _Y, _Y, _CHANNEL_STEP, Shift("lsl", channel.y.bit_length() - 1))
         else:
-            self.extend([*constant(_CURSOR, size), op("mla", _Y, _STEP, _CURSOR, _Y)])
-        self.set(_STEP, sweep.lanes)
+            self.set(SPARE, channel.y)
+            self.emit("mla", _Y, _CHANNEL_STEP, SPARE, _Y)
+
+    def _channel_tile(self, tile: Tile, step: _Step, rewinds_table: bool = False) -> None:
+        """One vector of channels for each pixel. It leaves the table at the next record, or back at this one."""
+        reducer = self._reducer
+        # `code` has not been emitted yet, and reads `pending` bytes of the table. TABLE has passed those before them.
+        code, pending = reducer.start(len(tile), Mem(TABLE))
+        passed = 0
+        indirection = _INDIRECTION
+        for rows, trips in self._spec.row_loops:
+            if trips == 1:
+                straight = reducer.accumulate(self._taps(tile, rows, indirection), Mem(TABLE, pending))
+                code += straight.code
+                pending += straight.table_bytes
+                continue
+            indirection = SPARE
+            self._straight([*code, op("mov", indirection, _INDIRECTION)], {TABLE: pending})
+            body = reducer.accumulate(self._taps(tile, rows, indirection), Mem(TABLE))
+            with self.low_overhead_repeat(trips):
+                self._straight(body.code, {TABLE: body.table_bytes, indirection: rows * self._row_step})
+            passed = pending + trips * body.table_bytes
+            code = []
+            pending = 0
+
+        outputs = [Mem(_Y, pixel * self._spec.out_bytes) for pixel in range(len(tile))]
+        finish = reducer.finish(outputs, Mem(TABLE, pending))
+        table_move = -passed if rewinds_table else pending + finish.table_bytes
+        self._straight(code + finish.code, {TABLE: table_move, _INDIRECTION: 0} | self._moves(step))
+
+    def _moves(self, step: _Step) -> dict[Reg, int]:
+        return dict.fromkeys(self._x_registers, step.x) | {_Y: step.y}
 
     def _straight(self, code: list[Instruction], moves: Mapping[Reg, int]) -> None:
-        def masked(line: Instruction) -> Instruction:
-            is_partial = line.name.startswith("vst") or any(row in line.registers for row in _HELD)
-            return predicated(line) if is_partial and line.name[0] == "v" else line
+        if self._spec.channels < self._spec.lanes:
+            code = [predicated(line) if _is_tensor_access(line) else line for line in code]
+        self.extend_scheduled(code, TEMPORARIES, moves)
 
-        self.block(map(masked, code) if self._sweep.channels < self._sweep.lanes else code, Q[4:], moves)
-
-    def _taps(self, tile: Sequence[Sequence[bool]], rows: int, lines: Reg) -> list[list[Tap]]:
-        window, taps = self._sweep.window, []
-        slides = len(tile) == 2 and window.stride[1] == window.dilation[1]
+    def _taps(self, tile: Tile, rows: int, indirection: Reg) -> list[list[Tap]]:
+        """Of so many rows of the window, the first of whose pointers is at `indirection`."""
+        taps: list[list[Tap]] = []
         for row in range(rows):
-            pointer = _HELD[row if self._is_held else row % 2]
-            opening = [op("ldr", pointer, Mem(lines, 4 * row * window.dilation[0])), op("add", pointer, _OFFSET)]
-            opening = [] if self._is_held else opening
-            for column in range(window.size[1]):
-                seen = []
-                for pixel, inside in enumerate(tile):
-                    position = pixel * window.stride[1] + column * window.dilation[1]
-                    vector, fetch = temporary((row, position, 0 if slides else pixel)), list[Instruction]()
-                    if not (slides and column and not pixel):
-                        load = op(self._load, vector, Mem(pointer, position * self._pixel_bytes - self._origin))
-                        padding = splat(vector, self._reducer.fill, self._reducer.lane_bits)
-                        fetch, opening = ([*opening, load], []) if inside[column] else (padding, opening)
-                    is_kept = slides and bool(pixel) and column + 1 < window.size[1]
-                    seen.append(Tap(vector, fetch, not inside[column], is_kept))
-                taps.append(seen)
+            if self._holds_rows:
+                taps += self._row_taps(tile, row, _ROWS[row], setup=[])
+            else:  # With two in turn, a row's pointer can be loaded while the row before it is being read.
+                pointer = _ROWS[row % 2]
+                setup = [op("ldr", pointer, Mem(indirection, row * self._row_step)), op("add", pointer, _ROW_OFFSET)]
+                taps += self._row_taps(tile, row, pointer, setup)
         return taps
 
+    def _row_taps(self, tile: Tile, row: int, pointer: Reg, setup: list[Instruction]) -> Iterator[list[Tap]]:
+        """For each column of the window. `setup` has to come before the first load, if there is any."""
+        window = self._spec.window
+        columns = window.size[1]
+        # Then each tap of the second pixel is the next tap of the first.
+        shares_taps = len(tile) == 2 and window.stride[1] == window.dilation[1]
+        for column in range(columns):
+            taps = []
+            for pixel, is_inside in enumerate(tile):
+                position = pixel * window.stride[1] + column * window.dilation[1]
+                vector = temporary(("input", row, position, None if shares_taps else pixel))
+                if shares_taps and pixel == 0 and column > 0:
+                    fetch = []
+                elif is_inside[column]:
+                    fetch = [*setup, op(self._load, vector, Mem(pointer, position * self._pixel_bytes - self._ahead))]
+                    setup = []
+                else:
+                    fetch = splat(vector, self._reducer.fill, self._reducer.lane_bits)
+                is_reused = shares_taps and pixel == 1 and column < columns - 1
+                taps.append(Tap(vector, fetch, is_padding=not is_inside[column], is_reused=is_reused))
+            yield taps
 
-def scattered(store: str, vector: Operand, place: Mem, offsets: Operand) -> list[Instruction]:
-    """A store of each lane at its own offset from a place."""
-    assert isinstance(place.offset, int)
-    return [*added(_CURSOR, place.base, place.offset), op(store, vector, Mem(_CURSOR), offsets)]
 
-
-def paired_store(totals: Sequence[Operand], place: Mem) -> list[Instruction]:
-    """A store of eight words, from the even lanes and the odd ones."""
-    assert isinstance(place.offset, int)
-    return [*added(_CURSOR, place.base, place.offset), *(op(f"vst2{n}.32", *totals, Mem(_CURSOR)) for n in (0, 1))]
+def _is_tensor_access(line: Instruction) -> bool:
+    """Whether it loads from the input or stores to the output. The table's records are whole vectors."""
+    loads_input = line.name.startswith("vld") and any(register in _ROWS for register in line.registers)
+    return loads_input or line.name.startswith("vst")
