@@ -31,52 +31,58 @@ def operands(seed, types):
 
 
 def weighted(kind, seed, types, bits):
+    """With multipliers of so many bits."""
+    most_shift = 22 if bits == 15 else 48
     for number, (inputs, y) in enumerate(operands(seed, types)):
         gains = np.array([0.6, cycled((0.4, -0.7), number)]) * cycled((1, 1, 0.01), number // 2)
         factors = gains * [x.encoding.scale / y.encoding.scale for x in inputs]
-        multipliers = Multipliers.fitting(factors, bits)
-        yield kind("op", inputs, y, Multipliers.at_shift(factors, min(multipliers.shift, 22 if bits == 15 else 48)))
+        shift = min(Multipliers.fitting(factors, bits).shift, most_shift)
+        yield kind("op", inputs, y, Multipliers.at_shift(factors, shift))
 
 
 @pytest.mark.parametrize("clang", [None, "clang-19"])
-def test_sums_and_extremes_in_32_and_64_bits(clang):
-    extremes = [replace(op, least=number % 2 == 0) for number, op in enumerate(weighted(Maximum, 2, BYTES, 15))]
-    ops = [*weighted(Add, 0, BYTES, 15), *weighted(Add, 1, [*MIXED, (I16, I16, I16)], 31), *extremes]
-    assert "64-bit products" in variants(
-        check([*ops, *map(unaligned, ops[5:8])], machine_for("cortex-m55", clang=clang))
-    )
+def test_add_min_and_max_in_32_and_64_bits(clang):
+    adds = [*weighted(Add, 0, BYTES, 15), *weighted(Add, 1, [*MIXED, (I16, I16, I16)], 31)]
+    min_max = [replace(op, least=number % 2 == 0) for number, op in enumerate(weighted(Maximum, 2, BYTES, 15))]
+    ops = [*adds, *min_max, *map(unaligned, adds[5:8])]
+    assert "64-bit products" in variants(check(ops, machine_for(TARGET, clang=clang)))
 
 
-def test_products():
+def test_multiply():
     ops = []
     for (first, second), y in operands(3, BYTES + MIXED):
-        unit, bound = first.encoding.scale * second.encoding.scale / 4, first.encoding.reach * second.encoding.reach
-        ops.append(Multiply("product", (first, second), y, multipliers_into(y.encoding, unit, bound)))
+        unit = first.encoding.scale * second.encoding.scale / 4
+        bound = first.encoding.reach * second.encoding.reach
+        ops.append(Multiply("multiply", (first, second), y, multipliers_into(y.encoding, unit, bound)))
     assert "8 lanes" in variants(check(ops))
 
 
-def test_scaling_with_and_without_a_bend():
-    random, ops = np.random.default_rng(4), []
+def test_scale_and_shift_with_and_without_prelu():
+    random = np.random.default_rng(4)
+    ops = []
     for number, ((_, other), y) in enumerate(operands(4, BYTES)):
-        gain, offset = random.normal(size=(2, *other.shape)[: 1 + 9 * (number % 4 > 0)]) / 2
-        ops.append(
-            affine_op("scale", Tensor.new("x", y.shape, other.encoding), y, gain, offset, cycled((1, 0.2), number))
-        )
+        constants_shape = () if number % 4 == 0 else other.shape
+        gain, offset = random.normal(size=(2, *constants_shape)) / 2
+        x = Tensor.new("x", y.shape, other.encoding)
+        slope = cycled((1, 0.2), number)
+        ops.append(affine_op("scale", x, y, gain, offset, slope))
     check(ops)
 
 
 def test_tables_softmax_and_copies_under_clang():
     random = np.random.default_rng(5)
-    check(
-        [*tables(random)[:4], *softmaxes(random)[:2], *copies(random)[:8]], machine_for("cortex-m55", clang="clang-19")
-    )
+    ops = [*tables(random)[:4], *softmaxes(random)[:2], *copies(random)[:8]]
+    check(ops, machine_for(TARGET, clang="clang-19"))
 
 
 def tables(random):
     ops = []
     for number, (source, _, result) in enumerate([(I16, I8, I16), (U16, I8, I8), *MIXED, *BYTES] * 2):
-        x, y = (random_tensor(random, (1 + 9 * number,), dtype) for dtype in (source, result))
-        x = replace(x, type=replace(x.encoding, low=x.encoding.low + 5 * (number % 2)))
+        shape = (1 + 9 * number,)
+        x = random_tensor(random, shape, source)
+        y = random_tensor(random, shape, result)
+        if number % 2:
+            x = replace(x, type=replace(x.encoding, low=x.encoding.low + 5))
         reals = x.encoding.dequantize(np.arange(x.encoding.low, x.encoding.high + 1))
         ops.append(table_op("table", x, y, np.sin(reals)))
     return ops
@@ -92,10 +98,9 @@ def softmaxes(random):
 
 
 def copies(random):
+    shapes = [(5, 7, 1), (3, 11, 2), (2, 3, 3), (9, 2, 4), (2, 2, 17), (2, 3, 260), (3, 1, 9000)]
     ops = []
-    for number, shape in enumerate(
-        [(5, 7, 1), (3, 11, 2), (2, 3, 3), (9, 2, 4), (2, 2, 17), (2, 3, 260), (3, 1, 9000)]
-    ):
+    for number, shape in enumerate(shapes):
         x = random_tensor(random, shape, cycled((I8, I16, U8), number))
         places = np.arange(x.size).reshape(shape)
         for index in (places, places.transpose(2, 0, 1), places[::-1, ::-1], places.repeat(2, axis=1)):
@@ -109,7 +114,8 @@ def test_lanes_beyond_the_end_look_nothing_up():
     y = Tensor.new("y", (3,), Encoding.of(1e-4, 0, I16))
     op = table_op("table", x, y, np.sin(np.arange(12768) * 1e-3))
     (kernel,) = own_kernels(op, TARGET)
-    assert "vldrh.u32" not in kernel.routine.text
+    (routine,) = kernel.routines
+    assert "vldrh.u32" not in routine.text
     check([op])
 
 

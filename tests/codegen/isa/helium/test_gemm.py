@@ -4,6 +4,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program.ops import MatMul
 from tests.codegen.isa.helium.layers import TARGET, check, cycled
@@ -16,34 +17,34 @@ TYPES = [(I8, I8), (U8, I8), (I8, U8), (I16, I16), (I8, I8), (U16, I8), (I8, U16
 
 def test_depths_and_channels_below_at_and_above_each_vector_and_chunk():
     random = np.random.default_rng(0)
-    sizes = product((1, 7, 8, 9, 15, 16, 17, 32, 33, 97), (1, 7, 8, 9, 32, 33, 65))
-    ops = [
-        random_conv(random, (1 + n % 8, 1, depth), channels, dtypes=cycled(TYPES, n // 3), extreme=n % 5 == 0)
-        for n, (depth, channels) in enumerate(sizes)
-    ]
-    methods = check([unaligned(op) if n % 4 == 0 else op for n, op in enumerate(ops)])
-    assert "pointwise GEMM" in {method.algorithm for method in methods}
+    ops = []
+    for number, (depth, channels) in enumerate(product((1, 7, 8, 9, 15, 16, 17, 32, 33, 97), (1, 7, 8, 9, 32, 33, 65))):
+        pixels = 1 + number % 8
+        op = random_conv(
+            random, (pixels, 1, depth), channels, dtypes=cycled(TYPES, number // 3), extreme=number % 5 == 0
+        )
+        ops.append(unaligned(op) if number % 4 == 0 else op)
+    assert "pointwise GEMM" in {method.algorithm for method in check(ops)}
 
 
-def test_thin_layers_with_every_remainder_of_channels():
+def test_unrolled_tiles_with_every_remainder_of_channels():
     random = np.random.default_rng(8)
-    check(
-        [
-            random_conv(
-                random, (3, 1, 10), channels, dtypes=cycled(TYPES, channels), clamp=channels % 3 == 0, gain=gain
-            )
-            for channels, gain in zip((*range(1, 17), 26, 28), (1, 1, 200) * 6, strict=True)
-        ]
-    )
+    ops = []
+    for number, channels in enumerate((*range(1, 17), 26, 28)):
+        dtypes = cycled(TYPES, channels)
+        gain = cycled((1, 1, 200), number)
+        ops.append(random_conv(random, (3, 1, 10), channels, dtypes=dtypes, clamp=channels % 3 == 0, gain=gain))
+    check(ops)
 
 
-def test_patches_longer_than_a_loop_body_and_than_an_offset_reaches():
+def test_patches_longer_than_a_loop_body_and_than_the_largest_offset():
     random = np.random.default_rng(1)
     sizes = [(1, 288, 5), (5, 289, 3), (4, 304, 4), (3, 1030, 9), (1, 2001, 70), (2, 150, 600)]
-    layers = product(sizes, TYPES[:2])
-    check(
-        [random_conv(random, (pixels, 1, depth), n, dtypes=types, extreme=True) for (pixels, depth, n), types in layers]
-    )
+    ops = [
+        random_conv(random, (pixels, 1, depth), channels, dtypes=dtypes, extreme=True)
+        for (pixels, depth, channels), dtypes in product(sizes, TYPES[:2])
+    ]
+    check(ops)
 
 
 def test_windows_with_padding_strides_dilation_and_groups():
@@ -68,7 +69,7 @@ def test_windows_with_padding_strides_dilation_and_groups():
     assert {"strip GEMM", "strip im2col GEMM"} <= {method.algorithm for method in methods}
 
 
-def test_packed_and_wide_weights():
+def test_weights_of_4_and_16_bits():
     random = np.random.default_rng(3)
     layers = product(((1, 50, 13), (3, 19, 7), (5, 8, 16), (4, 330, 35)), ((I8, 4), (I16, 4), (U8, 12)))
     methods = check(
@@ -91,26 +92,27 @@ def test_clamps_shared_multipliers_and_every_size_of_multiplier():
 def test_odd_channel_counts_cost_no_more_than_the_next_multiple_of_eight():
     random = np.random.default_rng(5)
 
-    def cycles(depth, channels, **options):
-        return min(
-            each.cost.cycles for each in own_kernels(random_conv(random, (6, 6, depth), channels, **options), TARGET)
-        )
+    def cycles(depth, channels, options):
+        op = random_conv(random, (6, 6, depth), channels, **options)
+        return min(kernel.cost.cycles for kernel in own_kernels(op, TARGET))
 
     for (depth, channels), options in product(((9, 9), (17, 11), (37, 45)), ({}, SAME)):
-        assert cycles(depth, channels, **options) < 1.15 * cycles(
-            depth + -depth % 8, channels + -channels % 8, **options
-        )
+        odd = cycles(depth, channels, options)
+        rounded = cycles(round_up(depth, 8), round_up(channels, 8), options)
+        assert odd < 1.15 * rounded
 
 
-def test_products_of_two_tensors():
-    random, ops = np.random.default_rng(6), []
+def test_matmul_of_two_tensors():
+    random = np.random.default_rng(6)
     sizes = [(1, 1, 1, 1, 1), (2, 2, 4, 7, 3), (3, 1, 5, 8, 8), (1, 2, 30, 17, 35), (1, 1, 2, 170, 9)]
+    ops = []
     for number, (lefts, rights, rows, depth, columns) in enumerate(sizes * 2):
         left = random_tensor(random, (lefts, rows, depth), cycled((I8, U8), number))
         right = random_tensor(random, (rights, columns, depth), cycled((I8, I8, U8), number))
         y = random_tensor(random, (max(lefts, rights), rows, columns), cycled((I8, U8, I16), number))
-        unit, bound = left.encoding.scale * right.encoding.scale / depth / 4, depth * 255 * 255
-        ops.append(MatMul("product", (left, right), y, multipliers_into(y.encoding, unit, bound)))
+        unit = left.encoding.scale * right.encoding.scale / depth / 4
+        bound = depth * 255 * 255
+        ops.append(MatMul("matmul", (left, right), y, multipliers_into(y.encoding, unit, bound)))
     check(ops)
 
 
@@ -130,4 +132,4 @@ def test_options_of_either_compiler_change_no_byte(clang, flags):
         random_conv(random, (3, 6, 9), 18, **SAME, groups=9),
         random_conv(random, (3, 1, 6), 3, dtypes=(I16, I16), weight_bits=4),
     ]
-    check(ops, machine_for("cortex-m55", *flags, clang=clang))
+    check(ops, machine_for(TARGET, *flags, clang=clang))

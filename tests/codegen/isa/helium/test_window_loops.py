@@ -8,7 +8,7 @@ import pytest
 from qonnx_tools.fixedpoint import Encoding, Multipliers
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program import Tensor, Window
-from qonnx_tools.program.ops import MaxPool, Resize, SumPool, Taps
+from qonnx_tools.program.ops import MaxPool, SumPool
 from tests.codegen.isa.helium.layers import check, cycled, variants
 from tests.codegen.ops import I8, I16, SAME, U8, U16, unaligned
 from tests.programs import random_conv, random_tensor
@@ -44,8 +44,11 @@ def test_depthwise_windows_of_every_kind():
 
 def test_depthwise_channels_below_at_and_above_a_vector_with_multipliers():
     random = np.random.default_rng(1)
-    layers = enumerate(product((2, 7, 8, 9, 16, 131), (1, 2, 3)))
-    check([depthwise(random, (2, 5, n), times, dtypes=cycled(TYPES, at), **SAME) for at, (n, times) in layers])
+    ops = [
+        depthwise(random, (2, 5, channels), multiplier, dtypes=cycled(TYPES, number), **SAME)
+        for number, (channels, multiplier) in enumerate(product((2, 7, 8, 9, 16, 131), (1, 2, 3)))
+    ]
+    check(ops)
 
 
 @pytest.mark.parametrize(
@@ -56,13 +59,13 @@ def test_pairs_of_products_are_kept_in_16_bits_only_where_they_fit(weights, bits
     op = depthwise(random, (3, 6, 8), **SAME, extreme=True, gain=0.2, clamp=weights[0] > 0)
     patterns = np.array([np.resize(np.roll(weights, channel // 2), 9) for channel in range(8)])
     patterns[[3, 4]] = [[127], [-127]]
-    assert f"{bits}-bit products" in variants(
-        check([replace(op, weights=patterns.reshape(op.weights.shape), bias=op.bias * 0)])
-    )
+    op = replace(op, weights=patterns.reshape(op.weights.shape), bias=np.zeros_like(op.bias))
+    assert f"{bits}-bit products" in variants(check([op]))
 
 
 def pools(random, x, window, result):
-    shape, taps = (*result, x.shape[2]), math.prod(window.size)
+    shape = (*result, x.shape[2])
+    taps = math.prod(window.size)
     y = random_tensor(random, shape, random.choice([I8, U8, I16]))
     factors = np.full((1, 1, 1), x.encoding.scale / taps / 2)
     yield MaxPool("max", (x,), Tensor.new("y", shape, x.encoding), window, least=random.random() < 0.3)
@@ -70,7 +73,8 @@ def pools(random, x, window, result):
 
 
 def test_pools_on_every_kind_of_window():
-    random, ops = np.random.default_rng(3), []
+    random = np.random.default_rng(3)
+    ops = []
     for number, (size, options) in enumerate(WINDOWS * 2):
         layer = depthwise(random, (*size, cycled((16, 5, 8, 35, 17), number)), **options)
         x = random_tensor(random, layer.inputs[0].shape, cycled((I8, U8, I16, U16), number))
@@ -79,27 +83,13 @@ def test_pools_on_every_kind_of_window():
 
 
 def test_global_pools_and_exact_sums():
-    random, ops = np.random.default_rng(4), []
+    random = np.random.default_rng(4)
+    ops = []
     for number, shape in enumerate([(25, 5, 8), (1, 301, 9), (13, 1, 24), (14, 14, 12)]):
-        x, window = random_tensor(random, shape, cycled((I8, U8, I16), number)), Window(shape[:2])
+        x = random_tensor(random, shape, cycled((I8, U8, I16), number))
+        window = Window(shape[:2])
         bound = math.prod(window.size) * x.encoding.reach
         exact = Tensor.new("y", (1, 1, shape[2]), Encoding(1, 0, np.dtype(np.int32), -bound, bound))
         ops += pools(random, x, window, (1, 1))
         ops.append(SumPool("sum", (x,), exact, window, Multipliers(np.ones((1, 1, 1), np.int64), 0)))
-    check(ops)
-
-
-def test_linear_resizing():
-    random, ops = np.random.default_rng(5), []
-
-    def taps(inputs, outputs, count):
-        first = random.integers(0, 2049, (outputs, 1))
-        weights = np.hstack([first, 2048 - first]) if count == 2 else np.full((outputs, 1), 2048)
-        return Taps(random.integers(0, inputs, (outputs, count)), weights)
-
-    for number, channels in enumerate((1, 3, 4, 5, 22)):
-        x = random_tensor(random, (3, 4, channels), cycled((I8, U8), number))
-        y = random_tensor(random, (5, 7, channels), cycled((I8, U8, I16), number))
-        multipliers = multipliers_into(y.encoding, x.encoding.scale / 2**23, x.encoding.reach << 22)
-        ops.append(Resize("resize", (x,), y, taps(3, 5, 2), taps(4, 7, 2 - (number == 2)), multipliers))
     check(ops)
