@@ -1,27 +1,64 @@
-"""The 16-bit instructions of Armv6-M, as the operations that the scalar microkernels are written in."""
+"""The 16-bit instructions of Armv6-M, as the operations that the scalar microkernels are written in.
 
-from collections.abc import Callable, Sequence
-from typing import Literal
+Most of them take only r0 to r7, and overwrite one of their operands.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
 
 from qonnx_tools.codegen.asm.cursor import WORD, Cursor
-from qonnx_tools.codegen.asm.thumb import LR, PC, SP, WIDTH_SUFFIXES, R, Thumb, format_operand
-from qonnx_tools.codegen.isa.scalar.assembler import Condition, Place, Scalar, Source, Type, scalar_assembler
+from qonnx_tools.codegen.asm.thumb import (
+    LR,
+    PC,
+    SP,
+    WIDTH_SUFFIXES,
+    R,
+    Thumb,
+    format_operand,
+    load_mnemonic,
+    store_mnemonic,
+)
+from qonnx_tools.codegen.isa.scalar.assembler import (
+    Condition,
+    DType,
+    Location,
+    Scalar,
+    ShiftKind,
+    Source,
+    scalar_assembler,
+)
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op
 
+_SAVED_LOW = R[4:8]
+_SAVED_HIGH = R[8:12]
 _BRANCHES = {"==": "beq", "!=": "bne", "<=": "ble", ">=": "bge", "<= unsigned": "bls"}
-_JUMP_REACH = 2030
-"""Backwards, less the instructions that compare and branch."""
+_ZERO_EXTENSIONS: dict[Source, str] = {0xFF: "uxtb", 0xFFFF: "uxth"}
+"""By the mask that each applies."""
+_MOST_IMM8 = 255
+"""The immediate of MOVS and CMP, and of ADDS and SUBS in place."""
+_MOST_IMM3 = 7
+"""That of ADDS and SUBS into another register."""
+_OFFSET_STEPS = 32
+"""The offset of a load or a store has five bits, and counts elements."""
+_JUMP_RANGE = 2030
+"""Of B backwards, less the instructions that compare and branch round it."""
+
+
+def _is_imm8(source: Source) -> bool:
+    return isinstance(source, int) and 0 <= source <= _MOST_IMM8
 
 
 @scalar_assembler
 class Armv6m(Scalar):
     isa = "armv6m"
-    working, upper = R[:8], (R[12], *R[8:12], LR)
     preamble = Thumb.preamble
+    general_registers = R[:8]
+    high_registers = (R[12], *_SAVED_HIGH, LR)
     has_few_registers = True
-    branch_reach = 240
-    high_product_spares = 3
-    odd_byte_gains = (1 << 8, 1, 1 << 24, 1 << 16)
+    branch_range = 240
+    multiply_high_spares = 3
+    odd_byte_coefficients = (1 << 8, 1, 1 << 24, 1 << 16)  # REV16 swaps the bytes of each halfword.
 
     def format(self, operand: Operand) -> str:
         return format_operand(operand)
@@ -30,155 +67,202 @@ class Armv6m(Scalar):
         return 4 if line.name == "bl" else 2
 
     def enclose(self, used: set[Reg]) -> tuple[list[Instruction], list[Instruction], int]:
-        """Upper registers are saved by way of lower ones."""
-        upper = [register for register in R[8:12] if register in used]
-        constants = self.set_constants(R[4])
-        count = max(len(upper), bool(constants), *(R.index(register) - 3 for register in used & set(R[4:8])))
-        lower, carriers = list(R[4 : 4 + count]), list(R[4 : 4 + len(upper)])
-        pairs = list(zip(carriers, upper, strict=True))
-        entry, leave = [op("push", [*lower, LR])], [op("pop", [*lower, PC])]
-        if upper:
-            entry += [*(op("mov", low, high) for low, high in pairs), op("push", carriers)]
-            leave[:0] = [op("pop", carriers), *(op("mov", high, low) for low, high in pairs)]
+        # PUSH and POP take no high register but LR and PC, so the others go by way of low ones that are saved first.
+        high = [register for register in _SAVED_HIGH if register in used]
+        carriers = list(_SAVED_LOW[: len(high)])
+        overwritten = used | set(carriers)
+        constants = self.hoisted_constants(spare=_SAVED_LOW[0])
+        if constants:
+            overwritten.add(_SAVED_LOW[0])
+        low = list(_SAVED_LOW)
+        while low and low[-1] not in overwritten:
+            low.pop()
+
+        entry = [op("push", [*low, LR])]
+        leave = [op("pop", [*low, PC])]
+        if high:
+            pairs = list(zip(carriers, high, strict=True))
+            entry += [*(op("mov", carrier, register) for carrier, register in pairs), op("push", carriers)]
+            leave = [op("pop", carriers), *(op("mov", register, carrier) for carrier, register in pairs), *leave]
         if self.frame:
             entry.append(op("sub", SP, self.frame))
             leave.insert(0, op("add", SP, self.frame))
-        return entry + constants, leave, self.frame + 4 * (len(lower) + len(upper) + 1)
+        return entry + constants, leave, self.frame + 4 * (len(low) + len(high) + 1)
 
-    def literal(self, result: Reg, value: int) -> list[Instruction]:
-        """Built from immediates, so that no pool has to lie within reach and execute-only memory works."""
+    def load_immediate(self, result: Reg, value: int) -> list[Instruction]:
+        """Builds it a byte at a time, so that no literal pool has to be near, and execute-only memory works."""
         if value < 0:
-            return [*self.literal(result, ~value), op("mvns", result, result)]
-        if value < 256:
+            return [*self.load_immediate(result, ~value), op("mvns", result, result)]
+        if _is_imm8(value):
             return [op("movs", result, value)]
-        if (zeros := (value & -value).bit_length() - 1) >= 8 or value >> zeros < 256:
-            return [*self.literal(result, value >> zeros), op("lsls", result, result, zeros)]
-        return [*self.literal(result, value & ~255), op("adds", result, value & 255)]
+        trailing_zeros = (value & -value).bit_length() - 1
+        if trailing_zeros >= 8 or _is_imm8(value >> trailing_zeros):
+            return [*self.load_immediate(result, value >> trailing_zeros), op("lsls", result, result, trailing_zeros)]
+        return [*self.load_immediate(result, value & ~0xFF), op("adds", result, value & 0xFF)]
 
-    def offset_range(self, dtype: Type) -> range:
-        return range(0, 32 * dtype.itemsize, dtype.itemsize)
+    def offset_range(self, dtype: DType) -> range:
+        return range(0, _OFFSET_STEPS * dtype.itemsize, dtype.itemsize)
 
-    def load(self, result: Reg, address: Mem, dtype: Type = WORD) -> None:
-        suffix = WIDTH_SUFFIXES[dtype.itemsize]
-        self.emit(f"ldr{suffix}", result, address)
-        if suffix and dtype.kind == "i":  # The signed loads take no immediate offset.
-            self.emit(f"sxt{suffix}", result, result)
+    def load(self, result: Reg, address: Mem, dtype: DType = WORD) -> None:
+        # The signed loads take no immediate offset, so the sign is extended afterwards.
+        self.emit(load_mnemonic(np.dtype(f"u{dtype.itemsize}")), result, address)
+        if dtype.kind == "i" and dtype.itemsize < 4:
+            self.emit(f"sxt{WIDTH_SUFFIXES[dtype.itemsize]}", result, result)
 
-    def store(self, value: Reg, address: Mem, dtype: Type = WORD) -> None:
-        self.emit(f"str{WIDTH_SUFFIXES[dtype.itemsize]}", value, address)
+    def store(self, value: Reg, address: Mem, dtype: DType = WORD) -> None:
+        self.emit(store_mnemonic(dtype), value, address)
 
-    def load_indexed(self, result: Reg, base: Reg, offset: Reg, dtype: Type) -> None:
+    def load_indexed(self, result: Reg, base: Reg, offset: Reg, dtype: DType) -> None:
         self.load(result, Mem(base, offset), dtype)
 
     def load_words(self, results: Sequence[Reg], cursor: Cursor, offset: int) -> None:
-        if len(results) + (offset == cursor.offset) < 3:
-            return super().load_words(results, cursor, offset)
-        return self._multiple("ldm", results, cursor, offset)
+        if self._is_multiple_quicker(results, cursor, offset):
+            cursor.move_to(offset, spare=results[0])
+            self._transfer_multiple("ldm", results, cursor)
+        else:
+            super().load_words(results, cursor, offset)
 
     def store_words(self, values: Sequence[Reg], cursor: Cursor, offset: int) -> None:
-        if len(values) + (offset == cursor.offset) < 3:
-            return super().store_words(values, cursor, offset)
-        return self._multiple("stm", values, cursor, offset)
+        if self._is_multiple_quicker(values, cursor, offset):
+            cursor.move_to(offset)
+            self._transfer_multiple("stm", values, cursor)
+        else:
+            super().store_words(values, cursor, offset)
 
-    def _multiple(self, name: str, registers: Sequence[Reg], cursor: Cursor, offset: int) -> None:
+    @staticmethod
+    def _is_multiple_quicker(registers: Sequence[Reg], cursor: Cursor, offset: int) -> bool:
+        """LDM and STM save a cycle on each word but the first. They take no offset, and moving the base costs one."""
+        return len(registers) >= (2 if offset == cursor.offset else 3)
+
+    def _transfer_multiple(self, mnemonic: str, registers: Sequence[Reg], cursor: Cursor) -> None:
         assert list(registers) == sorted(registers)
-        cursor.move_to(offset, registers[0] if name == "ldm" else None)
-        self.emit(name, f"{cursor.register.name}!", list(registers))
+        self.emit(mnemonic, f"{cursor.register.name}!", list(registers))
         cursor.offset += 4 * len(registers)
 
-    def copy(self, result: Reg, source: Reg) -> None:
+    def copy_register(self, result: Reg, source: Reg) -> None:
         self.emit("mov", result, source)
 
-    def add(self, result: Reg, first: Place, second: Source, spare: Reg | None = None) -> None:
+    def add(self, result: Reg, first: Location, second: Source, spare: Reg | None = None) -> None:
         if isinstance(second, int):
-            if not second or (result in self.working and abs(second) <= 2 * 255):
-                return self._add_small(result, first, second)
-            second = self.constant(second)
-        if {result, first, second} <= set(self.working):
-            return self.emit("adds", result, first, second)
-        other = self._with_one_in(result, first, second, lambda source: isinstance(source, Reg))
-        assert isinstance(other, Reg) or spare != result
-        return self.emit("add", result, other if isinstance(other, Reg) else self.fetch(other, spare))
+            if second == 0 or (result in self.general_registers and abs(second) <= 2 * _MOST_IMM8):
+                self._add_immediate(result, first, second)
+                return
+            second = self.hoist(second)
+        if all(operand in self.general_registers for operand in (result, first, second)):
+            self.emit("adds", result, first, second)
+            return
+        # The ADD that takes high registers has only two operands.
+        other = self._to_two_operands(result, first, second, takes_second=isinstance(second, Reg))
+        if not isinstance(other, Reg):
+            assert spare != result
+            other = self.in_register(other, spare)
+        self.emit("add", result, other)
 
-    def _add_small(self, result: Reg, source: Place, amount: int) -> None:
-        name, size = "adds" if amount > 0 else "subs", abs(amount)
-        if 0 < size < 8 and source in self.working:
-            return self.emit(name, result, source, size)
+    def _add_immediate(self, result: Reg, source: Location, amount: int) -> None:
+        mnemonic = "adds" if amount > 0 else "subs"
+        rest = abs(amount)
+        if 0 < rest <= _MOST_IMM3 and source in self.general_registers:
+            self.emit(mnemonic, result, source, rest)
+            return
         self.move(result, source)
-        return self.extend(op(name, result, part) for part in (min(size, 255), size - 255) if part > 0)
+        while rest:
+            part = min(rest, _MOST_IMM8)
+            self.emit(mnemonic, result, part)
+            rest -= part
 
-    def _with_one_in(self, result: Reg, first: Source, second: Source, is_usable: Callable[[Source], bool]) -> Source:
-        """Brings one operand of a commutative instruction into its result, and returns the other."""
-        if second == result or (first != result and not is_usable(second)):
+    def subtract(self, result: Reg, first: Location, second: Location, spare: Reg | None = None) -> None:
+        minuend = self.in_register(first, spare if result == second else result)
+        subtrahend = self.in_register(second, spare if result == minuend else result)
+        self.emit("subs", result, minuend, subtrahend)
+
+    def multiply(self, result: Reg, first: Location, second: Source, spare: Reg | None = None) -> None:
+        other = self._to_two_low_registers(result, first, second, spare)
+        self.emit("muls", result, other, result)
+
+    def bitwise_and(self, result: Reg, first: Location, second: Source, spare: Reg | None = None) -> None:
+        if second in _ZERO_EXTENSIONS:
+            self.emit(_ZERO_EXTENSIONS[second], result, self.in_register(first, result))
+        else:
+            self.emit("ands", result, self._to_two_low_registers(result, first, second, spare))
+
+    def _to_two_operands(self, result: Reg, first: Source, second: Source, takes_second: bool) -> Source:
+        """Brings one operand of a commutative instruction into its result, and returns the other.
+
+        If the instruction cannot take the second where it is, that is the one to bring, as it has to move anyway.
+        """
+        if second == result or (first != result and not takes_second):
             first, second = second, first
         self.move(result, first)
         return second
 
-    def subtract(self, result: Reg, first: Place, second: Place, spare: Reg | None = None) -> None:
-        minuend = self.fetch(first, spare if result == second else result)
-        self.emit("subs", result, minuend, self.fetch(second, spare if minuend == result else result))
+    def _to_two_low_registers(self, result: Reg, first: Location, second: Source, spare: Reg | None) -> Reg:
+        """The same for an instruction that takes neither immediates nor high registers."""
+        if isinstance(second, int):
+            second = self.hoist(second)
+        other = self._to_two_operands(result, first, second, takes_second=second in self.general_registers)
+        register = self.in_register(other, spare)
+        assert register != result or first == second
+        return register
 
-    def combine(
-        self, name: Literal["mul", "and", "xor"], result: Reg, first: Place, second: Source, spare: Reg | None = None
-    ) -> None:
-        if name == "and" and second in (0xFF, 0xFFFF):
-            return self.emit("uxtb" if second == 0xFF else "uxth", result, self.fetch(first, result))
-        second = self.constant(second) if isinstance(second, int) else second
-        other = self.fetch(self._with_one_in(result, first, second, self.working.__contains__), spare)
-        assert other != result or first == second
-        if name == "mul":
-            return self.emit("muls", result, other, result)
-        return self.emit("ands" if name == "and" else "eors", result, other)
-
-    def shift(self, name: Literal["left", "right", "signed"], result: Reg, source: Place, bits: int) -> None:
-        if not bits:
-            return self.move(result, source)
-        mnemonic = {"left": "lsls", "right": "lsrs", "signed": "asrs"}[name]
-        return self.emit(mnemonic, result, self.fetch(source, result), bits)
-
-    def invert(self, value: Reg) -> None:
+    def bitwise_not(self, value: Reg) -> None:
         self.emit("mvns", value, value)
 
-    def high_product(self, value: Reg, factor: Reg, spares: Sequence[Reg]) -> None:
-        """From four products of halves."""
+    def shift_register(self, kind: ShiftKind, result: Reg, source: Reg, bits: int) -> None:
+        self.emit(f"{kind}s", result, source, bits)
+
+    def multiply_high(self, value: Reg, factor: Reg, spares: Sequence[Reg]) -> None:
+        """From the four products of halfwords: `value` is `v0 + (v1 << 16)`, and `factor` is `f0 + (f1 << 16)`."""
         low, middle, part = spares[:3]
-        self.extend([op("uxth", low, value), op("asrs", value, value, 16), op("uxth", middle, factor)])
-        self.combine("mul", part, low, middle)
-        self.shift("right", part, part, 16)
-        self.combine("mul", middle, middle, value)
+        self.emit("uxth", low, value)  # v0
+        self.shift("asr", value, value, 16)  # v1
+        self.emit("uxth", middle, factor)  # f0
+
+        # middle = v1 * f0 + (v0 * f0 >> 16), which cannot overflow.
+        self.multiply(part, low, middle)
+        self.shift("lsr", part, part, 16)
+        self.multiply(middle, middle, value)
         self.add(middle, middle, part)
-        self.shift("signed", part, factor, 16)
-        self.combine("mul", low, low, part)
-        self.combine("mul", value, value, part)
+
+        # low = v0 * f1 + (middle & 0xFFFF), which cannot either, and value = v1 * f1.
+        self.shift("asr", part, factor, 16)
+        self.multiply(low, low, part)
+        self.multiply(value, value, part)
         self.emit("uxth", part, middle)
         self.add(low, low, part)
+
         for carry in (low, middle):
-            self.shift("signed", carry, carry, 16)
+            self.shift("asr", carry, carry, 16)
             self.add(value, value, carry)
 
     def odd_bytes(self, result: Reg, word: Reg) -> None:
         self.emit("rev16", result, word)
 
-    def isolate_odd_bytes(self, total: Reg, words: Reg, spare: Reg) -> None:
-        # The subtraction leaves the wanted sum times 1 - 2**16, whose inverse modulo 2**32 is 1 + 2**16.
-        self.shift("left", spare, words, 8)
-        self.subtract(total, total, spare)
-        self.shift("left", spare, total, 16)
-        self.add(total, total, spare)
+    def isolate_odd_bytes(self, odd_sum: Reg, word_sum: Reg, spare: Reg) -> None:
+        # This cancels the even bytes, and leaves the wanted sum times 1 - 2**16.
+        self.shift("lsl", spare, word_sum, 8)
+        self.subtract(odd_sum, odd_sum, spare)
+        # Modulo 2**32, the inverse of that factor is 1 + 2**16.
+        self.shift("lsl", spare, odd_sum, 16)
+        self.add(odd_sum, odd_sum, spare)
 
     def branch(self, first: Reg, condition: Condition, second: Source, label: str, spare: Reg | None = None) -> None:
-        if isinstance(second, int) and not 0 <= second < 256:
-            second = self.constant(second)
-        if not (second == 0 and condition in ("==", "!=") and self._flags_describe(first)):
-            is_usable = isinstance(second, Reg) or (isinstance(second, int) and 0 <= second < 256)
-            self.emit("cmp", first, second if is_usable else self.fetch(second, spare))
+        if isinstance(second, int) and not _is_imm8(second):
+            second = self.hoist(second)
+        if not (isinstance(second, Reg) or _is_imm8(second)):
+            second = self.in_register(second, spare)
+        tests_zero = second == 0 and condition in ("==", "!=")
+        if not (tests_zero and self._zero_flag_describes(first)):
+            self.emit("cmp", first, second)
         self.emit(_BRANCHES[condition], label)
 
-    def _flags_describe(self, register: Reg) -> bool:
+    def _zero_flag_describes(self, register: Reg) -> bool:
+        """Whether the last instruction that set the flags computed the register's present value."""
         for name, operands in reversed(self._blocks[-1].code):
-            if name != "str" and (name != "mov" or operands[0] == register):
+            changes_neither = name == "str" or (name == "mov" and operands[0] != register)
+            if not changes_neither:
                 return name in ("adds", "subs", "lsls", "lsrs") and operands[0] == register
         return False
 
     def jump_back(self, label: str, distance: int) -> None:
-        self.emit("b" if distance <= _JUMP_REACH else "bl", label)
+        # BL goes further, and overwrites LR, which the entry has saved.
+        self.emit("b" if distance <= _JUMP_RANGE else "bl", label)

@@ -1,9 +1,9 @@
-"""The operations that kernels for scalar cores are written in, and their registers, constants and loops."""
+"""The operations that microkernels for scalar cores are written in, and their registers, constants and loops."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,117 +14,167 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.targets import Core, Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg
 
-Place: TypeAlias = Reg | Mem
-"""Any register, or a word of the stack."""
-Source: TypeAlias = Place | int
-Condition = Literal["==", "!=", "<=", ">=", "<= unsigned"]
-Type: TypeAlias = np.dtype[Any]
-
 ISA = "scalar"
-_STACK = Reg("sp")
+SP = Reg("sp")
+
+Location: TypeAlias = Reg | Mem
+"""Any register, or a word of the stack."""
+Source: TypeAlias = Location | int
+DType: TypeAlias = np.dtype[Any]
+Condition = Literal["==", "!=", "<=", ">=", "<= unsigned"]
+"""All but the last compare signed numbers."""
+ShiftKind = Literal["lsl", "lsr", "asr"]
+
+_ARGUMENTS = 4
+_CHEAP_IMMEDIATE = 2
+"""A constant that takes no more instructions than this is built at each use, rather than loaded from the stack."""
+_SATURATING_SHARE = 0.4
+"""Of outputs, for estimates. It matters little, since a clamp takes about as long either way."""
+_ALIGNMENT_PADDING = 2
+"""The most bytes that aligning a loop adds."""
 
 
-def wrapped(value: int) -> int:
+def as_int32(value: int) -> int:
     """As a signed 32-bit register holds it."""
     return (value + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
-class Scalar(Assembler):
-    """Results go to working registers, apart from those of `move` and of `add` in place.
+class LoopPart(NamedTuple):
+    iterations: int
+    size: int
+    """The items that each iteration does."""
 
-    Operands may lie anywhere. An operation that has to fetch one uses its result's register if it can, or else `spare`.
+
+def split_loop(items: int, size: int) -> list[LoopPart]:
+    """The main loop that does `size` items an iteration, and then the remainder. Neither is listed if it is empty."""
+    iterations, remainder = divmod(items, size)
+    parts = [LoopPart(iterations, size), LoopPart(1, remainder)]
+    return [part for part in parts if part.iterations and part.size]
+
+
+class Scalar(Assembler):
+    """A 32-bit load-store machine. To add one, give the class variables and the abstract methods.
+
+    The result of an operation is a general register, except that `move` writes anywhere, and `add` may add to a high
+    register in place. Sources may lie anywhere. An operation that has to bring one into a general register uses its
+    result for that if it can, and otherwise `spare`. It changes no other register. Arithmetic is modulo 2**32.
     """
 
-    working: ClassVar[tuple[Reg, ...]]
-    """The registers that every instruction takes. Arguments arrive in the first four."""
-    upper: ClassVar[tuple[Reg, ...]] = ()
-    """Those that can only be moved, added and compared. The last does not survive the turn of a very long loop."""
+    general_registers: ClassVar[tuple[Reg, ...]]
+    """Those that every instruction takes, in the order to hand them out. Arguments arrive in the first four.
+
+    Microkernels need eight with `has_few_registers`, and otherwise as many as RV32I has.
+    """
+    high_registers: ClassVar[tuple[Reg, ...]] = ()
+    """Those that can only be moved, added and compared. `jump_back` may overwrite the last in a very long loop."""
     has_few_registers: ClassVar[bool]
-    """Whether sums have to go to upper registers, and loading several words at once is quicker."""
-    branch_reach: ClassVar[int]
+    """Whether accumulators have to be high registers, and loading several words at once is quicker."""
+    branch_range: ClassVar[int]
     """The most bytes, as `size_of` counts them, of a loop's body that a conditional branch can close."""
-    high_product_spares: ClassVar[int]
-    """The registers that `high_product` needs."""
+    multiply_high_spares: ClassVar[int]
+    """The spare registers that `multiply_high` needs, at most three. If it needs any, epilogues take it to be slow."""
+    odd_byte_coefficients: ClassVar[tuple[int, int, int, int]]
+    """What each byte of a word, lowest first, is multiplied by in the result of `odd_bytes`."""
     odd_byte_masks: ClassVar[tuple[int, ...]] = ()
-    odd_byte_gains: ClassVar[tuple[int, int, int, int]]
-    """What each byte of a word is worth in the result of `odd_bytes`."""
+    """The constants that `odd_bytes` needs in registers."""
 
     pointer_granule = 1
 
     def __init__(self) -> None:
         super().__init__()
-        self.arguments = self.working[:4]
-        self._working, self._upper = list(self.working[4:]), list(self.upper)
-        self._constants: dict[int, Place] = {}
+        self._free_general = list(self.general_registers)
+        self._free_high = list(self.high_registers)
+        self._hoisted: dict[int, Location] = {}
+        self.arguments = self.reserve_general(_ARGUMENTS)
+
+    # What an instruction set gives, besides `format` and `size_of`.
 
     @abstractmethod
-    def literal(self, result: Reg, value: int) -> list[Instruction]: ...
+    def enclose(self, used: set[Reg]) -> tuple[list[Instruction], list[Instruction], int]:
+        """Returns the function's entry, its exit and its bytes of stack.
+
+        The entry saves those of the used registers that the calling convention preserves, makes room for `frame` bytes
+        at the stack pointer, and ends with `hoisted_constants`. The exit undoes that, and returns.
+        """
 
     @abstractmethod
-    def offset_range(self, dtype: Type) -> range:
-        """The offsets of a load or a store."""
+    def load_immediate(self, result: Reg, value: int) -> list[Instruction]:
+        """Returns, and does not emit, code for `result = value`: any signed 32-bit number, with no other register."""
 
     @abstractmethod
-    def load(self, result: Reg, address: Mem, dtype: Type = WORD) -> None: ...
+    def offset_range(self, dtype: DType) -> range:
+        """Returns the offsets that a load or a store of this type can add to its base."""
 
     @abstractmethod
-    def store(self, value: Reg, address: Mem, dtype: Type = WORD) -> None: ...
+    def load(self, result: Reg, address: Mem, dtype: DType = WORD) -> None:
+        """Emits an aligned load of 1, 2 or 4 bytes, which extends the sign if the type has one."""
 
     @abstractmethod
-    def copy(self, result: Reg, source: Reg) -> None: ...
+    def store(self, value: Reg, address: Mem, dtype: DType = WORD) -> None:
+        """Emits an aligned store of the value's low 1, 2 or 4 bytes."""
 
     @abstractmethod
-    def add(self, result: Reg, first: Place, second: Source, spare: Reg | None = None) -> None: ...
+    def copy_register(self, result: Reg, source: Reg) -> None:
+        """Emits `result = source`. Either may be a high register."""
 
     @abstractmethod
-    def subtract(self, result: Reg, first: Place, second: Place, spare: Reg | None = None) -> None: ...
+    def add(self, result: Reg, first: Location, second: Source, spare: Reg | None = None) -> None:
+        """Emits `result = first + second`, which is nothing for adding zero in place."""
 
     @abstractmethod
-    def combine(
-        self, name: Literal["mul", "and", "xor"], result: Reg, first: Place, second: Source, spare: Reg | None = None
-    ) -> None: ...
+    def subtract(self, result: Reg, first: Location, second: Location, spare: Reg | None = None) -> None:
+        """Emits `result = first - second`."""
 
     @abstractmethod
-    def shift(self, name: Literal["left", "right", "signed"], result: Reg, source: Place, bits: int) -> None: ...
+    def multiply(self, result: Reg, first: Location, second: Source, spare: Reg | None = None) -> None:
+        """Emits `result = first * second`: the low word of the product."""
 
     @abstractmethod
-    def invert(self, value: Reg) -> None: ...
+    def multiply_high(self, value: Reg, factor: Reg, spares: Sequence[Reg]) -> None:
+        """Emits `value = (value * factor) >> 32`: the high word of the signed product. The factor must survive."""
 
     @abstractmethod
-    def high_product(self, value: Reg, factor: Reg, spares: Sequence[Reg]) -> None:
-        """Replaces the value with the upper half of the signed product."""
+    def bitwise_and(self, result: Reg, first: Location, second: Source, spare: Reg | None = None) -> None:
+        """Emits `result = first & second`."""
+
+    @abstractmethod
+    def bitwise_not(self, value: Reg) -> None:
+        """Emits `value = ~value`."""
+
+    @abstractmethod
+    def shift_register(self, kind: ShiftKind, result: Reg, source: Reg, bits: int) -> None:
+        """Emits a shift of a general register by 1 to 31 bits."""
 
     @abstractmethod
     def odd_bytes(self, result: Reg, word: Reg) -> None:
-        """A weighted sum of the word's bytes, from which `isolate_odd_bytes` can get the second and the fourth."""
+        """Emits `result = dot(bytes of word, odd_byte_coefficients)`, for `packing.FoldedPacking`.
 
-    def isolate_odd_bytes(self, total: Reg, words: Reg, spare: Reg) -> None:
-        """Given equal sums over `odd_bytes` and over the words, leaves that over `byte 1 + (byte 3 << 16)`."""
+        What that wants is `byte1 + (byte3 << 16)`. It is in the GEMM's inner loop, so an instruction set may emit
+        something cheaper, if `isolate_odd_bytes` can make up for it afterwards.
+        """
+
+    def isolate_odd_bytes(self, odd_sum: Reg, word_sum: Reg, spare: Reg) -> None:
+        """Emits what turns `sum(x * odd_bytes(word))` into `sum(x * (byte1 + (byte3 << 16)))`, in place.
+
+        `word_sum` holds `sum(x * word)`, and must survive. By default the two sums are the same already.
+        """
 
     @abstractmethod
     def branch(self, first: Reg, condition: Condition, second: Source, label: str, spare: Reg | None = None) -> None:
-        """To a label nearby."""
+        """Emits a branch, taken if the comparison holds, to a label within `branch_range`."""
 
     @abstractmethod
-    def jump_back(self, label: str, distance: int) -> None: ...
+    def jump_back(self, label: str, distance: int) -> None:
+        """Emits an unconditional jump to a label at most `distance` bytes above."""
 
-    def _branch_back(self, first: Reg, second: Source, label: str, spare: Reg | None, distance: int) -> None:
-        """Unless the two are equal, to a label at most `distance` bytes above."""
-        if distance <= self.branch_reach:
-            return self.branch(first, "!=", second, label, spare)
-        self.branch(first, "==", second, f"{(done := self.label())}f", spare)
-        self.jump_back(label, distance)
-        return self.place(done)
+    # What it may do in fewer instructions.
 
-    def move_pointer(self, pointer: Reg, amount: int, spare: Reg | None) -> None:
-        self.add(pointer, pointer, amount, spare)
-
-    def load_indexed(self, result: Reg, base: Reg, offset: Reg, dtype: Type) -> None:
+    def load_indexed(self, result: Reg, base: Reg, offset: Reg, dtype: DType) -> None:
         self.add(result, base, offset)
         self.load(result, Mem(result), dtype)
 
     def load_words(self, results: Sequence[Reg], cursor: Cursor, offset: int) -> None:
-        """Into registers in the order of `working`."""
+        """Loads adjacent words into registers that are in the order of `general_registers`."""
         for number, result in enumerate(results):
             cursor.load(result, offset + 4 * number)
 
@@ -132,134 +182,178 @@ class Scalar(Assembler):
         for number, value in enumerate(values):
             cursor.store(value, offset + 4 * number)
 
-    def take(self, count: int) -> list[Reg]:
-        """Working registers, as many of them as are left."""
-        taken, self._working = self._working[:count], self._working[count:]
-        self.reserve(*taken)
-        return taken
+    # Handing out registers and stack. Nothing is given back before the function ends.
 
-    def accumulators(self, count: int) -> list[Reg]:
-        """Registers to add to. Any working ones come first."""
-        upper, self._upper = self._upper[:count], self._upper[count:]
-        self.reserve(*upper)
-        return self.take(count - len(upper)) + upper
+    def reserve_general(self, count: int) -> list[Reg]:
+        """So many general registers, or as many as are left."""
+        return self._reserve_from(self._free_general, count)
+
+    def reserve_accumulators(self, count: int) -> list[Reg]:
+        """Registers to add to: high ones as far as they go. Any general ones come first in the list."""
+        high = self._reserve_from(self._free_high, count)
+        return self.reserve_general(count - len(high)) + high
 
     def local(self) -> Mem:
-        return Mem(_STACK, self.slot())
+        """A word of stack."""
+        return Mem(SP, self.slot())
 
-    def keep(self, source: Source | None = None, spare: Reg | None = None) -> Place:
-        """The best place that is left for a value. Call it once the working registers have been taken."""
-        lasting = [register for register in self._upper if register != self.upper[-1]]
-        place: Place
-        if self._working or lasting:
-            place = self._working.pop(0) if self._working else self._upper.pop(0)
-            self.reserve(place)
+    def variable(self, initial: Source | None = None) -> Location:
+        """The best location that is left: a general register, a high one, or the stack.
+
+        So reserve whatever has to be a register first, and then ask for variables in the order of their importance.
+        """
+        location: Location
+        if self._has_register_for_variable:
+            (location,) = self._reserve_from(self._free_general or self._free_high, 1)
         else:
-            place = self.local()
-        if source is not None:
-            self.move(place, source, spare)
-        return place
+            location = self.local()
+        if initial is not None:
+            self.move(location, initial)
+        return location
 
-    def constant(self, value: int) -> Source:
-        """A place that holds the value from the function's entry on, unless making it anew is as quick."""
-        value = wrapped(value)
-        has_register = self._working or any(register != self.upper[-1] for register in self._upper)
-        if value not in self._constants and (has_register or len(self.literal(self.working[0], value)) > 2):
-            self._constants[value] = self.keep()
-        return self._constants.get(value, value)
+    def hoist(self, value: int) -> Source:
+        """A variable that the function's entry sets to the constant, or the constant if building it is as quick."""
+        value = as_int32(value)
+        if value not in self._hoisted:
+            is_cheap = len(self.load_immediate(self.arguments[0], value)) <= _CHEAP_IMMEDIATE
+            if is_cheap and not self._has_register_for_variable:
+                return value
+            self._hoisted[value] = self.variable()
+        return self._hoisted[value]
 
-    def set_constants(self, spare: Reg) -> list[Instruction]:
-        """For `enclose`."""
+    def hoisted_constants(self, spare: Reg) -> list[Instruction]:
+        """For `enclose`: the code that sets the variables of `hoist`."""
         setup = type(self)()
-        for value, place in self._constants.items():
-            setup.move(place, value, spare)
+        for value, location in self._hoisted.items():
+            setup.move(location, value, spare)
         return setup._blocks[0].code
 
-    def move(self, place: Place, source: Source, spare: Reg | None = None) -> None:
-        if isinstance(place, Mem):
-            self.store(self.fetch(source, spare), place)
-        elif isinstance(source, Reg):
-            if source != place:
-                self.copy(place, source)
-        elif place not in self.working:
-            self.copy(place, self.fetch(source, spare))
-        elif isinstance(source, Mem):
-            self.load(place, source)
-        else:
-            self.extend(self.literal(place, wrapped(source)))
+    def _reserve_from(self, free: list[Reg], count: int) -> list[Reg]:
+        registers = free[:count]
+        del free[:count]
+        self.reserve(*registers)
+        return registers
 
-    def fetch(self, source: Source, spare: Reg | None) -> Reg:
-        """A working register that holds the source: its own, or else the spare one."""
-        if isinstance(source, Reg) and source in self.working:
+    @property
+    def _has_register_for_variable(self) -> bool:
+        """The last high register does not count, since a variable has to survive any loop."""
+        return bool(self._free_general) or len(self._free_high) > 1
+
+    # Operations made of the others.
+
+    def move(self, destination: Location, source: Source, spare: Reg | None = None) -> None:
+        if isinstance(destination, Mem):
+            self.store(self.in_register(source, spare), destination)
+        elif isinstance(source, Reg):
+            if source != destination:
+                self.copy_register(destination, source)
+        elif destination not in self.general_registers:
+            self.copy_register(destination, self.in_register(source, spare))
+        elif isinstance(source, Mem):
+            self.load(destination, source)
+        else:
+            self.extend(self.load_immediate(destination, as_int32(source)))
+
+    def in_register(self, source: Source, spare: Reg | None = None) -> Reg:
+        """A general register that holds the source: its own, or else the spare one."""
+        if isinstance(source, Reg) and source in self.general_registers:
             return source
         assert spare is not None
         self.move(spare, source)
         return spare
 
-    def bump(self, place: Place, amount: int, *spares: Reg) -> None:
-        """Adds to any place. A large amount needs a spare register, and a place on the stack one more."""
-        if isinstance(place, Reg):
-            self.add(place, place, amount, *spares[:1])
+    def increment(self, location: Location, amount: int, *spares: Reg) -> None:
+        """Adds in place. A large amount needs a spare register, and a location on the stack one more."""
+        if isinstance(location, Reg):
+            self.add(location, location, amount, *spares[:1])
         elif amount:
-            self.add(spares[0], place, amount, *spares[1:2])
-            self.store(spares[0], place)
+            self.add(spares[0], location, amount, *spares[1:2])
+            self.store(spares[0], location)
+
+    def move_pointer(self, pointer: Reg, amount: int, spare: Reg | None) -> None:
+        self.add(pointer, pointer, amount, spare)
+
+    def shift(self, kind: ShiftKind, result: Reg, source: Location, bits: int) -> None:
+        if bits:
+            self.shift_register(kind, result, self.in_register(source, result), bits)
+        else:
+            self.move(result, source)
 
     def clamp(self, value: Reg, most: Source, spare: Reg | None = None, bits: int = 32) -> None:
-        """To the range from zero to `most`, in about the same time either way. Only the low `bits` have to be right."""
-        self.branch(value, "<= unsigned", most, f"{(within := self.label())}f", spare)
-        with self.sometimes(0.4, within):
-            self.invert(value)
-            self.shift("signed", value, value, 31)
+        """To the range from zero to `most`. Only the low `bits` of the result have to be right."""
+        # As an unsigned number, a negative value is too great as well, so one comparison tests both ends.
+        with self.skip_if(value, "<= unsigned", most, spare, run_share=_SATURATING_SHARE):
+            # This gives zero for a negative value, and all ones for any other.
+            self.bitwise_not(value)
+            self.shift("asr", value, value, 31)
             if most != (1 << bits) - 1:
-                self.combine("and", value, value, most, spare)
+                self.bitwise_and(value, value, most, spare)
+
+    # Control flow.
 
     @contextmanager
-    def sometimes(self, share: float, label: str) -> Iterator[None]:
-        """Code that the branch before it skips, by going to `label`, unless in this share of cases."""
-        self.charge(Work(jumps=1 - share))
-        with self.weighted(share):
+    def skip_if(
+        self, first: Reg, condition: Condition, second: Source, spare: Reg | None = None, *, run_share: float
+    ) -> Iterator[None]:
+        """Branches round a short body. Estimates take the body to run in `run_share` of the cases."""
+        label = self.label()
+        self.branch(first, condition, second, f"{label}f", spare)
+        self.charge(Work(jumps=1 - run_share))
+        with self.weighted(run_share):
             yield
         self.place(label)
 
     @contextmanager
-    def repeat(self, trips: int, counter: Place, spare: Reg) -> Iterator[None]:
-        """Runs the body `trips` times, at least once."""
-        if trips == 1:
+    def repeat(self, iterations: int, counter: Location, spare: Reg) -> Iterator[None]:
+        """Runs the body so many times, at least once."""
+        if iterations == 1:
             yield
             return
-        self.move(counter, trips, spare)
-        with self.count_down(counter, spare, trips):
+        self.move(counter, iterations, spare)
+        with self.count_down(counter, spare, iterations):
             yield
 
     @contextmanager
-    def count_down(self, counter: Place, spare: Reg, trips: int | None = None) -> Iterator[None]:
-        """Runs the body until the counter, which is positive, reaches zero. With no `trips`, it is the call's count."""
-        start = self._position
-        with self.loop(trips or 1, is_counted=trips is None) as top:
+    def count_down(self, counter: Location, spare: Reg, iterations: int | None = None) -> Iterator[None]:
+        """Runs the body until the counter, which is positive, reaches zero. By default it holds the call's count."""
+        start = self._code_bytes
+        with self.loop(iterations or 1, is_counted=iterations is None) as top:
             yield
-            left = self.fetch(counter, spare)
-            self.add(left, left, -1)
-            self.move(counter, left)
-            self._branch_back(left, 0, top, None, self._position - start)
+            remaining = self.in_register(counter, spare)
+            self.add(remaining, remaining, -1)
+            self.move(counter, remaining)
+            self._loop_until_equal(remaining, 0, top, start)
 
     @contextmanager
-    def sweep(self, pointer: Reg, step: int, trips: int, end: Place, spare: Reg) -> Iterator[None]:
-        """Runs a body that moves the pointer by `step`, `trips` times and at least once."""
-        if trips == 1:
+    def pointer_loop(self, pointer: Reg, step: int, iterations: int, end: Location, spare: Reg) -> Iterator[None]:
+        """Runs a body that moves the pointer by `step`, at least once. Comparing it with `end` saves a counter."""
+        if iterations == 1:
             yield
             return
-        last = end if isinstance(end, Reg) and end in self.working else spare
-        self.add(last, pointer, step * trips)
-        self.move(end, last)
-        start = self._position
-        with self.loop(trips) as top:
+        address = end if isinstance(end, Reg) and end in self.general_registers else spare
+        self.add(address, pointer, step * iterations)
+        self.move(end, address)
+        start = self._code_bytes
+        with self.loop(iterations) as top:
             yield
-            self._branch_back(pointer, end, top, spare, self._position - start)
+            self._loop_until_equal(pointer, end, top, start, spare)
+
+    def _loop_until_equal(self, first: Reg, second: Source, top: str, start: int, spare: Reg | None = None) -> None:
+        """Closes a loop that began at the label `top`, when there were `start` bytes of code."""
+        distance = self._code_bytes - start
+        if distance <= self.branch_range:
+            self.branch(first, "!=", second, top, spare)
+            return
+        done = self.label()
+        self.branch(first, "==", second, f"{done}f", spare)
+        self.jump_back(top, distance)
+        self.place(done)
 
     @property
-    def _position(self) -> int:
-        """The bytes so far, as if every loop needed padding to be aligned."""
-        return sum(2 * (len(run.directives) > 1) + sum(map(self.size_of, run.code)) for run in self._blocks)
+    def _code_bytes(self) -> int:
+        """So far, as if every loop needed padding to be aligned."""
+        loops = sum(len(block.directives) > 1 for block in self._blocks)  # Only they have an alignment and a label.
+        return loops * _ALIGNMENT_PADDING + sum(map(self._block_size, self._blocks))
 
 
 ScalarType = TypeVar("ScalarType", bound=type[Scalar])

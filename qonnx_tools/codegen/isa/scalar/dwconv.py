@@ -1,10 +1,43 @@
-"""Depthwise convolution of any size, straight from the image: adjacent outputs of a channel share loads and weights."""
+"""Depthwise convolution of any size, straight from the image. Adjacent outputs of a channel share loads and weights.
 
+A call does one row of the output. It loops over tiles of adjacent outputs, in each over the channels, and in each of
+those over the rows of the window. Taps in the padding are left out: rows at run time, and columns by giving the tiles
+at the borders code of their own.
+
+In flash, each output channel has a word of bias, its weights row by row and padded to a word, and its epilogue's
+constants. Registers:
+
+    x               the tile's first column, at the present channel and row of the window
+    w               the weights of that row
+    temporaries     the activation, one or two for products, the weights of a row or of a part of one, and last the
+                    count of the window's rows; six where registers are few, and otherwise nine
+    accumulators    one for each output of the tile; high registers on Armv6-M
+
+These take the registers that are left, and then the stack: the output, the start of the table, the `_VisibleRows`, and
+the counters of the outer loops.
+
+The start of a row of a 3x3 window, for the outputs a0, a1 and a2, with 8 channels and a zero point of 0. On RV32:
+
+    lb   w0, 0(w)
+    lb   w1, 1(w)
+    lb   w2, 2(w)
+    lbu  activation, 0(x)
+    mul  activation, activation, w0
+    add  a0, a0, activation
+    lbu  activation, 8(x)
+    mul  product, activation, w1
+    mul  activation, activation, w0
+    add  a0, a0, product
+    add  a1, a1, activation
+    ...                                 three more columns
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,255 +46,358 @@ from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import result_bounds
 from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, RowKernel, sees_image
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, Place, Scalar, Type, assembler_for
-from qonnx_tools.codegen.isa.scalar.epilogue import Form, RequantizeEpilogue, scaling_for
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, DType, Location, Scalar, assembler_for
+from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, epilogue_for
 from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.fixedpoint import Array, round_up
+from qonnx_tools.fixedpoint import Array, divide_up, round_up
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core, Work
 from qonnx_tools.targets.instructions import Reg
 
-_MOST_OUTPUTS, _FEW_OUTPUTS = 12, 3
-_MOST_PRODUCTS = 200
-"""Of one row of the window, which is not looped."""
-_SHORT_ROW = 12
-"""Taps. With more, the loop over the window's rows may be very long in the sense of `Scalar.upper`."""
+_WIDEST_TILE = 12
+"""Outputs, on a core with many registers."""
+_NARROW_TILES = (3, 6)
+"""These are offered too, since they need less code."""
+_MOST_ROW_PRODUCTS = 200
+"""Of a tile, for one row of the window, which is straight code."""
+_SHORT_ROW_TAPS = 12
+"""With more, the loop over the window's rows may be so long that it overwrites the last of the high registers."""
+_EACH_CALL = Work(operations=6)
 
 Tile = tuple[tuple[int | None, ...], ...]
-"""For each output and tap, the column that it reads, counted from the tile's own first. None is padding."""
+"""For each output and each tap of a row, the column that it reads, counted from the tile's first. None is padding."""
 
 
-@dataclass(frozen=True)
-class _Shape:
-    """All that the code depends on. Steps are in bytes."""
+class _TileRun(NamedTuple):
+    """Adjacent tiles that padding cuts alike, and that therefore share code."""
+
+    tile: Tile
+    repeats: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DwconvSpec:
+    """All that the code depends on."""
 
     assembler: type[Scalar]
-    tiles: tuple[tuple[Tile, int], ...]
-    """Each with the number of times that it repeats along a row."""
-    rows: int
+    epilogue: RequantizeEpilogue
+    tile_runs: tuple[_TileRun, ...]
+    window_rows: int
+    window_columns: int
     row_step: int
+    """The bytes from one row of the window to the next."""
     stride: int
-    padding: int
-    inputs: int
-    multiplier: int
-    x_type: Type
+    """Along a row."""
+    left_padding: int
+    input_channels: int
+    depth_multiplier: int
+    x_dtype: DType
     zero_point: int
-    weight_type: Type
-    form: Form
-    y_type: Type
+    weight_dtype: DType
+    y_dtype: DType
 
     @property
-    def tap_row_bytes(self) -> int:
-        return len(self.tiles[0][0][0]) * self.weight_type.itemsize
+    def pixel_bytes(self) -> int:
+        return self.input_channels * self.x_dtype.itemsize
+
+    @property
+    def out_bytes(self) -> int:
+        return self.input_channels * self.depth_multiplier * self.y_dtype.itemsize
+
+    @property
+    def weight_row_bytes(self) -> int:
+        return self.window_columns * self.weight_dtype.itemsize
 
     @property
     def filter_bytes(self) -> int:
-        return round_up(self.rows * self.tap_row_bytes, 4)
-
-
-def suits_depthwise(op: Conv, image: Image) -> bool:
-    """Padding is left out of the sums, so it has to be zero."""
-    return op.is_depthwise and sees_image(image) and not (image.is_padded and op.fill.any())
+        return round_up(self.window_rows * self.weight_row_bytes, 4)
 
 
 @implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
-class Depthwise(RowKernel[Conv]):
-    """One routine serves all rows. Its last argument has the window's first row above, and its number of rows below."""
+class ScalarDwconv(RowKernel[Conv]):
+    """One routine serves all rows, since its last argument says which rows of the window are in the image."""
+
+    tile_width: int
+    weight_dtype: DType
+    epilogue: RequantizeEpilogue
 
     algorithm = "depthwise convolution"
-    outputs: int
-    """The most that are computed together."""
-    weight_type: Type
-    scaling: RequantizeEpilogue
 
     @classmethod
     def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
         image = Image.of(op, op.window)
-        if not suits_depthwise(op, image) or op.inputs[0].encoding.bits > 16:
+        if not op.is_depthwise or not sees_image(image) or op.inputs[0].encoding.bits > 16:
             return
-        scaling = scaling_for(assembler_for(core), op.multipliers, int(result_bounds(op).max()), op.output.encoding)
-        if not scaling:
+        if image.is_padded and op.fill.any():
+            return  # Padding is left out of the sums, so it has to be zero.
+        assembler = assembler_for(core)
+        epilogue = epilogue_for(assembler, op.multipliers, int(result_bounds(op).max()), op.output.encoding)
+        if not epilogue:
             return
-        narrow = np.min_scalar_type(-(1 << op.weight_bits - 1))
-        rows, columns = image.window.size
-        room = (
-            len(assembler_for(core).upper) - (rows > 1 and columns > _SHORT_ROW)
-            if assembler_for(core).has_few_registers
-            else _MOST_OUTPUTS
-        )
-        most = min(room, max(_MOST_PRODUCTS // columns, 1))
-        variants = [(most, narrow), (min(most, _FEW_OUTPUTS), narrow), (min(most, 2 * _FEW_OUTPUTS), narrow)]
-        variants += [(most, np.dtype(np.int32))] * assembler_for(
-            core
-        ).has_few_registers  # Where words are quicker to load.
-        sizes = ((_evened(image.result[1], outputs), dtype) for outputs, dtype in variants)
-        yield from (cls(op, core, image, 1, outputs, dtype, scaling) for outputs, dtype in dict.fromkeys(sizes))
 
-    @cached_property
-    def _shape(self) -> _Shape:
-        op, image, window, x = self.op, self.image, self.image.window, self.op.inputs[0].encoding
-        positions = window.positions(1, image.result[1])
-        tiles = (
-            tuple(
-                tuple(column - int(positions[first, 0]) if 0 <= column < image.source[1] else None for column in taps)
-                for taps in positions[first : first + self.outputs].tolist()
-            )
-            for first in range(0, image.result[1], self.outputs)
-        )
-        return _Shape(
-            assembler_for(self.core), tuple((tile, len(list(same))) for tile, same in groupby(tiles)),
-            window.size[0], window.dilation[0] * image.row_bytes * (window.size[0] > 1),
-            window.stride[1], window.padding[1], op.groups, len(op.weights) // op.groups,
-            x.dtype, x.zero_point, self.weight_type, self.scaling.form, op.output.dtype,
-        )  # fmt: skip
+        columns = image.result[1]
+        widest = _widest_tile(assembler, image)
+        narrowest_dtype = np.min_scalar_type(-(1 << (op.weight_bits - 1)))
+        variants = [(_even_size(columns, min(width, widest)), narrowest_dtype) for width in (widest, *_NARROW_TILES)]
+        if assembler.has_few_registers:  # There, words load several at once, and need no extension of their sign.
+            variants.append((_even_size(columns, widest), np.dtype(np.int32)))
+        for width, dtype in dict.fromkeys(variants):
+            yield cls(op, core, image, rows_per_call=1, tile_width=width, weight_dtype=dtype, epilogue=epilogue)
 
     def routine(self, taps: range) -> Routine:
-        return _row(self._shape)
+        return _dwconv_routine(self._spec)
 
     def last_argument(self, run: OutputRun) -> int:
-        return run.taps.start << 16 | len(run.taps)
+        """The window's first row in the image is in the high halfword, and the number of such rows in the low one."""
+        return (run.taps.start << 16) | len(run.taps)
 
     @property
     def work(self) -> Work:
+        """The routine's count is of the window's rows."""
         return Work.total(
-            self.routines[0].work(len(run.taps) * run.calls, run.calls) + Work(operations=6) * run.calls
+            self.routines[0].work(count=len(run.taps) * run.calls, calls=run.calls) + _EACH_CALL * run.calls
             for run in self.runs
         )
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        """For each output channel: its bias, its weights, and its constants."""
-        op, scaling = self.op, self.scaling
-        weights = op.weights.reshape(len(op.weights), -1).astype(self.weight_type).view(np.uint8)
-        weights = np.pad(weights, ((0, 0), (0, self._shape.filter_bytes - weights.shape[1]))).view(np.uint32)
-        return [
-            np.column_stack(
-                [op.bias - scaling.origins(op.multipliers), weights, scaling.constants(op.multipliers)]
-            ).astype(np.uint32)
-        ]
+        op = self.op
+        bias = op.bias - self.epilogue.origins(op.multipliers)
+        weight_bytes = op.weights.reshape(len(op.weights), -1).astype(self.weight_dtype).view(np.uint8)
+        padding = self._spec.filter_bytes - weight_bytes.shape[1]
+        weight_words = np.pad(weight_bytes, ((0, 0), (0, padding))).view(np.uint32)
+        return [np.column_stack([bias, weight_words, self.epilogue.constants(op.multipliers)]).astype(np.uint32)]
+
+    @cached_property
+    def _spec(self) -> _DwconvSpec:
+        op = self.op
+        window = self.image.window
+        rows, columns = window.size
+        return _DwconvSpec(
+            assembler=assembler_for(self.core),
+            epilogue=self.epilogue,
+            tile_runs=tuple(_TileRun(tile, len(list(same))) for tile, same in groupby(self._tiles())),
+            window_rows=rows,
+            window_columns=columns,
+            row_step=window.dilation[0] * self.image.row_bytes if rows > 1 else 0,
+            stride=window.stride[1],
+            left_padding=window.padding[1],
+            input_channels=op.groups,
+            depth_multiplier=len(op.weights) // op.groups,
+            x_dtype=op.inputs[0].dtype,
+            zero_point=op.inputs[0].encoding.zero_point,
+            weight_dtype=self.weight_dtype,
+            y_dtype=op.output.dtype,
+        )
+
+    def _tiles(self) -> Iterator[Tile]:
+        """Along a row of the output."""
+        image = self.image
+        inside = range(image.source[1])
+        windows = image.window.positions(1, image.result[1]).tolist()
+        for first in range(0, len(windows), self.tile_width):
+            origin = windows[first][0]
+            yield tuple(
+                tuple(column - origin if column in inside else None for column in window)
+                for window in windows[first : first + self.tile_width]
+            )
 
 
-def _evened(count: int, most: int) -> int:
-    """The smallest size that needs no more tiles than `most` does."""
-    return -(-count // -(-count // most))
+def _widest_tile(assembler: type[Scalar], image: Image) -> int:
+    rows, columns = image.window.size
+    accumulators = _WIDEST_TILE
+    if assembler.has_few_registers:
+        accumulators = len(assembler.high_registers)
+        if rows > 1 and columns > _SHORT_ROW_TAPS:
+            accumulators -= 1
+    return min(accumulators, max(_MOST_ROW_PRODUCTS // columns, 1))
+
+
+def _even_size(items: int, most: int) -> int:
+    """The smallest size of part that cuts the items into no more parts than `most` does."""
+    return divide_up(items, divide_up(items, most))
 
 
 @lru_cache(maxsize=256)
-def _row(shape: _Shape) -> Routine:
-    return _Writer(shape).asm.finish("depthwise", ROWS)
+def _dwconv_routine(spec: _DwconvSpec) -> Routine:
+    return _DwconvWriter(spec).write()
 
 
-class _Writer:
-    """The estimate counts the window's rows."""
+class _VisibleRows(NamedTuple):
+    """Variables that describe the rows of the window that are in the image."""
 
-    def __init__(self, shape: _Shape) -> None:
-        self._shape, self.asm = shape, (asm := shape.assembler())
-        self._x, y, self._table, taps = asm.arguments
-        self._data = [y, taps, *asm.take(4 if asm.has_few_registers else 7)]
-        self._sums = asm.accumulators(len(shape.tiles[0][0]))
-        self._y, table, spare = asm.keep(y), asm.keep(self._table), self._data[-1]
-        self._rows, self._above, self._below, self._rewind = self._measure(taps)
-        self._end, repeats, self._outputs = asm.keep(), asm.keep(), asm.keep()
-        pixel, outputs = shape.inputs * shape.x_type.itemsize, shape.inputs * shape.multiplier
-        asm.add(self._x, self._x, -shape.padding * pixel, spare)
-        for tile, count in shape.tiles:
-            with asm.repeat(count, repeats, spare):
-                asm.move(self._table, table)
-                with asm.sweep(self._x, shape.x_type.itemsize, shape.inputs, self._end, spare):
-                    with asm.repeat(shape.multiplier, self._outputs, spare):
-                        self._tile(tile)
-                    asm.add(self._x, self._x, shape.x_type.itemsize)
-                asm.add(self._x, self._x, (len(tile) * shape.stride - 1) * pixel, spare)
-                asm.bump(self._y, (len(tile) - 1) * outputs * shape.y_type.itemsize, *self._data)
+    number: Location
+    bytes_above: Location
+    """Of a filter, before the weights of those rows."""
+    bytes_below: Location
+    """And after them."""
+    rewind: Location
+    """Added to `x` after the last of the rows, it brings it back to the first."""
 
-    def _measure(self, taps: Reg) -> Sequence[Place | int]:
-        """The rows to apply, the bytes of weights before and after them, and what brings `x` back to the first."""
-        asm, shape, (value, spare) = self.asm, self._shape, self._data[-2:]
-        if shape.rows == 1:
-            return 1, 0, shape.filter_bytes - shape.tap_row_bytes, 0
-        asm.shift("right", value, taps, 16)
-        asm.combine("mul", value, value, asm.fetch(shape.tap_row_bytes, spare))
-        above = asm.keep(value)
-        asm.shift("left", taps, taps, 16)
-        asm.shift("right", taps, taps, 16)
-        asm.combine("mul", spare, taps, asm.fetch(shape.tap_row_bytes, spare))
+
+class _Mac(NamedTuple):
+    """A multiply-accumulate that an activation takes part in."""
+
+    accumulator: Reg
+    weight: Reg
+
+
+class _DwconvWriter:
+    def __init__(self, spec: _DwconvSpec) -> None:
+        asm = spec.assembler()
+        self._asm = asm
+        self._spec = spec
+        self._x, y, self._w, rows_argument = asm.arguments
+        self._temporaries = [y, rows_argument, *asm.reserve_general(4 if asm.has_few_registers else 7)]
+        self._accumulators = asm.reserve_accumulators(len(spec.tile_runs[0].tile))
+        self._y = asm.variable(y)
+        self._table = asm.variable(self._w)
+        self._visible_rows = self._decode_rows(rows_argument) if spec.window_rows > 1 else None
+
+    def write(self) -> Routine:
+        asm = self._asm
+        spec = self._spec
+        spare = self._temporaries[-1]
+        channels_end = asm.variable()
+        tiles_left = asm.variable()
+        filters_left = asm.variable()
+        channel_step = spec.x_dtype.itemsize
+
+        asm.add(self._x, self._x, -spec.left_padding * spec.pixel_bytes, spare)
+        for tile, repeats in spec.tile_runs:
+            with asm.repeat(repeats, tiles_left, spare):
+                asm.move(self._w, self._table)
+                with asm.pointer_loop(self._x, channel_step, spec.input_channels, channels_end, spare):
+                    with asm.repeat(spec.depth_multiplier, filters_left, spare):
+                        self._output_channel(tile)
+                    asm.add(self._x, self._x, channel_step)
+                # Going through the channels has moved each pointer by one pixel already.
+                asm.add(self._x, self._x, (len(tile) * spec.stride - 1) * spec.pixel_bytes, spare)
+                asm.increment(self._y, (len(tile) - 1) * spec.out_bytes, *self._temporaries)
+        return asm.finish("dwconv", ROWS)
+
+    def _decode_rows(self, argument: Reg) -> _VisibleRows:
+        """Takes `ScalarDwconv.last_argument` apart, once for the call."""
+        asm = self._asm
+        spec = self._spec
+        value, spare = self._temporaries[-2:]
+
+        asm.shift("lsr", value, argument, 16)
+        asm.multiply(value, value, asm.in_register(spec.weight_row_bytes, spare))
+        bytes_above = asm.variable(value)
+
+        rows = argument
+        asm.shift("lsl", rows, rows, 16)
+        asm.shift("lsr", rows, rows, 16)
+        asm.multiply(spare, rows, asm.in_register(spec.weight_row_bytes, spare))
         asm.add(value, value, spare)
-        asm.subtract(value, asm.fetch(shape.filter_bytes, spare), value)
-        below = asm.keep(value)
-        asm.combine("mul", value, taps, asm.fetch(-shape.row_step, value))
-        return asm.keep(taps), above, below, asm.keep(value)
+        asm.subtract(value, asm.in_register(spec.filter_bytes, spare), value)
+        bytes_below = asm.variable(value)
 
-    def _tile(self, tile: Tile) -> None:
-        asm, shape, (*data, counter) = self.asm, self._shape, self._data
-        sums, x, table = self._sums[: len(tile)], Cursor(asm, self._x), Cursor(asm, self._table)
-        bias = sums[0] if sums[0] in asm.working else counter
-        table.load(bias, 0)
-        for total in sums:
-            asm.move(total, bias)
-        if shape.rows == 1:
-            table.offset = -4
-            self._window_row(tile, x, table, self._data)
-            table.offset -= shape.filter_bytes
-            x.restart(0, counter)
+        asm.multiply(value, rows, asm.in_register(-spec.row_step, value))
+        number = asm.variable(rows)
+        rewind = asm.variable(value)
+        return _VisibleRows(number, bytes_above, bytes_below, rewind)
+
+    def _output_channel(self, tile: Tile) -> None:
+        """Computes and stores one channel of a tile. Moves `w` and the output to the next, and leaves `x` as it was."""
+        asm = self._asm
+        accumulators = self._accumulators[: len(tile)]
+        x = Cursor(asm, self._x)
+        w = Cursor(asm, self._w)
+        spare = self._temporaries[-1]
+
+        bias = accumulators[0] if accumulators[0] in asm.general_registers else spare
+        w.load(bias, 0)
+        for accumulator in accumulators:
+            asm.move(accumulator, bias)
+
+        # Either way, the cursor's origin passes the bias and the weights.
+        if self._visible_rows:
+            w.restart(4)
+            self._loop_over_rows(tile, x, w, self._visible_rows)
         else:
-            table.restart(4)
-            asm.add(self._table, self._table, self._above, counter)
-            asm.move(counter, self._rows)
-            with asm.count_down(counter, counter):
-                self._window_row(tile, x, table, data)
-                table.restart(shape.tap_row_bytes, data[0])
-                x.restart(shape.row_step, data[0])
-            asm.add(self._table, self._table, self._below, counter)
-            asm.add(self._x, self._x, self._rewind, counter)
-        self._store(sums, table)
+            w.skip(4)
+            self._window_row(tile, x, w, self._temporaries)
+            w.skip(self._spec.filter_bytes)
+            x.restart(0, spare)
+        self._requantize_and_store(accumulators, w)
 
-    def _window_row(self, tile: Tile, x: Cursor, table: Cursor, registers: Sequence[Reg]) -> None:
-        asm, shape, count = self.asm, self._shape, len(tile[0])
+    def _loop_over_rows(self, tile: Tile, x: Cursor, w: Cursor, rows: _VisibleRows) -> None:
+        asm = self._asm
+        *temporaries, counter = self._temporaries
+        asm.add(self._w, self._w, rows.bytes_above, spare=counter)
+        asm.move(counter, rows.number)
+        with asm.count_down(counter, spare=counter):
+            self._window_row(tile, x, w, temporaries)
+            w.restart(self._spec.weight_row_bytes, temporaries[0])
+            x.restart(self._spec.row_step, temporaries[0])
+        asm.add(self._w, self._w, rows.bytes_below, spare=counter)
+        asm.add(self._x, self._x, rows.rewind, spare=counter)
+
+    def _window_row(self, tile: Tile, x: Cursor, w: Cursor, temporaries: Sequence[Reg]) -> None:
+        """Holds as many of the row's weights as fit, and loads each column that they apply to once."""
+        asm = self._asm
+        spec = self._spec
         first_weight = 2 if asm.has_few_registers else 3
-        (seen, *products), holders = registers[:first_weight], registers[first_weight:]
-        size = _evened(count, len(holders))
-        for first in range(0, count, size):
-            weights, uses = holders[: min(size, count - first)], dict[int, list[tuple[Reg, Reg]]]()
-            for columns, total in zip(tile, self._sums, strict=False):
-                for column, weight in zip(columns[first:], weights, strict=False):
-                    if column is not None:
-                        uses.setdefault(column, []).append((total, weight))
-            if uses:
-                self._load_weights(weights, table, first)
-            for column in sorted(uses):
-                x.load(seen, column * shape.inputs * shape.x_type.itemsize, shape.x_type)
-                asm.add(seen, seen, -shape.zero_point, products[0])
-                self._accumulate(seen, uses[column], products)
+        activation, *products = temporaries[:first_weight]
+        weight_registers = temporaries[first_weight:]
+        batch = _even_size(spec.window_columns, len(weight_registers))
+        for first_tap in range(0, spec.window_columns, batch):
+            weights = weight_registers[: min(batch, spec.window_columns - first_tap)]
+            macs = self._macs_by_column(tile, first_tap, weights)
+            if macs:
+                self._load_weights(weights, w, first_tap)
+            for column in sorted(macs):
+                x.load(activation, column * spec.pixel_bytes, spec.x_dtype)
+                asm.add(activation, activation, -spec.zero_point, products[0])
+                self._multiply_accumulate(activation, macs[column], products)
 
-    def _load_weights(self, weights: Sequence[Reg], table: Cursor, first: int) -> None:
-        dtype = self._shape.weight_type
+    def _macs_by_column(self, tile: Tile, first_tap: int, weights: Sequence[Reg]) -> dict[int, list[_Mac]]:
+        macs = defaultdict(list)
+        for columns, accumulator in zip(tile, self._accumulators, strict=False):
+            for column, weight in zip(columns[first_tap:], weights, strict=False):
+                if column is not None:
+                    macs[column].append(_Mac(accumulator, weight))
+        return macs
+
+    def _load_weights(self, weights: Sequence[Reg], w: Cursor, first_tap: int) -> None:
+        dtype = self._spec.weight_dtype
         if dtype.itemsize == 4:
-            self.asm.load_words(weights, table, 4 * first)
+            self._asm.load_words(weights, w, 4 * first_tap)
         else:
-            for number, weight in enumerate(weights, first):
-                table.load(weight, number * dtype.itemsize, dtype)
+            for tap, weight in enumerate(weights, first_tap):
+                w.load(weight, tap * dtype.itemsize, dtype)
 
-    def _accumulate(self, seen: Reg, uses: list[tuple[Reg, Reg]], products: Sequence[Reg]) -> None:
-        """Multiplications go in runs, since many multipliers take a second cycle. The last overwrites the value."""
-        while uses:
-            results = [*products[: len(uses) - 1], seen] if len(uses) <= len(products) + 1 else products
-            batch, uses = list(zip(results, uses, strict=False)), uses[len(results) :]
-            for result, (_, weight) in batch:
-                self.asm.combine("mul", result, seen, weight)
-            for result, (total, _) in batch:
-                self.asm.add(total, total, result)
+    def _multiply_accumulate(self, activation: Reg, macs: Sequence[_Mac], products: Sequence[Reg]) -> None:
+        """Multiplications go in batches before their additions, since many multipliers take a second cycle."""
+        while macs:
+            results = products
+            if len(macs) <= len(products) + 1:  # The very last product may overwrite the activation.
+                results = [*products[: len(macs) - 1], activation]
+            batch = list(zip(results, macs, strict=False))
+            for result, mac in batch:
+                self._asm.multiply(result, activation, mac.weight)
+            for result, mac in batch:
+                self._asm.add(mac.accumulator, mac.accumulator, result)
+            macs = macs[len(batch) :]
 
-    def _store(self, sums: Sequence[Reg], table: Cursor) -> None:
-        asm, shape, (pointer, spare, *rest) = self.asm, self._shape, self._data
-        constants, spares = rest[: shape.form.words], rest[shape.form.words :]
-        asm.load_words(constants, table, 0)
-        table.restart(4 * len(constants), spare)
-        y = Cursor(asm, asm.fetch(self._y, pointer), spares[-1])
-        for number, total in enumerate(sums):
-            shape.form.emit(asm, value := asm.fetch(total, spare), constants, spares)
-            y.store(value, number * shape.inputs * shape.multiplier * shape.y_type.itemsize, shape.y_type)
+    def _requantize_and_store(self, accumulators: Sequence[Reg], w: Cursor) -> None:
+        asm = self._asm
+        spec = self._spec
+        pointer, spare, *others = self._temporaries
+        constants = others[: spec.epilogue.words]
+        spares = others[spec.epilogue.words :]
+        asm.load_words(constants, w, 0)
+        w.restart(4 * len(constants), spare)
+
+        y = Cursor(asm, asm.in_register(self._y, pointer), spares[-1])
+        for pixel, accumulator in enumerate(accumulators):
+            value = asm.in_register(accumulator, spare)
+            spec.epilogue.emit(asm, value, constants, spares)
+            y.store(value, pixel * spec.out_bytes, spec.y_dtype)
         if y.register == self._y:
-            y.restart(shape.y_type.itemsize)
-        else:
-            asm.bump(self._y, shape.y_type.itemsize, spare)
+            y.restart(spec.y_dtype.itemsize)
+        else:  # The cursor had a copy, so the variable has not moved.
+            asm.increment(self._y, spec.y_dtype.itemsize, spare)

@@ -1,40 +1,48 @@
-"""The loops of element-wise kernels."""
+"""The loops of element-wise microkernels, which do four elements an iteration, one after the other.
+
+Registers:
+
+    first, second   the two inputs, or one input and its table
+    y               the output
+    temporaries     five, for the arithmetic; the call's count arrives in the first
+
+The counts of runs and of iterations, and then hoisted constants, take the registers that are left, and then the stack.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from qonnx_tools.codegen.asm.cursor import WORD, Cursor
 from qonnx_tools.codegen.drivers.elementwise import ElementwiseKernel, ElementwiseWriter
-from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Type, assembler_for
+from qonnx_tools.codegen.isa.scalar.assembler import DType, Scalar, assembler_for
 from qonnx_tools.codegen.kernel import OpType
 from qonnx_tools.targets.instructions import Reg
 
-_UNROLLED = 4
+_UNROLL = 4
 
 
-@dataclass(frozen=True)
-class Operands:
-    """Loads what belongs to one element."""
+class Element(NamedTuple):
+    """Where one element of an operand lies. That of a table is a record of several fields."""
 
-    cursors: Sequence[Cursor]
-    offsets: Sequence[int]
+    cursor: Cursor
+    offset: int
 
-    def load(self, operand: int, result: Reg, dtype: Type = WORD, field: int = 0) -> None:
-        self.cursors[operand].load(result, self.offsets[operand] + field * dtype.itemsize, dtype)
+    def load(self, result: Reg, dtype: DType = WORD, field: int = 0) -> None:
+        self.cursor.load(result, self.offset + field * dtype.itemsize, dtype)
 
 
-Element = Callable[[Operands], Reg]
-"""Computes one output, and returns the register that holds it."""
+ComputeElement = Callable[[Element, Element], Reg]
+"""Emits the code for one output from the first and the second operand, and returns the register that holds it."""
 
 
 @dataclass(frozen=True, eq=False)
-class Elementwise(ElementwiseKernel[OpType]):
+class ScalarElementwise(ElementwiseKernel[OpType]):
     @abstractmethod
-    def element(self, asm: Scalar, free: Sequence[Reg]) -> Element:
-        """May emit code that runs once. Of the five free registers, the first keeps nothing between elements."""
+    def prepare(self, asm: Scalar, temporaries: Sequence[Reg]) -> ComputeElement:
+        """May emit code that runs once, and keep its results in any of the five temporaries but the first."""
 
     def writer(self) -> ElementwiseWriter:
         return _Writer(self)
@@ -42,30 +50,35 @@ class Elementwise(ElementwiseKernel[OpType]):
 
 class _Writer(ElementwiseWriter):
     asm: Scalar
-    chunk = _UNROLLED
+    chunk = _UNROLL
 
-    def __init__(self, kernel: Elementwise[Any]) -> None:
-        self.asm = asm = assembler_for(kernel.core)()
+    def __init__(self, kernel: ScalarElementwise[Any]) -> None:
+        asm = assembler_for(kernel.core)()
+        self.asm = asm
         self._kernel = kernel
-        *pointers, self._spare = asm.arguments
-        free = [self._spare, *asm.take(4)]
+        *pointers, count = asm.arguments
+        temporaries = [count, *asm.reserve_general(4)]
+        self._spare = temporaries[0]
         self._cursors = [Cursor(asm, pointer) for pointer in pointers]
-        self._count = asm.keep(self._spare)
-        self._chunks = asm.keep() if kernel.has_several_runs else self._count
-        self._element = kernel.element(asm, free)
+        self._count = asm.variable(count)
+        self._chunks_left = asm.variable() if kernel.has_several_runs else self._count
+        self._compute_element = kernel.prepare(asm, temporaries)
 
     def over_runs(self) -> AbstractContextManager[None]:
         return self.asm.count_down(self._count, self._spare)
 
     def over_chunks(self, trips: int | None) -> AbstractContextManager[None]:
         if trips:
-            return self.asm.repeat(trips, self._chunks, self._spare)
-        return self.asm.count_down(self._chunks, self._spare)
+            return self.asm.repeat(trips, self._chunks_left, self._spare)
+        return self.asm.count_down(self._chunks_left, self._spare)
 
     def compute(self, elements: int, moves: Sequence[int] | None) -> None:
+        steps = self._kernel.levels[0].steps
         for number in range(elements):
-            offsets = [number * step for step in self._kernel.levels[0].steps]
-            result = self._element(Operands(self._cursors, offsets))
-            self._cursors[2].store(result, offsets[2], self._kernel.op.output.dtype)
+            first, second, y = (
+                Element(cursor, number * step) for cursor, step in zip(self._cursors, steps, strict=True)
+            )
+            result = self._compute_element(first, second)
+            y.cursor.store(result, y.offset, self._kernel.op.output.dtype)
         for cursor, move in zip(self._cursors, moves or (0, 0, 0), strict=True):
             cursor.restart(move, self._spare)

@@ -1,307 +1,400 @@
-"""The inner loops of the matrix product, and the table that they read."""
+"""The GEMM microkernel: `mr` patches times a panel of `nr` channels, by the SWAR arithmetic of `packing`.
+
+It loops over tiles of pixels, in each over the panels, and in each of those over the `kc` taps. A patch is its codes
+end to end. In flash, a panel is its bias, its weights tap by tap, and its epilogue's constants (`SwarWeights`).
+
+Registers, in the order in which they are handed out:
+
+    x               the next tap of the tile's first patch; during the epilogue, the output
+    w               the next word of the panel
+    temporaries     two to four, for words of weights and for products; the arguments `y` and `tiles` are the first two
+    activation      one for each pixel
+    row sum         one for each pixel, unless they are hoisted
+    accumulators    for each word of a tap and each pixel, those of the `SwarPacking`; high registers on Armv6-M
+    masks           any that `odd_bytes` needs
+
+These take the registers that are left, and then the stack: the end of the loop over taps, hoisted row sums, the count
+of panels, the output, the tile's first patch, the first panel, and the count of tiles.
+
+One tap of a 1x8 tile with `FoldedPacking`. Accumulators a0 to a2 belong to the word w0, and b0 to b2 to w1.
+
+    ldrb   activation, [x, #tap]
+    ldm    w!, {w0, w1}
+    rev16  t, w0
+    muls   t, activation, t
+    add    a2, t
+    lsrs   t, w0, #16
+    muls   t, activation, t
+    muls   w0, activation, w0
+    add    a1, t
+    rev16  t, w1
+    muls   t, activation, t
+    add    b2, t
+    lsrs   t, w1, #16
+    muls   t, activation, t
+    muls   w1, activation, w1
+    adds   row_sum, row_sum, activation
+    add    a0, w0
+    add    b1, t
+    add    b0, w1
+
+Where zeros are skipped, a branch after the first load goes round the rest.
+"""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-
-import numpy as np
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.drivers.packing import Words, packed, words
-from qonnx_tools.codegen.drivers.weights import WeightFormat
-from qonnx_tools.codegen.isa.scalar.assembler import Place, Scalar, Type, wrapped
-from qonnx_tools.codegen.isa.scalar.epilogue import Form
-from qonnx_tools.codegen.isa.scalar.packing import SwarPacking
-from qonnx_tools.fixedpoint import Integers, round_up
+from qonnx_tools.codegen.isa.scalar.assembler import DType, Location, Scalar, as_int32, split_loop
+from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue
+from qonnx_tools.codegen.isa.scalar.packing import SwarPacking, SwarWeights
 from qonnx_tools.targets.instructions import Reg
 
+_POINTERS = 2
+"""`x` and `w`."""
+_EPILOGUE_SPARES = 3
+"""The fewest registers that an epilogue needs, besides the pair of sums that it works on."""
 
-@dataclass(frozen=True)
-class Product(WeightFormat):
-    """A patch is its codes end to end. Output channels are computed in groups, whose sums stay in registers."""
+
+@dataclass(frozen=True, kw_only=True)
+class GemmSpec:
+    """All that the code depends on, apart from `mr`."""
 
     assembler: type[Scalar]
-    lanes: SwarPacking
-    offset: int
-    """A weight less this is its digit."""
-    taps: int
-    channels: int
-    width: int
-    """The words of weights that a whole group has for each tap."""
-    unrolled: int
-    """The most taps in the body of the loop."""
-    x_type: Type
+    weights: SwarWeights
+    epilogue: RequantizeEpilogue
+    x_dtype: DType
+    y_dtype: DType
     patch_bytes: int
-    skipped: int | None
-    """The code that is zero, if such taps are skipped. The others are then centred."""
-    tests_words: bool
-    """Whether such activations are loaded four at a time, so that the shifts that part them also test them."""
-    presums: bool
-    """Whether the activations are summed once for all groups, which frees registers."""
-    form: Form
-    is_uniform: bool
-    """Whether the channels have the same constants, which are then stored once for each pair."""
-    y_type: Type
     out_bytes: int
-
-    @property
-    def group_channels(self) -> int:
-        return self.width * self.lanes.channels
-
-    @property
-    def title(self) -> str:
-        return f"{self.lanes.bits}-bit weights"
-
-    @property
-    def nbytes(self) -> int:
-        rows = -(-self.channels // self.lanes.channels)
-        initial = self.initial(np.zeros((1, self.lanes.channels), np.int64)).size
-        constants = -(-self.channels // 2) if self.is_uniform else self.channels
-        return 4 * (rows * (initial + self.taps) + constants * self.form.words)
-
-    def pack(self, weights: Integers, starts: Integers, constants: Integers) -> Words:
-        """For each group: what its accumulators start from, its weights tap by tap, and its outputs' constants."""
-        size, parts = self.lanes.channels, []
-        extra = round_up(self.channels, size) - self.channels
-        digits = np.pad(weights, ((0, extra), (0, 0))).reshape(-1, size, self.taps).swapaxes(1, 2) - self.offset
-        rows, initial = packed(digits, self.lanes.bits), self.initial(np.pad(starts, (0, extra)).reshape(-1, size))
-        for first in range(0, len(rows), self.width):
-            last = first + self.width
-            parts += [
-                initial[first:last],
-                rows[first:last].T,
-                constants[first * size : last * size : 1 + self.is_uniform],
-            ]
-        return words(parts)
-
-    def initial(self, starts: Integers) -> Integers:
-        """What the table has for the channels of each word, whose sums start from these values."""
-        return np.asarray(starts.astype(np.uint32) @ self.lanes.gains(self.assembler).T)
-
-    def routine(self, pixels: int, density: float) -> Routine:
-        """Takes GEMM, for tiles of so many pixels. Its estimate is for this share of taps that are not skipped."""
-        return _multiply(self, pixels, density)
+    unroll: int
+    """The most taps in an iteration of the inner loop."""
+    skipped_code: int | None
+    """The input's zero point, if taps that hold it are skipped. It is then taken off the others."""
+    loads_four_taps: bool
+    """Whether to load such taps a word at a time, so that the shifts that extract them also test them."""
+    hoists_row_sums: bool
+    """Whether a loop of its own makes the row sums, once for all panels. That frees registers."""
 
 
 @lru_cache(maxsize=1024)
-def _multiply(product: Product, pixels: int, density: float) -> Routine:
-    return ProductWriter(product, pixels, density).asm.finish("multiply", GEMM)
+def gemm_routine(spec: GemmSpec, mr: int, density: float) -> Routine:
+    """Takes GEMM. Its estimate is for this share of taps that are not skipped."""
+    return GemmWriter(spec, mr, density).write("gemm")
 
 
-def widest(assembler: type[Scalar], lanes: SwarPacking, pixels: int, presums: bool) -> int:
-    """The most words of a group that the core has registers for."""
-    # Two pointers, the temporaries, each pixel's activation and perhaps their sum, and any mask for `odd_bytes`.
-    others = 2 + _temporaries(assembler) + pixels * (2 - presums) + len(assembler.odd_byte_masks)
-    return (len(assembler.working) + len(assembler.upper) - others) // (len(lanes.gains(assembler)) * pixels)
+def most_panel_words(assembler: type[Scalar], swar: SwarPacking, mr: int, hoists_row_sums: bool) -> int:
+    """The widest panel whose accumulators find registers."""
+    registers = len(assembler.general_registers) + len(assembler.high_registers)
+    row_sums = 0 if hoists_row_sums else mr
+    others = _POINTERS + _least_temporaries(assembler) + mr + row_sums + len(assembler.odd_byte_masks)
+    return (registers - others) // (swar.accumulators * mr)
 
 
-def _temporaries(assembler: type[Scalar]) -> int:
+def _least_temporaries(assembler: type[Scalar]) -> int:
     return 2 if assembler.has_few_registers else 3
 
 
-class ProductWriter:
-    def __init__(self, product: Product, pixels: int, density: float) -> None:
-        self.asm = asm = product.assembler()
-        self.product, self._density, self._gains = product, density, product.lanes.gains(product.assembler)
-        self.x, y, self.table, tiles = asm.arguments
-        self._allocate(pixels)
-        self._groups, self.y, self.first = asm.keep(), asm.keep(y), asm.keep(self.x)
-        table, tiles_left, spare = asm.keep(self.table), asm.keep(tiles), self.spares[0]
-        groups, rest = divmod(product.channels, product.group_channels)
-        with asm.count_down(tiles_left, spare):
-            asm.move(self.table, table)
-            if product.presums:
-                self._presum()
-            if groups:
-                with asm.repeat(groups, self._groups, spare):
-                    self.group(product.group_channels)
-            if rest:
-                self.group(rest)
-            asm.bump(self.first, pixels * product.patch_bytes, *self.spares)
-            asm.bump(self.y, pixels * product.out_bytes - product.channels * product.y_type.itemsize, *self.spares)
+class EpilogueRegisters(NamedTuple):
+    pair: Sequence[Reg]
+    """For the sums of two channels, as `SwarPacking.separate` gives them."""
+    spares: Sequence[Reg]
 
-    def _allocate(self, pixels: int) -> None:
-        asm, product, forms = self.asm, self.product, len(self._gains)
-        self._temporaries = [*asm.arguments[1::2], *asm.take(_temporaries(product.assembler) - 2)]
-        self._activations, running = asm.take(pixels), asm.take(pixels * (not product.presums))
-        sums = asm.accumulators(pixels * product.width * forms)
-        by_word = [sums[at : at + forms] for at in range(0, len(sums), forms)]
-        self.sums = [by_word[pixel::pixels] for pixel in range(pixels)]
-        """For each pixel, word and form."""
-        product.lanes.reserve(asm)
-        self._temporaries += asm.take(asm.has_few_registers)
-        self._end = asm.keep()
-        self._totals: Sequence[Place] = running or [asm.keep() for _ in range(pixels)]
-        """Of each pixel's activations."""
-        idle = [*self._temporaries, *self._activations, *running, self._end]
-        self.spares = [register for register in asm.working if register in idle]
-        """Free outside the loop over the taps."""
 
-    def _over_taps(self, taps: int, body: Callable[[Cursor, int], None], leaves_x_behind: bool = True) -> None:
-        """Has `body` write the code for so many taps at the cursor, in a loop if they are many."""
-        asm, product, x = self.asm, self.product, Cursor(self.asm, self.x)
-        unit = 4 if product.tests_words else 1
-        options = [count for count in range(product.unrolled, product.unrolled // 2, -1) if count % unit == 0]
-        unrolled = min(options, key=lambda count: taps % count)
-        trips, rest = divmod(taps, unrolled)
-        step, spare = unrolled * product.x_type.itemsize, self._temporaries[0]
-        if trips > 1:
-            with asm.sweep(self.x, step, trips, self._end, spare):
-                body(x, unrolled)
-                x.restart(step, spare)
-        if straight := rest + unrolled * (trips == 1):
-            body(x, straight)
-        if not leaves_x_behind:
-            x.restart(straight * product.x_type.itemsize, spare)
+class _DelayedAdds:
+    """Adds each product to its accumulator only once its register is needed: many multipliers take a second cycle."""
 
-    def _load(self, x: Cursor, result: Reg, pixel: int, tap: int) -> None:
-        x.load(result, pixel * self.product.patch_bytes + tap * self.product.x_type.itemsize, self.product.x_type)
+    def __init__(self, asm: Scalar, registers: Sequence[Reg]) -> None:
+        self._asm = asm
+        self._rotation = itertools.cycle(registers)
+        self._accumulator_of: dict[Reg, Reg] = {}
 
-    def _presum(self) -> None:
-        asm, value = self.asm, self._temporaries[1]
+    def add_later(self, accumulator: Reg, product: Reg) -> None:
+        self._accumulator_of[product] = accumulator
 
-        def add(x: Cursor, count: int) -> None:
-            for tap, (pixel, total) in itertools.product(range(count), enumerate(self._activations)):
-                self._load(x, value, pixel, tap)
-                asm.add(total, total, value)
+    def vacate(self, register: Reg) -> None:
+        if register in self._accumulator_of:
+            accumulator = self._accumulator_of.pop(register)
+            self._asm.add(accumulator, accumulator, register)
 
-        for total in self._activations:
+    def next_register(self, avoid: Reg | None = None) -> Reg:
+        """Vacates its registers in rotation, so that each product waits as long as it can."""
+        register = next(self._rotation)
+        if register == avoid:
+            register = next(self._rotation)
+        self.vacate(register)
+        return register
+
+    def flush(self) -> None:
+        for register in list(self._accumulator_of):
+            self.vacate(register)
+
+
+class GemmWriter:
+    """Writes one routine. What is public is for a subclass that computes a panel in another way."""
+
+    def __init__(self, spec: GemmSpec, mr: int, density: float) -> None:
+        asm = spec.assembler()
+        self.asm = asm
+        self.spec = spec
+        self.swar = spec.weights.swar
+        self._mr = mr
+        self._density = density
+
+        self.x, y, self.w, tiles = asm.arguments
+        self._temporaries = [y, tiles, *asm.reserve_general(_least_temporaries(spec.assembler) - 2)]
+        self._activations = asm.reserve_general(mr)
+        running_sums = [] if spec.hoists_row_sums else asm.reserve_general(mr)
+        self.accumulators = self._reserve_accumulators()
+        """By pixel, and then by word of the panel."""
+        self.swar.hoist_constants(asm)
+        if asm.has_few_registers:  # A third temporary, if one is left, lets two words load at once.
+            self._temporaries += asm.reserve_general(1)
+
+        self._taps_end = asm.variable()
+        self._row_sums: Sequence[Location] = running_sums or [asm.variable() for _ in range(mr)]
+        self._panels_left = asm.variable()
+        self.y = asm.variable(y)
+        self.first_patch = asm.variable(self.x)
+        self._first_panel = asm.variable(self.w)
+        self._tiles_left = asm.variable(tiles)
+
+        inner_loop_only = [*self._temporaries, *self._activations, *running_sums, self._taps_end]
+        self.spares = [register for register in asm.general_registers if register in inner_loop_only]
+        """Free outside the loop over taps, and in the order that `load_words` needs."""
+
+    def _reserve_accumulators(self) -> list[list[list[Reg]]]:
+        each = self.swar.accumulators
+        registers = self.asm.reserve_accumulators(self.spec.weights.panel_words * self._mr * each)
+        sets = [registers[first : first + each] for first in range(0, len(registers), each)]
+        return [sets[pixel :: self._mr] for pixel in range(self._mr)]
+
+    def write(self, hint: str) -> Routine:
+        asm = self.asm
+        spec = self.spec
+        channels = spec.weights.channels
+        with asm.count_down(self._tiles_left, self.spares[0]):
+            asm.move(self.w, self._first_panel)
+            if spec.hoists_row_sums:
+                self._sum_rows()
+            for panels in split_loop(channels, spec.weights.nr):
+                with asm.repeat(panels.iterations, self._panels_left, self.spares[0]):
+                    self.panel(panels.size)
+            asm.increment(self.first_patch, self._mr * spec.patch_bytes, *self.spares)
+            # The panels have moved the output past the channels of one pixel.
+            asm.increment(self.y, self._mr * spec.out_bytes - channels * spec.y_dtype.itemsize, *self.spares)
+        return asm.finish(hint, GEMM)
+
+    def panel(self, channels: int) -> None:
+        """Computes and stores so many channels of the tile, and moves `w` and the output past them."""
+        w = Cursor(self.asm, self.w)
+        words = self.spec.weights.words_for(channels)
+        self._load_bias(w, words)
+        self.asm.move(self.x, self.first_patch)
+        self.accumulate(w, self.spec.weights.kc, words)
+        self._requantize_and_store(w, channels)
+
+    def accumulate(self, w: Cursor, taps: int, words: int, moves_x_past: bool = False) -> None:
+        """Adds the products of so many taps to the accumulators, and moves `w` past their weights."""
+        if not self.spec.hoists_row_sums:
+            for row_sum in self._row_sums:
+                self.asm.move(row_sum, 0)
+        self._loop_over_taps(taps, partial(self._multiply_taps, w, words), moves_x_past)
+        self._add_weight_offset(words)
+
+    @property
+    def epilogue_registers(self) -> EpilogueRegisters:
+        if len(self.spares) >= 2 + _EPILOGUE_SPARES:
+            return EpilogueRegisters(pair=self.spares[:2], spares=self.spares[2:])
+        # Spares are this few only if the first two accumulators took general registers. The first pair consumes them.
+        return EpilogueRegisters(pair=self.accumulators[0][0][:2], spares=self.spares)
+
+    def _sum_rows(self) -> None:
+        """Hoists the row sums. They are added up in the registers of the activations, which are free until then."""
+        asm = self.asm
+        totals = self._activations
+        value = self._temporaries[1]
+
+        def add_taps(x: Cursor, taps: int) -> None:
+            for tap in range(taps):
+                for pixel, total in enumerate(totals):
+                    self._load_activation(x, value, pixel, tap)
+                    asm.add(total, total, value)
+
+        for total in totals:
             asm.move(total, 0)
-        asm.move(self.x, self.first)
-        self._over_taps(self.product.taps, add)
-        for place, total in zip(self._totals, self._activations, strict=True):
-            asm.move(place, total)
+        asm.move(self.x, self.first_patch)
+        self._loop_over_taps(self.spec.weights.kc, add_taps)
+        for row_sum, total in zip(self._row_sums, totals, strict=True):
+            asm.move(row_sum, total)
 
-    def group(self, channels: int) -> None:
-        """Computes and stores so many channels, and moves the table and the output past them."""
-        width, table = -(-channels // self.product.lanes.channels), Cursor(self.asm, self.table)
-        self._start(table, width)
-        self.asm.move(self.x, self.first)
-        self.multiply(table, self.product.taps, width)
-        self._store(table, channels)
+    def _load_bias(self, w: Cursor, words: int) -> None:
+        asm = self.asm
+        first_pixel, *other_pixels = (list(itertools.chain(*pixel[:words])) for pixel in self.accumulators)
+        # Nothing loads into a high register, so those are filled by way of the spares.
+        carriers = self.spares if asm.has_few_registers else first_pixel
+        for first in range(0, len(first_pixel), len(carriers)):
+            batch = first_pixel[first : first + len(carriers)]
+            asm.load_words(carriers[: len(batch)], w, 4 * first)
+            for accumulator, carrier in zip(batch, carriers, strict=False):
+                asm.move(accumulator, carrier)
+        for pixel in other_pixels:
+            for accumulator, bias in zip(pixel, first_pixel, strict=True):
+                asm.move(accumulator, bias)
+        w.restart(4 * len(first_pixel))
 
-    def multiply(self, table: Cursor, taps: int, width: int, leaves_x_behind: bool = True) -> None:
-        """Adds the products of so many taps to the sums."""
-        asm, product = self.asm, self.product
+    def _loop_over_taps(self, taps: int, body: Callable[[Cursor, int], None], moves_x_past: bool = False) -> None:
+        """`body(x, count)` writes straight code for so many taps at the cursor. A loop repeats it if they are many."""
+        x = Cursor(self.asm, self.x)
+        size = self.spec.x_dtype.itemsize
+        spare = self._temporaries[0]
+        unroll = self._unroll_for(taps)
+        iterations, remainder = divmod(taps, unroll)
+        if iterations > 1:
+            with self.asm.pointer_loop(self.x, unroll * size, iterations, self._taps_end, spare):
+                body(x, unroll)
+                x.restart(unroll * size, spare)
+        else:
+            remainder = taps
+        if remainder:
+            body(x, remainder)
+        if moves_x_past:
+            x.restart(remainder * size, spare)
 
-        def body(x: Cursor, count: int) -> None:
-            for tap in self._fetched(x, count) if product.skipped is None else self._nonzero(x, table, count, width):
-                self._tap(table, 4 * width * tap, width)
-            table.restart(4 * width * count, self._temporaries[0])
+    def _unroll_for(self, taps: int) -> int:
+        """Gives up as much as half of the unrolling for a shorter remainder, which is code of its own."""
+        most = self.spec.unroll
+        multiple = 4 if self.spec.loads_four_taps else 1
+        options = [unroll for unroll in range(most, most // 2, -1) if unroll % multiple == 0]
+        return min(options, key=lambda unroll: taps % unroll)
 
-        for total in () if product.presums else self._totals:
-            asm.move(total, 0)
-        self._over_taps(taps, body, leaves_x_behind)
-        self._remove_offset(width)
+    def _multiply_taps(self, w: Cursor, words: int, x: Cursor, taps: int) -> None:
+        """The body of the inner loop."""
+        tap_bytes = 4 * words
+        for tap in range(taps):
+            offset = tap * tap_bytes
+            if self.spec.skipped_code is None:
+                for pixel, activation in enumerate(self._activations):
+                    self._load_activation(x, activation, pixel, tap)
+                self._multiply_tap(w, offset, words)
+                continue
+            # Both ways round the branch must leave `w` alike, so it cannot move in the code that is skipped.
+            w.cover(offset, offset + tap_bytes - 4, self._temporaries[0])
+            missing_shift = self._load_for_test(x, tap, taps)
+            (activation,) = self._activations
+            with self.asm.skip_if(activation, "==", 0, run_share=self._density):
+                self.asm.shift("lsr", activation, activation, missing_shift)
+                self._multiply_tap(w, offset, words)
+        w.restart(taps * tap_bytes, self._temporaries[0])
 
-    def pair_and_spares(self) -> tuple[Sequence[Reg], Sequence[Reg]]:
-        """For `SwarPacking.separate`. With few registers, the working ones among the sums serve."""
-        return (self.sums[0][0][:2], self.spares) if len(self.spares) < 5 else (self.spares[:2], self.spares[2:])
+    def _load_activation(self, x: Cursor, result: Reg, pixel: int, tap: int) -> None:
+        spec = self.spec
+        x.load(result, pixel * spec.patch_bytes + tap * spec.x_dtype.itemsize, spec.x_dtype)
 
-    def _start(self, table: Cursor, width: int) -> None:
-        asm, (sums, *others) = self.asm, ([total for word in pixel[:width] for total in word] for pixel in self.sums)
-        carriers = self.spares if asm.has_few_registers else sums
-        for first in range(0, len(sums), len(carriers)):
-            batch = sums[first : first + len(carriers)]
-            asm.load_words(carriers[: len(batch)], table, 4 * first)
-            for total, carrier in zip(batch, carriers, strict=False):
-                asm.move(total, carrier)
-        for pixel in others:
-            for total, source in zip(pixel, sums, strict=True):
-                asm.move(total, source)
-        table.restart(4 * len(sums))
+    def _load_for_test(self, x: Cursor, tap: int, taps: int) -> int:
+        """Loads an activation less its zero point. Returns the shift to the right that it needs if it is not zero."""
+        asm = self.asm
+        (activation,) = self._activations
+        is_in_whole_word = tap < taps - taps % 4
+        if not (self.spec.loads_four_taps and is_in_whole_word):
+            assert self.spec.skipped_code is not None
+            self._load_activation(x, activation, 0, tap)
+            asm.add(activation, activation, -self.spec.skipped_code, self._temporaries[0])
+            return 0
 
-    def _fetched(self, x: Cursor, count: int) -> Iterator[int]:
-        """Yields each tap once its activations are loaded."""
-        for tap in range(count):
+        four_taps = self._temporaries[-1]
+        byte = tap % 4
+        if byte == 0:  # One shift leaves it alone at the top, where it can be tested already.
+            x.load(four_taps, tap)
+            asm.shift("lsl", activation, four_taps, 24)
+            return 24
+        if byte == 3:
+            asm.shift("lsr", activation, four_taps, 24)
+        else:
+            asm.shift("lsl", activation, four_taps, 24 - 8 * byte)
+            asm.shift("lsr", activation, activation, 24)
+        return 0
+
+    def _multiply_tap(self, w: Cursor, offset: int, words: int) -> None:
+        """Multiplies each pixel's activation by the tap's words of weights, which start at the offset."""
+        asm = self.asm
+        spec = self.spec
+        temporaries = self._temporaries[:-1] if spec.loads_four_taps else self._temporaries
+        # Loading several words at once moves `w`, which code that may be skipped must not do.
+        loads_several = asm.has_few_registers and spec.skipped_code is None
+        batch = len(temporaries) - 1 if loads_several else 1
+        products = _DelayedAdds(asm, temporaries[batch:])
+
+        for first in range(0, words, batch):
+            loaded = temporaries[: min(batch, words - first)]
+            for register in loaded:
+                products.vacate(register)
+            asm.load_words(loaded, w, offset + 4 * first)
+            for number, word in enumerate(loaded, first):
+                self._multiply_word(word, number, products)
+
+        if not spec.hoists_row_sums:
+            for row_sum, activation in zip(self._row_sums, self._activations, strict=True):
+                asm.add(asm.in_register(row_sum), row_sum, activation)
+        products.flush()
+
+    def _multiply_word(self, word: Reg, number: int, products: _DelayedAdds) -> None:
+        """The last pixel's product overwrites each operand. So the word, which the others come from, goes last."""
+        for accumulator in reversed(range(self.swar.accumulators)):
+            operand = word
+            if accumulator:
+                operand = products.next_register()
+                self.swar.make_operand(self.asm, accumulator, operand, word)
             for pixel, activation in enumerate(self._activations):
-                self._load(x, activation, pixel, tap)
-            yield tap
+                product = operand if pixel == self._mr - 1 else products.next_register(avoid=operand)
+                self.asm.multiply(product, operand, activation)
+                products.add_later(self.accumulators[pixel][number][accumulator], product)
 
-    def _nonzero(self, x: Cursor, table: Cursor, count: int, width: int) -> Iterator[int]:
-        """The same, but what is written at each tap is skipped if its activation is zero."""
-        asm, product, (activation,), (spare, *_, word) = self.asm, self.product, self._activations, self._temporaries
-        for tap in range(count):
-            table.cover(4 * width * tap, 4 * width * (tap + 1) - 4, spare)
-            is_packed, byte = product.tests_words and tap < count - count % 4, tap % 4
-            if not is_packed:
-                self._load(x, activation, 0, tap)
-                asm.add(activation, activation, -(product.skipped or 0), spare)
-            else:
-                if not byte:
-                    x.load(word, tap)
-                # The lowest byte is alone at the top already, and need come down only if it is not zero.
-                if byte < 3:
-                    asm.shift("left", activation, word, 24 - 8 * byte)
-                asm.shift("right", activation, activation if byte < 3 else word, 24 * bool(byte))
-            asm.branch(activation, "==", 0, f"{(label := asm.label())}f")
-            with asm.sometimes(self._density, label):
-                asm.shift("right", activation, activation, 24 * (is_packed and not byte))
-                yield tap
+    def _add_weight_offset(self, words: int) -> None:
+        """Adds `offset * row sum` to every channel, so each accumulator gets that times its coefficients' sum."""
+        asm = self.asm
+        correction, spare = self._temporaries[:2]
+        factors = [as_int32(sum(row) * self.spec.weights.offset) for row in self.swar.coefficients.tolist()]
+        for row_sum, pixel in zip(self._row_sums, self.accumulators, strict=True):
+            total = asm.in_register(row_sum, spare)
+            for factor in dict.fromkeys(factors):  # Accumulators with equal factors share a multiplication.
+                asm.multiply(correction, total, factor)
+                for word in pixel[:words]:
+                    for accumulator, own_factor in zip(word, factors, strict=True):
+                        if own_factor == factor:
+                            asm.add(accumulator, accumulator, correction)
 
-    def _tap(self, table: Cursor, offset: int, width: int) -> None:
-        """Each product is added as late as the registers allow, since many multipliers take a second cycle."""
-        asm, product = self.asm, self.product
-        temporaries = self._temporaries[: -1 if product.tests_words else None]
-        together = len(temporaries) - 1 if asm.has_few_registers and product.skipped is None else 1
-        holders, rotation = temporaries[:together], itertools.cycle(temporaries[together:])
-        owed: dict[Reg, Reg] = {}
-
-        def cleared(register: Reg) -> Reg:
-            if total := owed.pop(register, None):
-                asm.add(total, total, register)
-            return register
-
-        for number in range(width):
-            if number % together == 0:
-                asm.load_words(list(map(cleared, holders[: width - number])), table, offset + 4 * number)
-            for form in reversed(range(len(self._gains))):
-                factor = word = holders[number % together]
-                if form:
-                    product.lanes.form(asm, form, factor := cleared(next(rotation)), word)
-                others = (register for register in rotation if register != factor)
-                for pixel, activation in enumerate(self._activations, 1):
-                    result = factor if pixel == len(self._activations) else cleared(next(others))
-                    asm.combine("mul", result, factor, activation)
-                    owed[result] = self.sums[pixel - 1][number][form]
-        for total, activation in zip(() if product.presums else self._totals, self._activations, strict=False):
-            asm.add(total := asm.fetch(total, None), total, activation)
-        for register in list(owed):
-            cleared(register)
-
-    def _remove_offset(self, width: int) -> None:
-        """Adds the activations' sum times the weights' offset to every channel."""
-        asm, (change, spare, *_) = self.asm, self._temporaries
-        factors = [wrapped(gain * self.product.offset) for gain in self._gains.sum(axis=1).tolist()]
-        for place, sums in zip(self._totals, self.sums, strict=True):
-            total = asm.fetch(place, spare)
-            for factor in dict.fromkeys(factors):
-                asm.combine("mul", change, total, factor)
-                for word in sums[:width]:
-                    for form in (form for form, each in zip(word, factors, strict=True) if each == factor):
-                        asm.add(form, form, change)
-
-    def _store(self, table: Cursor, channels: int) -> None:
-        asm, product, size = self.asm, self.product, self.product.form.words
-        pixels, (pair, free) = len(self.sums), self.pair_and_spares()
-        slots: Sequence[Sequence[Reg]] = [free[:size], free[size : 2 * size] if pixels > 1 else free[:size]]
-        spares, loaded = free[size * min(pixels, 2) :], 0
+    def _requantize_and_store(self, w: Cursor, channels: int) -> None:
+        """Goes through the channels in pairs, and for each pair through the pixels, which share its constants."""
+        asm = self.asm
+        spec = self.spec
+        pair, free = self.epilogue_registers
+        count = spec.epilogue.words
+        # With one pixel, the even channel is done with its constants before the odd one's are loaded.
+        constant_sets = [free[:count]] if self._mr == 1 else [free[:count], free[count : 2 * count]]
+        spares = free[count * len(constant_sets) :]
         asm.move(self.x, self.y)
         y = Cursor(asm, self.x, free[-1])
+
+        loaded_bytes = 0
         for first in range(0, channels, 2):
-            word, lane = divmod(first, product.lanes.channels)
-            for pixel, sums in enumerate(self.sums):
-                product.lanes.separate(asm, sums[word], lane, pair, free[-2:])
-                for odd, value in enumerate(pair[: channels - first]):
-                    is_shared = odd and product.is_uniform
-                    if not pixel and not is_shared:
-                        asm.load_words(slots[odd], table, loaded)
-                        loaded += 4 * size
-                    product.form.emit(asm, value, slots[0 if is_shared else odd], spares)
-                    y.store(value, pixel * product.out_bytes + (first + odd) * product.y_type.itemsize, product.y_type)
-        table.restart(loaded, free[-1])
-        y.restart(channels * product.y_type.itemsize)
+            word, field = divmod(first, self.swar.fields)
+            for pixel, accumulators in enumerate(self.accumulators):
+                self.swar.separate(asm, accumulators[word], field, pair, free[-2:])
+                for channel, value in enumerate(pair[: channels - first], first):
+                    owner = first if spec.weights.pairs_share_constants else channel
+                    constants = constant_sets[owner % len(constant_sets)]
+                    if pixel == 0 and channel == owner:
+                        asm.load_words(constants, w, loaded_bytes)
+                        loaded_bytes += 4 * count
+                    spec.epilogue.emit(asm, value, constants, spares)
+                    y.store(value, pixel * spec.out_bytes + channel * spec.y_dtype.itemsize, spec.y_dtype)
+
+        w.restart(loaded_bytes, free[-1])
+        y.restart(channels * spec.y_dtype.itemsize)
         asm.move(self.y, self.x)

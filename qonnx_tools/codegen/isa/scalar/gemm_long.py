@@ -1,106 +1,106 @@
-"""Sums that need more than 32 bits, without a carry flag or a long product.
+"""The GEMM microkernel for sums beyond 32 bits, one pixel at a time.
 
-Such a sum is kept twice: exactly but modulo 2**32, and roughly, with each term shifted down. The rough one tells how
-often the exact one has wrapped.
+Its registers and inner loop are those of `gemm`, and its panels are `LongSwarWeights`. The inner loop does a chunk of
+the taps, few enough that their sums fit 32 bits. Then each channel's sum joins the two words of stack that hold its
+long sum (see `epilogue_long`):
+
+    ldr   t, [sp, #low]
+    add   t, sum
+    str   t, [sp, #low]
+    asrs  sum, sum, #12
+    ldr   t, [sp, #coarse]
+    add   t, sum
+    str   t, [sp, #coarse]
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-
-import numpy as np
+from typing import NamedTuple
 
 from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.isa.scalar.assembler import Place, Scalar
-from qonnx_tools.codegen.isa.scalar.epilogue import HighProduct, RequantizeEpilogue, by_high_product
-from qonnx_tools.codegen.isa.scalar.gemm import Product, ProductWriter
-from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
-from qonnx_tools.targets.instructions import Reg
+from qonnx_tools.codegen.isa.scalar.assembler import split_loop
+from qonnx_tools.codegen.isa.scalar.epilogue import HighWordEpilogue
+from qonnx_tools.codegen.isa.scalar.epilogue_long import COARSE_SHIFT, requantize_long
+from qonnx_tools.codegen.isa.scalar.gemm import GemmSpec, GemmWriter
+from qonnx_tools.targets.instructions import Mem, Reg
 
-ROUGH_SHIFT = 12
-_MOST_TERMS, _LARGEST = 1 << 30 - ROUGH_SHIFT, 1 << 30 + ROUGH_SHIFT
-_CHUNK = 128
+_CHUNK_TAPS = 128
 """So many products of 16 and 8 bits fit a signed word."""
 
 
-def long_scaling(multipliers: Multipliers, bound: int, terms: int, output: Encoding) -> RequantizeEpilogue | None:
-    """For `emit_long`, and sums within ±bound that have so many terms."""
-    scaling = by_high_product(multipliers, bound, output, longest=_LARGEST)
-    is_usable = scaling and isinstance(scaling.form, HighProduct) and not scaling.form.before
-    return scaling if is_usable and terms < _MOST_TERMS else None
-
-
-def emit_long(asm: Scalar, form: HighProduct, value: Reg, rough: Place, multiplier: Reg, spares: Sequence[Reg]) -> None:
-    """Turns the exact sum into a code. Overwrites the rough one."""
-    wraps, spare = spares[:2]
-    asm.shift("signed", wraps, value, ROUGH_SHIFT)
-    asm.subtract(wraps, rough, wraps, spare)
-    asm.add(wraps, wraps, 1 << 31 - ROUGH_SHIFT, spare)
-    asm.shift("signed", wraps, wraps, 32 - ROUGH_SHIFT)
-    asm.combine("mul", wraps, wraps, multiplier)
-    asm.move(rough, wraps)
-    asm.high_product(value, multiplier, spares)
-    asm.add(value, value, rough, spare)
-    form.finish(asm, value, spare)
-
-
-@dataclass(frozen=True)
-class LongProduct(Product):
-    """Computes chunks of the taps as usual, and adds up their sums on the stack."""
-
-    def initial(self, starts: Integers) -> Integers:
-        return np.stack([starts, starts >> ROUGH_SHIFT], axis=-1).reshape(len(starts), -1)
-
-    def routine(self, pixels: int, density: float) -> Routine:
-        return _multiply(self, density)
+class _LongSum(NamedTuple):
+    low: Mem
+    coarse: Mem
 
 
 @lru_cache(maxsize=64)
-def _multiply(product: LongProduct, density: float) -> Routine:
-    return _LongWriter(product, 1, density).asm.finish("multiply_long", GEMM)
+def long_gemm_routine(spec: GemmSpec, density: float) -> Routine:
+    """Takes GEMM. Its estimate is for this share of taps that are not skipped."""
+    return _LongGemmWriter(spec, mr=1, density=density).write("gemm_long")
 
 
-class _LongWriter(ProductWriter):
-    def group(self, channels: int) -> None:
-        asm, product, table, (value, *spares) = self.asm, self.product, Cursor(self.asm, self.table), self.spares
-        width = -(-channels // product.lanes.channels)
-        sums = [(asm.local(), asm.local()) for _ in range(width * product.lanes.channels)]
-        for number, place in enumerate(place for both in sums for place in both):
-            table.load(value, 4 * number)
-            asm.move(place, value)
-        table.restart(8 * len(sums))
-        asm.move(self.x, self.first)
-        chunks, rest = divmod(product.taps, _CHUNK)
-        for times, taps in ((chunks, _CHUNK), (1, rest)):
-            if times and taps:
-                with asm.repeat(times, asm.local(), value):
-                    self._chunk(table, taps, sums[:channels])
-        asm.move(self.x, self.y)
-        y, (multiplier, *others) = Cursor(asm, self.x), [*spares, self.sums[0][0][0]]
-        assert isinstance(product.form, HighProduct)
-        for number, (exact, rough) in enumerate(sums[:channels]):
-            asm.move(value, exact)
-            table.load(multiplier, 4 * number)
-            emit_long(asm, product.form, value, rough, multiplier, others)
-            y.store(value, number * product.y_type.itemsize, product.y_type)
-        table.restart(4 * channels)
-        y.restart(channels * product.y_type.itemsize)
-        asm.move(self.y, self.x)
+class _LongGemmWriter(GemmWriter):
+    def panel(self, channels: int) -> None:
+        asm = self.asm
+        w = Cursor(asm, self.w)
+        sums = self._start_sums(w, channels)
+        asm.move(self.x, self.first_patch)
+        for chunks in split_loop(self.spec.weights.kc, _CHUNK_TAPS):
+            with asm.repeat(chunks.iterations, asm.local(), self.spares[0]):
+                self._add_chunk(w, chunks.size, sums)
+        self._store_sums(w, sums)
 
-    def _chunk(self, table: Cursor, taps: int, sums: Sequence[tuple[Place, Place]]) -> None:
-        asm, lanes, (pair, free) = self.asm, self.product.lanes, self.pair_and_spares()
-        width, zero = -(-len(sums) // lanes.channels), asm.fetch(0, free[0])
-        for forms in self.sums[0][:width]:
-            for total in forms:
-                asm.move(total, zero)
-        self.multiply(table, taps, width, leaves_x_behind=False)
+    def _start_sums(self, w: Cursor, channels: int) -> list[_LongSum]:
+        """Copies the panel's bias to the stack. It has one for each field, even beyond the last channel."""
+        asm = self.asm
+        fields = self.spec.weights.words_for(channels) * self.swar.fields
+        sums = [_LongSum(low=asm.local(), coarse=asm.local()) for _ in range(fields)]
+        slots = [slot for long_sum in sums for slot in long_sum]
+        for number, slot in enumerate(slots):
+            w.load(self.spares[0], 4 * number)
+            asm.move(slot, self.spares[0])
+        w.restart(4 * len(slots))
+        return sums[:channels]
+
+    def _add_chunk(self, w: Cursor, taps: int, sums: Sequence[_LongSum]) -> None:
+        asm = self.asm
+        pair, spares = self.epilogue_registers
+        words = self.spec.weights.words_for(len(sums))
+        (accumulators,) = self.accumulators
+
+        zero = asm.in_register(0, spares[0])
+        for of_word in accumulators[:words]:
+            for accumulator in of_word:
+                asm.move(accumulator, zero)
+        self.accumulate(w, taps, words, moves_x_past=True)
+
         for first in range(0, len(sums), 2):
-            word, lane = divmod(first, lanes.channels)
-            lanes.separate(asm, self.sums[0][word], lane, pair, free)
-            for value, places in zip(pair, sums[first:], strict=False):
-                for place, shift in zip(places, (0, ROUGH_SHIFT), strict=True):
-                    asm.shift("signed", value, value, shift)
-                    asm.add(free[0], place, value)
-                    asm.move(place, free[0])
+            word, field = divmod(first, self.swar.fields)
+            self.swar.separate(asm, accumulators[word], field, pair, spares)
+            for value, long_sum in zip(pair, sums[first:], strict=False):
+                self._add_to_slot(long_sum.low, value, spares[0])
+                asm.shift("asr", value, value, COARSE_SHIFT)
+                self._add_to_slot(long_sum.coarse, value, spares[0])
+
+    def _add_to_slot(self, slot: Mem, value: Reg, spare: Reg) -> None:
+        self.asm.add(spare, slot, value)
+        self.asm.move(slot, spare)
+
+    def _store_sums(self, w: Cursor, sums: Sequence[_LongSum]) -> None:
+        asm = self.asm
+        epilogue = self.spec.epilogue
+        assert isinstance(epilogue, HighWordEpilogue)
+        dtype = self.spec.y_dtype
+        # The accumulators are free by now. Where spares are short, the first of them is a general register.
+        value, multiplier, *spares = *self.spares, self.accumulators[0][0][0]
+        asm.move(self.x, self.y)
+        y = Cursor(asm, self.x)
+        for channel, long_sum in enumerate(sums):
+            asm.move(value, long_sum.low)
+            w.load(multiplier, 4 * channel)
+            requantize_long(asm, epilogue, low=value, coarse=long_sum.coarse, multiplier=multiplier, spares=spares)
+            y.store(value, channel * dtype.itemsize, dtype)
+        w.restart(4 * len(sums))
+        y.restart(len(sums) * dtype.itemsize)
+        asm.move(self.y, self.x)

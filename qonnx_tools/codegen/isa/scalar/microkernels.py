@@ -1,6 +1,5 @@
-"""Convolutions and dense layers as matrix products."""
+"""The GEMM microkernels that scalar cores offer for a layer: every packing, tile and unrolling worth pricing."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -14,138 +13,214 @@ from qonnx_tools.codegen.drivers.packing import result_bounds
 from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.drivers.sparsity import expected_density
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, assembler_for
-from qonnx_tools.codegen.isa.scalar.epilogue import scaling_for
-from qonnx_tools.codegen.isa.scalar.gemm import Product, widest
-from qonnx_tools.codegen.isa.scalar.gemm_long import LongProduct, long_scaling
-from qonnx_tools.codegen.isa.scalar.im2col import gather
-from qonnx_tools.codegen.isa.scalar.packing import Folded, Shifted, SwarPacking
-from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.codegen.isa.scalar.epilogue import INT32_LIMIT, RequantizeEpilogue, epilogue_for
+from qonnx_tools.codegen.isa.scalar.epilogue_long import long_epilogue
+from qonnx_tools.codegen.isa.scalar.gemm import GemmSpec, gemm_routine, most_panel_words
+from qonnx_tools.codegen.isa.scalar.gemm_long import long_gemm_routine
+from qonnx_tools.codegen.isa.scalar.im2col import im2col_routine
+from qonnx_tools.codegen.isa.scalar.packing import (
+    FoldedPacking,
+    LongSwarWeights,
+    ShiftedPacking,
+    SwarPacking,
+    SwarWeights,
+)
+from qonnx_tools.fixedpoint import divide_up, round_up
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
 
-_UNROLLED_FORMS, _COMPACT_FORMS = 96, 12
-"""The most accumulations in the body of a loop: 96 are up to 1 KB of code, which is what a flash cache holds."""
-_MOST_TAPS = 16
-
-
-class _Style(NamedTuple):
-    pixels: int = 1
-    density: float | None = None
-    """Of the input, if its zeros are skipped."""
-    presums: bool = False
-
-
-def plans(assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> Iterator["SwarMicrokernel"]:
-    """For patches so many bytes apart, which perhaps start on word boundaries."""
-    x, y, image, bounds = op.inputs[0].encoding, op.output.encoding, Image.of(op, op.window), result_bounds(op)
-    low, high = min(int(op.weights.min()), 0), max(int(op.weights.max()), 0)
-    taps, channels, bound = op.weights[0].size, len(op.weights) // op.groups, int(bounds.max())
-    is_long = bound >= 1 << 31 and high - low < 1 << 8
-    scaling = (
-        long_scaling(op.multipliers, bound, taps, y) if is_long else scaling_for(assembler, op.multipliers, bound, y)
-    )
-    if not scaling or x.bits > 16:
-        return
-    styles = dict.fromkeys([_Style(), _Style(density=expected_density(op))])
-    if not is_long and not assembler.has_few_registers and scaling.form.words == 1:
-        styles |= dict.fromkeys(_tile_styles(assembler, op, patch_bytes))
-    has_words = assembler.has_few_registers and is_aligned and x.dtype == np.uint8 and not x.zero_point
-    for lanes, style in itertools.product(
-        _lanes(high - low, int((bounds + np.abs(scaling.origins(op.multipliers))).max())), styles
-    ):
-        usual, skips = -(1 << lanes.bits - 1), style.density is not None
-        for width, body in _shapes(
-            -(-channels // lanes.channels), widest(assembler, lanes, style.pixels, style.presums), style
-        ):
-            sums = width * len(lanes.gains(assembler)) * style.pixels
-            unrolled = min(max(body // sums, 1), _MOST_TAPS)
-            product = Product(
-                assembler=assembler,
-                lanes=lanes,
-                offset=usual if usual <= low and high < -usual else low,
-                taps=taps,
-                channels=channels,
-                width=width,
-                unrolled=unrolled,
-                x_type=x.dtype,
-                patch_bytes=patch_bytes,
-                skipped=x.zero_point if skips else None,
-                tests_words=skips and has_words and unrolled >= 4 and sums <= len(assembler.upper),
-                presums=style.presums,
-                form=scaling.form,
-                is_uniform=not np.ptp(scaling.constants(op.multipliers), axis=0).any() and not is_long,
-                y_type=y.dtype,
-                out_bytes=image.out_bytes,
-            )
-            product = LongProduct(**vars(product)) if is_long else product
-            yield SwarMicrokernel(
-                mr=tuple(dict.fromkeys((style.pixels, 1))),
-                nr=product.group_channels,
-                weights=product,
-                epilogue=scaling,
-                patch_bytes=patch_bytes,
-                out_bytes=image.out_bytes,
-                origin=product.skipped or 0,
-                variant="zeros skipped" if skips else "",
-                product=product,
-                density=style.density or 1,
-            )
-
-
-def _tile_styles(assembler: type[Scalar], op: Conv, patch_bytes: int) -> Iterator[_Style]:
-    """Pixels share the forms of the weights, if one pointer reaches all their patches and one all their outputs."""
-    image = Image.of(op, op.window)
-    for style in (_Style(2), _Style(3, presums=True)):
-        farthest = (style.pixels - 1) * max(patch_bytes, image.out_bytes) + 8 * _MOST_TAPS
-        if style.pixels <= image.pixels and farthest in assembler().offset_range(op.inputs[0].dtype):
-            yield style
-
-
-def _lanes(spread: int, bound: int) -> Iterator[SwarPacking]:
-    if spread < 1 << 4:
-        yield Shifted(4)
-    if spread < 1 << 8:
-        yield Folded() if bound <= Folded.limit else Shifted(8)
-    elif spread < 1 << 16:
-        yield Shifted(16)
-
-
-def _shapes(needed: int, most: int, style: _Style) -> list[tuple[int, int]]:
-    """Widths of groups, with their loops' sizes. A width that leaves no smaller last group needs half the code."""
-    if not (most := min(most, needed)):
-        return []
-    even = next(width for width in range(most, 0, -1) if needed % width == 0)
-    shapes = [(width, _UNROLLED_FORMS) for width in dict.fromkeys((most, even)) if 2 * width >= most]
-    return shapes + [(min(most, 2 - needed % 2), _COMPACT_FORMS)] * (style.pixels == 1)
+_FAST_LOOP_PRODUCTS = 96
+"""The most multiplications in an iteration of the inner loop: up to 1 KB of code, which is what a flash cache holds."""
+_SMALL_LOOP_PRODUCTS = 12
+"""The same for the variant that saves flash."""
+_MOST_UNROLL = 16
+"""Taps."""
+_OFFSET_MARGIN = 8 * _MOST_UNROLL
+"""Bytes that the loads and stores of a tile may go beyond the start of its last pixel."""
 
 
 @offers_gemm(ISA)
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SwarMicrokernel(GemmMicrokernel):
-    product: Product
+    spec: GemmSpec
     density: float
+    """The share of taps that estimates take not to be skipped."""
 
     driver_stack = 96
 
     @classmethod
     def after_im2col(cls, op: Conv, core: Core) -> Iterator["SwarMicrokernel"]:
-        if not Image.of(op, op.window).is_pointwise or op.groups > 1:
-            patch_bytes = round_up(op.weights[0].size * op.inputs[0].dtype.itemsize, 4)
-            yield from plans(assembler_for(core), op, patch_bytes, True)
+        if Image.of(op, op.window).is_pointwise and op.groups == 1:
+            return  # Its patches would be mere copies of the pixels, which `in_place` reads.
+        patch_bytes = round_up(op.weights[0].size * op.inputs[0].dtype.itemsize, 4)
+        yield from _Variants(assembler_for(core), op, patch_bytes, is_aligned=True)
 
     @classmethod
     def in_place(cls, op: Conv, patches: PatchSource, core: Core) -> Iterator["SwarMicrokernel"]:
         image = Image.of(op, op.window)
         if image.is_pointwise:
             is_aligned = image.alignment == 4 and (image.pixel_bytes % 4 == 0 or image.pixels == 1)
-            yield from plans(assembler_for(core), op, image.pixel_bytes, is_aligned)
+            yield from _Variants(assembler_for(core), op, image.pixel_bytes, is_aligned)
 
     def im2col(self, source: PatchSource) -> Routine:
-        return gather(self.product.assembler, source)
+        return im2col_routine(self.spec.assembler, source)
 
     def routine(self, mr: int) -> Routine:
-        return self.product.routine(mr, self.density)
+        if isinstance(self.weights, LongSwarWeights):
+            return long_gemm_routine(self.spec, self.density)
+        return gemm_routine(self.spec, mr, self.density)
 
     @property
     def slowest(self) -> Self | None:
-        return None if self.product.skipped is None else replace(self, density=1)
+        return None if self.spec.skipped_code is None else replace(self, density=1)
+
+
+class _Rows(NamedTuple):
+    """How a microkernel goes through the rows of the im2col matrix, which are patches."""
+
+    mr: int = 1
+    density: float | None = None
+    """Of the input, if its zeros are skipped."""
+    hoists_row_sums: bool = False
+
+
+class _InnerLoop(NamedTuple):
+    panel_words: int
+    most_products: int
+    """In an iteration."""
+
+
+class _Variants:
+    """The microkernels for one layer."""
+
+    def __init__(self, assembler: type[Scalar], op: Conv, patch_bytes: int, is_aligned: bool) -> None:
+        """Patches are so many bytes apart. `is_aligned` says that each starts on a word boundary."""
+        self._assembler = assembler
+        self._op = op
+        self._patch_bytes = patch_bytes
+        self._is_aligned = is_aligned
+        self._image = Image.of(op, op.window)
+        self._channels = len(op.weights) // op.groups
+        self._kc = op.weights[0].size
+        self._bounds = result_bounds(op)
+        # Zero counts as a weight, since it pads the last word.
+        self._least_weight = min(int(op.weights.min()), 0)
+        self._greatest_weight = max(int(op.weights.max()), 0)
+        self._weight_bits = (self._greatest_weight - self._least_weight).bit_length()
+        self._is_long = int(self._bounds.max()) >= INT32_LIMIT and self._weight_bits <= 8
+
+    def __iter__(self) -> Iterator[SwarMicrokernel]:
+        epilogue = self._epilogue()
+        if not epilogue or self._op.inputs[0].encoding.bits > 16:
+            return
+        row_options = list(self._row_options(epilogue))
+        for swar in self._packings(epilogue):
+            for rows in row_options:
+                for loop in self._inner_loops(swar, rows):
+                    yield self._microkernel(epilogue, swar, rows, loop)
+
+    def _epilogue(self) -> RequantizeEpilogue | None:
+        op = self._op
+        bound = int(self._bounds.max())
+        if self._is_long:
+            return long_epilogue(op.multipliers, bound, self._kc, op.output.encoding)
+        return epilogue_for(self._assembler, op.multipliers, bound, op.output.encoding)
+
+    def _packings(self, epilogue: RequantizeEpilogue) -> Iterator[SwarPacking]:
+        if self._weight_bits <= 4:
+            yield ShiftedPacking(4)
+        if self._weight_bits <= 8:
+            # What is separated is each sum less its origin.
+            max_abs = int((self._bounds + np.abs(epilogue.origins(self._op.multipliers))).max())
+            if max_abs <= FoldedPacking.max_abs:
+                yield FoldedPacking(self._assembler.odd_byte_coefficients)
+            else:
+                yield ShiftedPacking(8)
+        elif self._weight_bits <= 16:
+            yield ShiftedPacking(16)
+
+    def _row_options(self, epilogue: RequantizeEpilogue) -> Iterator[_Rows]:
+        yield _Rows()
+        density = expected_density(self._op)
+        if density is not None:
+            yield _Rows(density=density)
+
+        # Several pixels share the operands made from a word. They need registers for two channels' constants too.
+        if self._is_long or self._assembler.has_few_registers or epilogue.words > 1:
+            return
+        offsets = self._assembler().offset_range(self._op.inputs[0].dtype)
+        for rows in (_Rows(mr=2), _Rows(mr=3, hoists_row_sums=True)):
+            # One pointer has to serve all their patches, and one all their outputs.
+            extent = (rows.mr - 1) * max(self._patch_bytes, self._image.out_bytes) + _OFFSET_MARGIN
+            if rows.mr <= self._image.pixels and extent in offsets:
+                yield rows
+
+    def _inner_loops(self, swar: SwarPacking, rows: _Rows) -> Iterator[_InnerLoop]:
+        """A narrower last panel is code of its own, so a width that divides the layer's needs half the flash."""
+        needed = divide_up(self._channels, swar.fields)
+        widest = min(most_panel_words(self._assembler, swar, rows.mr, rows.hoists_row_sums), needed)
+        if not widest:
+            return
+        yield _InnerLoop(widest, _FAST_LOOP_PRODUCTS)
+        dividing = max(width for width in range(1, widest + 1) if needed % width == 0)
+        if dividing < widest <= 2 * dividing:
+            yield _InnerLoop(dividing, _FAST_LOOP_PRODUCTS)
+        if rows.mr == 1:
+            narrow = 2 if needed % 2 == 0 else 1
+            yield _InnerLoop(min(narrow, widest), _SMALL_LOOP_PRODUCTS)
+
+    def _weights(self, epilogue: RequantizeEpilogue, swar: SwarPacking, panel_words: int) -> SwarWeights:
+        # The offset is a constant in the code. Layers whose weights fit a signed field all take the same, to share it.
+        half = 1 << (swar.bits - 1)
+        fits_signed = -half <= self._least_weight and self._greatest_weight < half
+        is_per_tensor = not np.ptp(epilogue.constants(self._op.multipliers), axis=0).any()
+        weight_format = LongSwarWeights if self._is_long else SwarWeights
+        return weight_format(
+            swar=swar,
+            offset=-half if fits_signed else self._least_weight,
+            channels=self._channels,
+            kc=self._kc,
+            panel_words=panel_words,
+            epilogue_words=epilogue.words,
+            pairs_share_constants=is_per_tensor and not self._is_long,
+        )
+
+    def _can_load_four_taps(self, accumulators: int, unroll: int) -> bool:
+        """The word takes a general register, which is left only if all accumulators are high ones."""
+        assembler = self._assembler
+        x = self._op.inputs[0].encoding
+        has_register = assembler.has_few_registers and accumulators <= len(assembler.high_registers)
+        return has_register and self._is_aligned and x.dtype == np.uint8 and x.zero_point == 0 and unroll >= 4
+
+    def _microkernel(
+        self, epilogue: RequantizeEpilogue, swar: SwarPacking, rows: _Rows, loop: _InnerLoop
+    ) -> SwarMicrokernel:
+        x = self._op.inputs[0].encoding
+        skips_zeros = rows.density is not None
+        accumulators = loop.panel_words * swar.accumulators * rows.mr  # Each takes one product a tap.
+        unroll = min(max(loop.most_products // accumulators, 1), _MOST_UNROLL)
+        spec = GemmSpec(
+            assembler=self._assembler,
+            weights=self._weights(epilogue, swar, loop.panel_words),
+            epilogue=epilogue,
+            x_dtype=x.dtype,
+            y_dtype=self._op.output.dtype,
+            patch_bytes=self._patch_bytes,
+            out_bytes=self._image.out_bytes,
+            unroll=unroll,
+            skipped_code=x.zero_point if skips_zeros else None,
+            loads_four_taps=skips_zeros and self._can_load_four_taps(accumulators, unroll),
+            hoists_row_sums=rows.hoists_row_sums,
+        )
+        return SwarMicrokernel(
+            mr=(rows.mr, 1) if rows.mr > 1 else (1,),
+            nr=spec.weights.nr,
+            weights=spec.weights,
+            epilogue=epilogue,
+            patch_bytes=spec.patch_bytes,
+            out_bytes=spec.out_bytes,
+            origin=x.zero_point if skips_zeros else 0,
+            variant="zeros skipped" if skips_zeros else "",
+            spec=spec,
+            density=rows.density or 1,
+        )

@@ -5,7 +5,7 @@ import pytest
 
 from qonnx_tools.codegen import Options, build, generate
 from qonnx_tools.codegen.drivers.packing import result_bounds
-from qonnx_tools.codegen.isa.scalar.packing import Folded
+from qonnx_tools.codegen.isa.scalar.packing import FoldedPacking
 from qonnx_tools.fixedpoint import Encoding, Multipliers
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program.ops import MatMul, Resize, Taps
@@ -37,53 +37,66 @@ def test_depthwise_rows_below_at_and_above_each_tile(target):
 @each_target
 @pytest.mark.parametrize(("taps", "folds"), [(258, True), (259, False)])
 def test_three_accumulators_hold_four_channels_only_while_their_sums_fit(target, taps, folds):
-    """The largest sums of either sign lie in neighbouring lanes, and the outputs do not saturate on them."""
+    """The largest sums of either sign lie in neighbouring fields, and the outputs do not saturate on them."""
     op = random_conv(np.random.default_rng(2), (3, 1, taps), 16, dtypes=BYTES)
-    signs = 1 - 2 * (np.arange(4)[:, None] >> np.array([0, 1, 1, 0]) & 1).ravel()
-    x = replace(op.inputs[0], type=Encoding.of(1, 0, np.uint8))
-    y = replace(op.output, type=Encoding.of(1, 0, np.int16))
-    weights, multipliers = np.ones_like(op.weights) * 127 * signs[:, None, None, None], np.full(16, 32771)
-    op = replace(op, inputs=(x,), output=y, weights=weights, bias=signs, multipliers=Multipliers(multipliers, 24))
-    assert abs(result_bounds(op).max() / Folded.limit - 1) < 0.01
-    assert {isinstance(kernel.microkernel.product.lanes, Folded) for kernel in check(target, [op])} == {folds}
+    signs = np.ravel([[1, 1, 1, 1], [-1, 1, 1, -1], [1, -1, -1, 1], [-1, -1, -1, -1]])
+    op = replace(
+        op,
+        inputs=(replace(op.inputs[0], type=Encoding.of(1, 0, np.uint8)),),
+        output=replace(op.output, type=Encoding.of(1, 0, np.int16)),
+        weights=np.full_like(op.weights, 127) * signs[:, None, None, None],
+        bias=signs,
+        multipliers=Multipliers(np.full(16, 32771), 24),
+    )
+    assert result_bounds(op).max() == pytest.approx(FoldedPacking.max_abs, rel=0.01)
+    assert {isinstance(kernel.microkernel.weights.swar, FoldedPacking) for kernel in check(target, [op])} == {folds}
 
 
 @each_target
-def test_products_of_16_bit_tensors(target):
-    random, ops = np.random.default_rng(3), []
+def test_matmul_of_16_bit_tensors(target):
+    random = np.random.default_rng(3)
+    ops = []
     for depth, columns in ((1, 1), (4, 2), (37, 5), (300, 3)):
         inputs = [random_tensor(random, (2, count, depth), np.int16) for count in (3, columns)]
         left, right = (replace(x, type=replace(x.encoding, zero_point=0)) for x in inputs)
-        y, bound = random_tensor(random, (2, 3, columns), np.int16), depth << 30
+        y = random_tensor(random, (2, 3, columns), np.int16)
+        bound = depth << 30
         ops.append(MatMul("", (left, right), y, multipliers_into(y.encoding, 2 / bound, bound)))
     check(target, ops)
 
 
 @each_target
-def test_blending_with_any_taps_and_channels(target):
-    random, ops = np.random.default_rng(4), []
-    for channels, counts, dtype in ((1, (1, 1), np.int8), (4, (2, 2), np.uint8), (11, (4, 3), np.int8)):
-        x, y = random_tensor(random, (3, 5, channels), dtype), random_tensor(random, (4, 7, channels), dtype)
-        rows, columns = (
-            Taps(random.integers(x.shape[axis], size=shape), random.integers(-200, 700, shape))
-            for axis, shape in enumerate(zip(y.shape, counts, strict=False))
-        )
+def test_resize_with_any_taps_and_channels(target):
+    random = np.random.default_rng(4)
+
+    def random_taps(inputs, outputs, count):
+        return Taps(random.integers(inputs, size=(outputs, count)), random.integers(-200, 700, (outputs, count)))
+
+    ops = []
+    for channels, row_taps, column_taps, dtype in ((1, 1, 1, np.int8), (4, 2, 2, np.uint8), (11, 4, 3, np.int8)):
+        x = random_tensor(random, (3, 5, channels), dtype)
+        y = random_tensor(random, (4, 7, channels), dtype)
+        rows = random_taps(x.shape[0], y.shape[0], row_taps)
+        columns = random_taps(x.shape[1], y.shape[1], column_taps)
         gain = rows.gain * columns.gain
         ops.append(Resize("", (x,), y, rows, columns, multipliers_into(y.encoding, 0.02 / gain, 255 * gain)))
     check(target, ops)
 
 
 @each_target
-def test_only_kernels_that_say_so_take_longer_without_zeros(target):
+@pytest.mark.parametrize("skip_zeros", [True, False])
+def test_only_kernels_that_say_so_take_longer_without_zeros(target, skip_zeros):
     program = program_of(after_relu(random_conv(np.random.default_rng(5), (6, 1, 64), 32, dtypes=BYTES)))
-    for skips in (True, False):
-        built = build(program, CORES[target], Options(skip_zeros=skips))
-        empty, full = (
-            profile(generate("net", built), machine_for(target), [np.full((1, 6, 1, 64), code, np.uint8)]).cycles
-            for code in (0, 128)
-        )
-        assert full == pytest.approx(built.worst_cycles, rel=0.03)
-        assert empty < full / 2 if skips else empty == pytest.approx(full, rel=0.02)
+    built = build(program, CORES[target], Options(skip_zeros=skip_zeros))
+    all_zeros, no_zeros = (
+        profile(generate("net", built), machine_for(target), [np.full((1, 6, 1, 64), code, np.uint8)]).cycles
+        for code in (0, 128)
+    )
+    assert no_zeros == pytest.approx(built.worst_cycles, rel=0.03)
+    if skip_zeros:
+        assert all_zeros < no_zeros / 2
+    else:
+        assert all_zeros == pytest.approx(no_zeros, rel=0.02)
 
 
 def few_layers():
