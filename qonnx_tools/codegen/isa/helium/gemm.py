@@ -283,7 +283,7 @@ class LoopedGemm(Helium):
         outputs = self._point_at_rows()
 
         body = []
-        if spec.shared_multiplier:
+        if spec.shared_multiplier is not None:
             multipliers = Q[0], Q[0]
             self.set(_CHANNELS_LEFT, spec.shared_multiplier)
             self.emit("vdup.32", Q[0], _CHANNELS_LEFT)

@@ -215,7 +215,8 @@ def _layout(op: Conv, tap_order: Integers, least_lane_bits: int) -> Layout | Non
         return Layout(UnrolledWeights(panel, channels), epilogue, None, origin, tap_order)
     multipliers = epilogue.constants(op.multipliers)
     shared = None if np.ptp(multipliers) else int(multipliers[0])
-    return Layout(ChunkedWeights(panel, channels, has_multipliers=not shared), epilogue, shared, origin, tap_order)
+    weights = ChunkedWeights(panel, channels, has_multipliers=shared is None)
+    return Layout(weights, epilogue, shared, origin, tap_order)
 
 
 def _panel_for(op: Conv, kc: int, least_lane_bits: int) -> Panel:

@@ -4,7 +4,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.fixedpoint import Multipliers, round_up
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program.ops import MatMul
 from tests.codegen.isa.helium.layers import TARGET, check, cycled
@@ -114,6 +114,14 @@ def test_matmul_of_two_tensors():
         bound = depth * 255 * 255
         ops.append(MatMul("matmul", (left, right), y, multipliers_into(y.encoding, unit, bound)))
     check(ops)
+
+
+def test_a_shared_multiplier_may_be_zero():
+    random = np.random.default_rng(0)
+    left, right, y = (random_tensor(random, (1, 12, 12)) for _ in range(3))
+    conv = random_conv(random, (3, 3, 64), 40)
+    matmul = MatMul("matmul", (left, right), y, Multipliers.at_shift(0, 30))
+    check([matmul, replace(conv, multipliers=Multipliers.at_shift(np.zeros(40), 30))])
 
 
 @pytest.mark.parametrize(
