@@ -69,7 +69,7 @@ def test_extreme_narrow_and_wide_weights(target):
     skewed = random_conv(random, (3, 1, 21), 6)
     formats = check(target, [*ops, replace(skewed, weights=skewed.weights + 30)])
     assert {"4-bit weights", "16-bit weights"} <= formats
-    assert ("paired offset weights" in formats) == (target == "cortex-m4")
+    assert ("8-bit offset SWAR weights" in formats) == (target == "cortex-m4")
 
 
 def test_clamps_and_every_size_of_multiplier(target):

@@ -1,33 +1,57 @@
-"""The assembler for Armv7E-M, and the mnemonics that depend on a tensor's type."""
+"""The assembler for Armv7E-M, and the operands that its kernels have in common."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import Thumb
-from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.targets import Work
-from qonnx_tools.targets.instructions import Mem, Reg, Value
+from qonnx_tools.targets.instructions import Mem, Reg, Shift, Value
 
 ISA = "armv7em"
+SIGN_BITS = 0x80808080
+"""Flipping these turns four signed bytes into unsigned ones that are greater by 128, and back."""
+
+_EXTRA_BUS_CYCLES = {4: 0, 2: 0.5, 1: 1.25}
+"""For each word on average, by what its address is known to be a multiple of."""
 
 
 class Armv7em(Thumb):
     isa = ISA
 
     def charge_unaligned(self, words: float, alignment: int) -> None:
-        """A word at an even address takes two bus cycles, and at an odd one three."""
-        self.charge(Work(unaligned=words * {4: 0, 2: 0.5, 1: 1.25}[alignment]))
+        """A word that is two bytes off a word boundary takes two bus cycles, and one at an odd address three."""
+        self.charge(Work(unaligned=words * _EXTRA_BUS_CYCLES[alignment]))
+
+    def add_to_local(self, local: Mem, amount: int, spare: Reg) -> None:
+        """Moves a pointer that is kept on the stack."""
+        self.emit("ldr", spare, local)
+        self.add(spare, amount)
+        self.emit("str", spare, local)
 
 
-def word(base: Reg, offset: int, tag: object = None) -> Value:
+def word(base: Reg, offset: int, tag: Hashable = None) -> Value:
+    """A word of memory as an operand. The register allocator adds its load."""
     return Value("ldr", Mem(base, offset), tag)
 
 
-def load_of(encoding: Encoding) -> str:
-    return f"ldr{'s' * encoding.signed}{'b' if encoding.bits == 8 else 'h'}" if encoding.bits < 32 else "ldr"
+def writeback(base: Reg) -> str:
+    """The base of an LDM or STM that moves past the words."""
+    return f"{base.name}!"
 
 
-def widening_of(encoding: Encoding, adds: bool = False) -> str:
-    """The instruction that makes halfwords of bytes 0 and 2."""
-    return f"{'us'[encoding.signed]}xt{'a' * adds}b16"
+def byte_rotation(byte: int) -> Shift:
+    """Brings this byte of a word to the bottom."""
+    return Shift("ror", 8 * byte)
 
 
-def store_of(bits: int) -> str:
-    return {8: "strb", 16: "strh", 32: "str"}[bits]
+def in_both_halves(value: int) -> int:
+    return (value & 0xFFFF) * 0x00010001
+
+
+def widen_mnemonic(dtype: np.dtype[Any], adds: bool = False) -> str:
+    """Makes halfwords of bytes 0 and 2. With `adds`, it also adds them to the halfwords of another register."""
+    if dtype.kind == "i":
+        return "sxtab16" if adds else "sxtb16"
+    return "uxtab16" if adds else "uxtb16"

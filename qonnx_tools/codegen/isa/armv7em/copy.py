@@ -1,22 +1,43 @@
-"""Copying runs of bytes by words."""
+"""The copy microkernel, which moves runs of bytes by words, aligned or not.
+
+Registers:
+
+    r0, r1       the input and the output
+    r2           the runs that are left
+    r3           the counter of a long run's chunks
+    r12, r4-r6   the data; r4-r11 in a chunk that is aligned on both sides
+
+Such a chunk:
+
+    ldm     r0!, {r4, r5, r6, r7, r8, r9, r10, r11}
+    stm     r1!, {r4, r5, r6, r7, r8, r9, r10, r11}
+    ldm     r0!, {r4, r5, r6, r7, r8, r9, r10, r11}
+    stm     r1!, {r4, r5, r6, r7, r8, r9, r10, r11}
+
+All other bytes go by four loads and then four stores.
+"""
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, writeback
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Rearrange
-from qonnx_tools.targets.instructions import op
 
 _X, _Y, _RUNS, _CHUNKS = R[:4]
 _DATA = R[12], *R[4:7]
-_CHUNK = 64
-_SHORT_RUNS = 12
-"""The accesses in a trip."""
+_MULTIPLE_DATA = R[4:12]
+
+_CHUNK_BYTES = 64
+_BODY_ACCESSES = 12
+"""The most loads in an iteration that copies several short runs."""
 
 
 @implements(Rearrange, ISA)
@@ -26,57 +47,86 @@ class WordCopy(CopyKernel):
         return _copy(runs)
 
 
+class _Access(NamedTuple):
+    x_offset: int
+    y_offset: int
+    dtype: np.dtype[Any]
+
+
 @lru_cache(maxsize=256)
 def _copy(runs: Runs) -> Routine:
     asm = Armv7em()
-    chunks, rest = divmod(runs.length, _CHUNK) if runs.length >= 2 * _CHUNK else (0, runs.length)
+    asm.reserve(_X, _Y, _RUNS, _CHUNKS)
     with asm.weighted(1, is_counted=True):
         for alignment in (runs.x_alignment, runs.y_alignment):
             asm.charge_unaligned(runs.length // 4, alignment)
-    together = _SHORT_RUNS // len(_pieces(runs.length))
-    if together > 2 and runs.y_step:
-        _short_runs(asm, runs, together)
-        return asm.finish("copy", COPY)
-    with asm.count_down(_RUNS):
-        if chunks:
-            with asm.repeat(chunks, _CHUNKS):
-                if runs.x_alignment == runs.y_alignment == 4:
-                    asm.extend([op("ldm", "r0!", list(R[4:12])), op("stm", "r1!", list(R[4:12]))] * (_CHUNK // 32))
-                else:
-                    _straight(asm, Runs(_CHUNK, _CHUNK, _CHUNK, 1, 1), 1)
-        x_step, y_step = (step - chunks * _CHUNK if runs.y_step else 0 for step in (runs.x_step, runs.y_step))
-        _straight(asm, runs._replace(length=rest, x_step=x_step, y_step=y_step), 1)
+    runs_in_body = _BODY_ACCESSES // len(_accesses(runs.length))
+    has_several_runs = runs.y_step != 0
+    if runs_in_body > 2 and has_several_runs:
+        _short_runs(asm, runs, runs_in_body)
+    else:
+        with asm.count_down(_RUNS):
+            _long_run(asm, runs)
     return asm.finish("copy", COPY)
 
 
-def _short_runs(asm: Armv7em, runs: Runs, together: int) -> None:
-    """Copies several runs in each trip, then those that remain one by one."""
-    remainder, end = asm.label(), asm.label()
-    asm.extend([op("subs", _RUNS, together), op("blt", f"{remainder}f")])
-    with asm.loop(1 / together, is_counted=True) as top:
-        _straight(asm, runs, together)
-        asm.extend([op("subs", _RUNS, together), op("bge", top)])
+def _short_runs(asm: Armv7em, runs: Runs, runs_in_body: int) -> None:
+    """Copies several runs in each iteration, then those that remain one by one."""
+    remainder = asm.label()
+    end = asm.label()
+    asm.emit("subs", _RUNS, runs_in_body)
+    asm.emit("blt", f"{remainder}f")
+    with asm.loop(1 / runs_in_body, is_counted=True) as next_runs:
+        _unrolled(asm, runs.length, runs.x_step, runs.y_step, count=runs_in_body)
+        asm.emit("subs", _RUNS, runs_in_body)
+        asm.emit("bge", next_runs)
+
     asm.place(remainder)
-    asm.extend([op("adds", _RUNS, together), op("beq", f"{end}f")])
-    with asm.count_down(_RUNS, trips=2):
-        _straight(asm, runs, 1)
+    asm.emit("adds", _RUNS, runs_in_body)
+    asm.emit("beq", f"{end}f")
+    with asm.count_down(_RUNS, trips=2):  # The estimate cannot know how many remain.
+        _unrolled(asm, runs.length, runs.x_step, runs.y_step)
     asm.place(end)
 
 
-def _pieces(length: int) -> list[tuple[int, str]]:
-    """The offset of each access, and the suffix of its instruction."""
-    whole = length // 4 * 4
-    return (
-        [(at, "") for at in range(0, whole, 4)] + [(whole, "h")] * (length % 4 > 1) + [(length - 1, "b")] * (length % 2)
-    )
+def _long_run(asm: Armv7em, runs: Runs) -> None:
+    chunks = runs.length // _CHUNK_BYTES if runs.length >= 2 * _CHUNK_BYTES else 0
+    if chunks:
+        with asm.repeat(chunks, _CHUNKS):
+            if runs.x_alignment == runs.y_alignment == 4:  # LDM and STM fault on an unaligned address.
+                for _ in range(_CHUNK_BYTES // (4 * len(_MULTIPLE_DATA))):
+                    asm.emit("ldm", writeback(_X), list(_MULTIPLE_DATA))
+                    asm.emit("stm", writeback(_Y), list(_MULTIPLE_DATA))
+            else:
+                _unrolled(asm, _CHUNK_BYTES, x_step=_CHUNK_BYTES, y_step=_CHUNK_BYTES)
+    moved = chunks * _CHUNK_BYTES
+    if runs.y_step:
+        _unrolled(asm, runs.length - moved, x_step=runs.x_step - moved, y_step=runs.y_step - moved)
+    else:  # No run follows, so the pointers may stay.
+        _unrolled(asm, runs.length - moved, x_step=0, y_step=0)
 
 
-def _straight(asm: Armv7em, runs: Runs, count: int) -> None:
-    x, y = Cursor(asm, _X), Cursor(asm, _Y)
-    accesses = [(run, *piece) for run in range(count) for piece in _pieces(runs.length)]
+def _unrolled(asm: Armv7em, length: int, x_step: int, y_step: int, count: int = 1) -> None:
+    """Copies `count` runs, and moves the pointers by as many steps."""
+    x = Cursor(asm, _X)
+    y = Cursor(asm, _Y)
+    accesses = [access for run in range(count) for access in _accesses(length, run * x_step, run * y_step)]
     for first in range(0, len(accesses), len(_DATA)):
-        for name, cursor, step in (("ldr", x, runs.x_step), ("str", y, runs.y_step)):
-            for (run, at, suffix), register in zip(accesses[first:], _DATA, strict=False):
-                asm.emit(name + suffix, register, cursor.address(run * step + at))
-    x.restart(count * runs.x_step)
-    y.restart(count * runs.y_step)
+        batch = list(zip(_DATA, accesses[first:], strict=False))
+        for register, access in batch:
+            x.load(register, access.x_offset, access.dtype)
+        for register, access in batch:
+            y.store(register, access.y_offset, access.dtype)
+    x.restart(count * x_step)
+    y.restart(count * y_step)
+
+
+def _accesses(length: int, x_start: int = 0, y_start: int = 0) -> list[_Access]:
+    """Of one run: words, and then at most a halfword and a byte."""
+    accesses = []
+    done = 0
+    for dtype in (np.dtype(np.uint32), np.dtype(np.uint16), np.dtype(np.uint8)):
+        while done + dtype.itemsize <= length:
+            accesses.append(_Access(x_start + done, y_start + done, dtype))
+            done += dtype.itemsize
+    return accesses

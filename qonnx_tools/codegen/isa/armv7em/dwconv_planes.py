@@ -1,276 +1,227 @@
-"""Depthwise windows of any size, on a plane of halfwords: SMLAD takes two neighbours at a time."""
+"""Depthwise convolution with any window, on a padded plane that holds one channel as halfwords.
 
-from collections.abc import Iterator, Sequence
+`extract` copies the channel into the plane. `prepare` unpacks its weights into the words of `WindowRow`. The
+microkernel that takes both is in `dwconv_planes_filter`.
+
+In flash, each output channel has a record, which is filled up to whole words:
+
+    | bias: 32 bits | multiplier: 32 bits | origin: 16 bits | weights, row by row: 8 or 16 bits each |
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import groupby
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.allocation import most_live
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
+from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R, load_mnemonic
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, result_bounds
-from qonnx_tools.codegen.drivers.planes import EXTRACT, FILTER, PREPARE, PlaneKernel, plane_heights, rows_seen
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, load_of, word
+from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias
+from qonnx_tools.codegen.drivers.planes import EXTRACT, PREPARE, PlaneKernel, plane_heights, rows_seen
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, in_both_halves
+from qonnx_tools.codegen.isa.armv7em.dwconv_planes_filter import FilterSpec, WindowRow, filter_row
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.im2col import origin_of
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, Integers, round_up
 from qonnx_tools.program.ops import Conv
-from qonnx_tools.targets import Core, Timing
-from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Value, op
+from qonnx_tools.targets import Core
+from qonnx_tools.targets.instructions import Mem, Value, op
 
-_MOST_COLUMNS = 96
-"""Of a window, whose rows are unrolled."""
+_ORIGIN_OFFSET = 8
+_WEIGHTS_OFFSET = 10
+_MOST_WINDOW_SPAN = 96
+"""In columns, since the rows of a window are unrolled."""
+_MOST_PLAIN_CHANNELS = 3
+"""Of a plain convolution of one input channel. One with more output channels is left to the GEMM microkernels."""
 _PLANE_BYTES = 2048
-_UNROLLED = 300
-_BIAS, _MULTIPLIER, _ORIGIN, _WEIGHTS = 0, 4, 8, 10
-"""Where a record holds them."""
-
-
-@dataclass(frozen=True)
-class _Taps:
-    """One row of the window. Each word of unpacked taps holds two of its weights."""
-
-    count: int
-    stride: int
-    dilation: int
-
-    @cached_property
-    def words(self) -> list[tuple[int, int]]:
-        phases = (0, 1) if self.stride % 2 else (0,)
-        pairs = [(tap, tap + 1) for tap in range(self.count - 1) if tap % 2 in phases and self.dilation == 1]
-        alone = [tap for tap in range(self.count) if not any(tap in pair for pair in pairs)]
-        return pairs + list(zip(alone[::2], [*alone[1::2], alone[-1]] if alone else [], strict=False))
-
-    def products(self, outputs: int) -> list[tuple[int, int, int, str]]:
-        """(word of taps, output, word of the plane, instruction), in an order that keeps few words in registers."""
-        found = []
-        for output in range(outputs):
-            cells = [(output * self.stride + tap * self.dilation, tap) for tap in range(self.count)]
-            for place, same in groupby(cells, key=lambda cell: cell[0] // 2):
-                (cell, tap), *other = same
-                if other:
-                    found.append((self.words.index((tap, tap + 1)), output, place, "smlad"))
-                else:
-                    number = next(number for number, pair in enumerate(self.words) if tap in pair)
-                    found.append((number, output, place, f"smla{'bt'[cell % 2]}{'bt'[self.words[number].index(tap)]}"))
-        return sorted(found)
-
-
-@dataclass(frozen=True)
-class _Filter:
-    taps: _Taps
-    rows: int
-    row_step: int
-    outputs: int
-    out_step: int
-    output: RequantizeEpilogue
+_MOST_UNROLLED_COLUMNS = 16
+_CHUNK_COLUMNS = 12
+"""In an iteration of the loop that extracts a row with more."""
+_MOST_UNROLLED_TAPS = 25
+"""A larger window is unpacked in a loop over its rows."""
 
 
 @implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
 class PlanarDepthwise(PlaneKernel):
-    output: RequantizeEpilogue
+    epilogue: RequantizeEpilogue
     origins: Integers
     """The plane holds each channel's codes less this."""
     padding: int
+    """As the plane holds it."""
 
     algorithm = "depthwise convolution"
-    variant = "on planes"
+    variant = "planar"
 
     @classmethod
     def candidates(cls, op: Conv, core: Core) -> Iterator[Self]:
-        image, x = Image.of(op, op.window), op.inputs[0].encoding
-        if op.weights.shape[3] > 1 or (op.groups == 1 and len(op.weights) > 3) or image.window.span(1) > _MOST_COLUMNS:
+        image = Image.of(op, op.window)
+        is_depthwise = op.weights.shape[3] == 1 and (op.groups > 1 or len(op.weights) <= _MOST_PLAIN_CHANNELS)
+        fits_halfwords = op.weight_bits <= 16 and op.inputs[0].encoding.bits <= 16
+        if not is_depthwise or not fits_halfwords or image.window.span(1) > _MOST_WINDOW_SPAN:
             return
-        fill, output = (
-            fill_codes(op),
-            RequantizeEpilogue.of(op.multipliers, int(result_bounds(op).max()), op.output.encoding),
-        )
-        if fill is None or not output or op.weight_bits > 16 or x.bits > 16:
+        fill = fill_codes(op)
+        epilogue = RequantizeEpilogue.of_layer(op)
+        if fill is None or not epilogue:
             return
-        codes, plain = fill.astype(np.int64), np.full(op.groups, origin_of(x.dtype))
-        is_uniform, can_centre = (codes == codes[0]).all(), max(x.high - codes.min(), codes.max() - x.low - 1) < 1 << 15
-        centres = can_centre and (not is_uniform or rows_seen(image) < image.window.size[0])
-        if centres or is_uniform:
-            origins = codes if centres else plain
-            for band in plane_heights(image, round_up(2 * image.padded_width, 4), _PLANE_BYTES):
-                yield cls(op, core, image, band, output, origins, int(codes[0] - origins[0]))
+        origins = _choose_origins(op, image, fill.astype(np.int64))
+        if origins is None:
+            return
+        padding = int(fill[0]) - int(origins[0])
+        for plane_rows in plane_heights(image, _pitch_of(image), _PLANE_BYTES):
+            yield cls(op, core, image, plane_rows, epilogue, origins, padding)
 
     @property
     def pitch(self) -> int:
-        return round_up(2 * self.image.padded_width, 4)
+        return _pitch_of(self.image)
 
     @property
     def padding_word(self) -> int:
-        return (self.padding & 0xFFFF) * 0x10001
+        return in_both_halves(self.padding)
 
     @property
     def filter_rows(self) -> int:
         return self.image.window.size[0] if self.padding else rows_seen(self.image)
 
-    @cached_property
-    def _taps(self) -> _Taps:
-        window = self.image.window
-        return _Taps(window.size[1], window.stride[1], window.dilation[1])
-
-    @property
-    def _weight_type(self) -> np.dtype[np.generic]:
-        return np.dtype(np.int8 if self.op.weight_bits <= 8 else np.int16)
-
     @property
     def tap_row_bytes(self) -> int:
-        return 4 * len(self._taps.words)
+        return self._window_row.nbytes
 
     @property
     def extract(self) -> Routine:
-        image, left = self.image, self.image.window.padding[1]
-        columns = range(left, min(left + image.source[1], image.padded_width))
-        steps = image.pixel_bytes, image.row_bytes, self.pitch
-        return _extract(load_of(self.op.inputs[0].encoding), columns, *steps, bool(self.origins.any()))
+        image = self.image
+        left = image.window.padding[1]
+        return _extract(
+            dtype=self.op.inputs[0].dtype,
+            columns=range(left, min(left + image.source[1], image.padded_width)),
+            pixel_step=image.pixel_bytes,
+            row_step=image.row_bytes,
+            pitch=self.pitch,
+            has_origin=bool(self.origins.any()),
+        )
 
     @property
     def prepare(self) -> Routine:
-        return _prepare(self._taps, self.image.window.size[0], self._weight_type.itemsize)
+        return _prepare(self._window_row, self.image.window.size[0], self._weight_dtype)
 
     @property
     def filter(self) -> Routine:
-        image, row_step = self.image, self.pitch * self.image.window.dilation[0]
-        return _filter(
-            _Filter(self._taps, self.filter_rows, row_step, image.result[1], image.out_bytes, self.output),
-            self.core.timing,
+        spec = FilterSpec(
+            window_row=self._window_row,
+            rows=self.filter_rows,
+            row_step=self.pitch * self.image.window.dilation[0],
+            out_columns=self.image.result[1],
+            out_step=self.image.out_bytes,
+            epilogue=self.epilogue,
         )
+        return filter_row(spec, self.core.timing)
 
     @cached_property
     def records(self) -> Array:
         op = self.op
-        origins = np.repeat(self.origins, len(op.weights) // op.groups)
-        numbers = folded_bias(op, origins), self.output.constants(op.multipliers), origins, filters(op)
-        fields = zip(numbers, ("u4", "u4", "u2", self._weight_type.str), strict=True)
-        table = np.hstack([values.astype(kind).reshape(len(values), -1).view(np.uint8) for values, kind in fields])
-        return np.ascontiguousarray(np.pad(table, ((0, 0), (0, -table.shape[1] % 4)))).view(np.uint32)
+        channels = len(op.weights)
+        origins = np.repeat(self.origins, channels // op.groups)
+        fields = (
+            folded_bias(op, origins).astype(np.uint32),
+            self.epilogue.constants(op.multipliers).astype(np.uint32),
+            origins.astype(np.uint16),
+            filters(op).astype(self._weight_dtype),
+        )
+        table = np.hstack([field.reshape(channels, -1).view(np.uint8) for field in fields])
+        in_whole_words = np.pad(table, ((0, 0), (0, -table.shape[1] % 4)))
+        return np.ascontiguousarray(in_whole_words).view(np.uint32)
+
+    @cached_property
+    def _window_row(self) -> WindowRow:
+        window = self.image.window
+        return WindowRow(taps=window.size[1], stride=window.stride[1], dilation=window.dilation[1])
+
+    @property
+    def _weight_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int8 if self.op.weight_bits <= 8 else np.int16)
+
+
+def _pitch_of(image: Image) -> int:
+    return round_up(2 * image.padded_width, 4)
+
+
+def _choose_origins(op: Conv, image: Image, fill: Integers) -> Integers | None:
+    """Such that the plane's padding is the same for all channels, if that is possible.
+
+    Subtracting the fill costs an instruction for each element. But it makes the padding zero, so that the filter may
+    leave out the rows that a low image never fills.
+    """
+    x = op.inputs[0].encoding
+    is_uniform = (fill == fill[0]).all()
+    can_subtract = x.high - fill.min() < 1 << 15 and x.low - fill.max() >= -(1 << 15)
+    saves_rows = rows_seen(image) < image.window.size[0]
+    if can_subtract and (saves_rows or not is_uniform):
+        return fill
+    return np.full(op.groups, origin_of(x.dtype)) if is_uniform else None
 
 
 @lru_cache(maxsize=256)
-def _extract(load: str, columns: range, pixel_step: int, row_step: int, pitch: int, centres: bool) -> Routine:
-    asm, (x, plane, origin, rows), counter = Armv7em(), R[:4], R[13]
-    chunk = min(len(columns) if len(columns) <= 16 else 12, MOST_OFFSET // pixel_step + 1) or 1
-    trips, rest = divmod(len(columns), chunk)
+def _extract(
+    *, dtype: np.dtype[Any], columns: range, pixel_step: int, row_step: int, pitch: int, has_origin: bool
+) -> Routine:
+    """`columns` are those of the plane that the image fills."""
+    asm = Armv7em()
+    x, plane, record, rows = R[:4]
+    origin = record
+    chunks_left = R[13]
+    asm.reserve(x, plane, origin, rows, chunks_left)
 
     def copy(count: int) -> None:
         code = []
         for number in range(count):
-            value = Value(load, Mem(x, number * pixel_step))
-            code += [op("sub", value, value, origin)] * centres
+            value = Value(load_mnemonic(dtype), Mem(x, number * pixel_step))
+            if has_origin:
+                code.append(op("sub", value, value, origin))
             code.append(op("strh", value, Mem(plane, 2 * (columns.start + number))))
         asm.extend_allocated(code, (R[12], *R[4:9]))
 
-    if centres:
-        asm.emit("ldrh", origin, Mem(origin, _ORIGIN))
+    wanted = len(columns) if len(columns) <= _MOST_UNROLLED_COLUMNS else _CHUNK_COLUMNS
+    chunk = min(max(wanted, 1), MOST_OFFSET // pixel_step + 1)
+    chunks, rest = divmod(len(columns), chunk)
+    moved = chunks * chunk if chunks > 1 or rest else 0  # A row of one chunk leaves the pointers alone.
+
+    if has_origin:
+        asm.emit("ldrh", origin, Mem(record, _ORIGIN_OFFSET))
     with asm.count_down(rows):
-        moved = trips * chunk if trips > 1 or rest else 0
-        if trips:
-            with asm.repeat(trips, counter):
+        if chunks:
+            with asm.repeat(chunks, chunks_left):
                 copy(chunk)
-                asm.add(x, chunk * pixel_step * bool(moved))
-                asm.add(plane, 2 * chunk * bool(moved))
+                if moved:
+                    asm.add(x, chunk * pixel_step)
+                    asm.add(plane, 2 * chunk)
         copy(rest)
         asm.add(x, row_step - moved * pixel_step)
         asm.add(plane, pitch - 2 * moved)
-    return asm.finish("extract", EXTRACT)
+    return asm.finish("dwconv_extract", EXTRACT)
 
 
 @lru_cache(maxsize=64)
-def _prepare(taps: _Taps, rows: int, size: int) -> Routine:
-    asm, (record, unpacked) = Armv7em(), R[:2]
-    together = rows if rows * taps.count <= 25 else 1
-    with asm.repeat(rows // together, R[13]):
-        halves = [
-            (row * taps.count + tap, 4 * row * len(taps.words) + 2 * number)
-            for row in range(together)
-            for number, tap in enumerate(np.ravel(taps.words).tolist())
-        ]
-        load = "ldrsb" if size == 1 else "ldrsh"
-        code = [
-            op("strh", Value(load, Mem(record, _WEIGHTS + size * tap)), Mem(unpacked, at)) for tap, at in sorted(halves)
-        ]
+def _prepare(window_row: WindowRow, rows: int, weight_dtype: np.dtype[Any]) -> Routine:
+    asm = Armv7em()
+    record, unpacked = R[:2]
+    rows_left = R[13]
+    asm.reserve(record, unpacked, rows_left)
+
+    # In the order of the taps, so that one load serves all the halfwords that hold a tap.
+    body_rows = rows if rows * window_row.taps <= _MOST_UNROLLED_TAPS else 1
+    code = []
+    for row, tap in np.ndindex(body_rows, window_row.taps):
+        offset = _WEIGHTS_OFFSET + (row * window_row.taps + tap) * weight_dtype.itemsize
+        weight = Value(load_mnemonic(weight_dtype), Mem(record, offset))
+        for halfword in window_row.halfwords_of(tap):
+            code.append(op("strh", weight, Mem(unpacked, row * window_row.nbytes + 2 * halfword)))
+
+    with asm.repeat(rows // body_rows, rows_left):
         asm.extend_allocated(code, (R[2], R[3], R[12]))
-        if together < rows:
-            asm.add(record, size * taps.count)
-            asm.add(unpacked, 4 * len(taps.words))
-    return asm.finish("unpack", PREPARE)
-
-
-@lru_cache(maxsize=256)
-def _filter(shape: _Filter, timing: Timing) -> Routine:
-    sizes = [size for size in (8, 6, 4, 2) if size == 2 or (size - 1) * shape.out_step <= MOST_OFFSET]
-    fitting = [size for size in sizes if size == 2 or size + most_live(_products(shape, R[:size], 1)) <= 12]
-    routines = [_Row(shape, size).finish("filter", FILTER) for size in fitting]
-    return min(routines, key=lambda routine: timing.cycles(routine.work()) + routine.size / 100)
-
-
-_PLANE, _TAPS = R[0], R[3]
-
-
-def _products(shape: _Filter, sums: Sequence[Reg], rows: int, start: Value | None = None) -> list[Instruction]:
-    code, started = [], set()
-    for row in range(rows):
-        for number, output, place, name in shape.taps.products(len(sums)):
-            operands = (
-                word(_PLANE, row * shape.row_step + 4 * place),
-                word(_TAPS, 4 * (row * len(shape.taps.words) + number)),
-            )
-            code.append(op(name, sums[output], *operands, start if start and output not in started else sums[output]))
-            started.add(output)
-    return code
-
-
-class _Row(Armv7em):
-    def __init__(self, shape: _Filter, tile: int) -> None:
-        super().__init__()
-        self._shape, self._y, self._counter = shape, self.local(R[1]), self.local()
-        self.extend([op("ldr", R[1], Mem(R[2], _BIAS)), op("ldr", R[2], Mem(R[2], _MULTIPLIER))])
-        self._bias, self._multiplier = Value("ldr", self.local(R[1])), self.local(R[2])
-        tiles, rest = divmod(shape.outputs, tile)
-        if tiles:
-            with self.repeat(tiles, self.local(), R[1]):
-                self._tile(tile)
-                if shape.outputs > tile:
-                    self.add(_PLANE, 2 * tile * shape.taps.stride)
-                    self.add(R[1], tile * shape.out_step - self._moved)
-                    self.emit("str", R[1], self._y)
-        if rest:
-            self._tile(rest)
-
-    def _tile(self, outputs: int) -> None:
-        shape, output = self._shape, self._shape.output
-        sums, free = R[14 - outputs :], (R[1], R[2], *R[4 : 14 - outputs])
-        length = len(one_row := _products(shape, sums, 1)) * 3 // 2
-        if shape.rows == 1 or (shape.rows * length <= _UNROLLED and shape.rows * shape.row_step <= MOST_OFFSET):
-            code = _products(shape, sums, shape.rows, self._bias)
-            if most_live(code) > len(free):
-                code = [*(op("mov", total, self._bias) for total in sums), *_products(shape, sums, shape.rows)]
-            self.extend_allocated(code, free)
-        else:
-            self.extend_allocated([op("mov", total, self._bias) for total in sums], free)
-            with self.repeat(shape.rows, self._counter, R[1]):
-                self.extend_allocated(one_row, free)
-                self.add(_PLANE, shape.row_step)
-                self.add(_TAPS, 4 * len(shape.taps.words))
-            self.add(_PLANE, -shape.rows * shape.row_step)
-            self.add(_TAPS, -shape.rows * 4 * len(shape.taps.words))
-        y, multiplier, addend = free[:3]
-        self.extend([op("ldr", y, self._y), op("ldr", multiplier, self._multiplier)])
-        if output.addend:
-            self.set(addend, output.addend)
-        self._moved = 0
-        for number, total in enumerate(sums):
-            if number * shape.out_step - self._moved > MOST_OFFSET:
-                self.add(y, number * shape.out_step - self._moved)
-                self._moved = number * shape.out_step
-            self.extend(output.code(total, multiplier, addend))
-            self.emit(output.clamp.store, total, Mem(y, number * shape.out_step - self._moved))
+        if body_rows < rows:
+            asm.add(record, window_row.taps * weight_dtype.itemsize)
+            asm.add(unpacked, window_row.nbytes)
+    return asm.finish("dwconv_prepare", PREPARE)

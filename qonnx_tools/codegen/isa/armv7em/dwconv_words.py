@@ -1,4 +1,29 @@
-"""Depthwise windows with few outputs, such as the one of a streaming step: nothing is unpacked ahead of use."""
+"""Depthwise convolution by a word of channels at a time, for few outputs, such as the one of a streaming step.
+
+Nothing is unpacked or loaded ahead of its use, so nothing has to be paid off over many outputs.
+
+Registers, besides those of `window_loops`:
+
+    r4-r7    an accumulator for each channel of the word: only r4 and r5 for 16-bit channels
+    to r11   the taps and their weights; in the epilogue, the addend and the multipliers
+
+In flash, for each word of channels, with weights as wide as the input:
+
+    | biases | a word of weights for each tap | multipliers |
+
+One tap of 8-bit channels:
+
+    ldr     r9, [r0]
+    ldr     r11, [r12]
+    uxtb16  r8, r9                  @ channels 0 and 2
+    sxtb16  r10, r11
+    smlabb  r4, r8, r10, r4
+    smlatt  r6, r8, r10, r6
+    uxtb16  r9, r9, ror #8          @ channels 1 and 3
+    sxtb16  r11, r11, ror #8
+    smlabb  r5, r9, r11, r5
+    smlatt  r7, r9, r11, r7
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,67 +32,93 @@ from functools import cached_property
 import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import R
-from qonnx_tools.codegen.drivers.packing import filters, folded_bias, packed, result_bounds, words
+from qonnx_tools.codegen.drivers.packing import filters, folded_bias, packed
 from qonnx_tools.codegen.drivers.rows import OutputRun
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, widening_of, word
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, byte_rotation, widen_mnemonic, word, writeback
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
-from qonnx_tools.codegen.isa.armv7em.window_loops import TABLE, WordWindow, Y
+from qonnx_tools.codegen.isa.armv7em.packing import join_by_panel, overlapping_panels
+from qonnx_tools.codegen.isa.armv7em.window_loops import TABLE, Tap, WindowReducer, Y
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Conv
-from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, Value, op, temporary
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Value, op, temporary
+
+_WORKING = R[4:12]
 
 
 @implements(Conv, ISA)
 @dataclass(frozen=True, eq=False)
-class WordDepthwise(WordWindow[Conv]):
-    """In flash, for each word of channels: their biases, a word of weights for each tap, and their multipliers."""
-
+class WordDepthwise(WindowReducer[Conv]):
     algorithm = "depthwise convolution"
-    variant = "by words of channels"
+    variant = "SIMD across channels"
+    hint = "dwconv"
 
     def applies(self) -> bool:
-        op, x = self.op, self.op.inputs[0]
-        is_plain = op.groups == len(op.weights) == x.shape[2] and not op.is_padded and x.dtype != np.uint16
-        return super().applies() and is_plain and op.weight_bits <= x.encoding.bits and self._output is not None
+        op = self.op
+        x = op.inputs[0]
+        is_depthwise = op.groups == len(op.weights) == x.shape[2]
+        fits_lanes = x.dtype != np.uint16 and op.weight_bits <= x.encoding.bits
+        return super().applies() and is_depthwise and fits_lanes and not op.is_padded and self._epilogue is not None
 
     @cached_property
-    def _output(self) -> RequantizeEpilogue | None:
-        return RequantizeEpilogue.of(self.op.multipliers, int(result_bounds(self.op).max()), self.op.output.encoding)
+    def _epilogue(self) -> RequantizeEpilogue | None:
+        return RequantizeEpilogue.of_layer(self.op)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        op, bits, output = self.op, self.op.inputs[0].encoding.bits, self._output
-        assert output is not None
-        lanes = np.arange(32 // bits)
-        channels = np.arange(0, op.groups, len(lanes)).clip(0, op.groups - len(lanes))[:, None] + lanes
-        taps = packed(filters(op)[channels].swapaxes(1, 2), bits)
-        return [words([np.hstack([folded_bias(op)[channels], taps, output.constants(op.multipliers)[channels]])])]
+        assert self._epilogue is not None
+        op = self.op
+        channels = overlapping_panels(op.groups, self.lanes)
+        weight_words = packed(filters(op)[channels].swapaxes(1, 2), op.inputs[0].encoding.bits)
+        multipliers = self._epilogue.constants(op.multipliers)
+        return [join_by_panel(folded_bias(op)[channels], weight_words, multipliers[channels])]
 
-    def _word(self, asm: Armv7em, rows: range, columns: OutputRun) -> None:
-        output, lanes = self._output, 32 // self.op.inputs[0].encoding.bits
-        assert output is not None
-        sums, free = R[4 : 4 + lanes], R[4 + lanes : 12]
-        asm.emit("ldm", f"{TABLE.name}!", list(sums))
-        for taps in self._taps(asm, len(rows), len(columns.taps)):
-            pairs = ((tap, word(TABLE, 4 * number)) for number, tap in enumerate(taps))
-            asm.extend_allocated([line for pair in pairs for line in self._products(sums, *pair)], free)
+    def reduce_word(self, asm: Armv7em, rows: range, columns: OutputRun) -> None:
+        accumulators = _WORKING[: self.lanes]
+        free = _WORKING[self.lanes :]
+        asm.emit("ldm", writeback(TABLE), list(accumulators))
+        for taps in self.loop_over_taps(asm, rows, columns.taps):
+            code = []
+            for number, tap in enumerate(taps):
+                code += self._accumulate(accumulators, tap, word(TABLE, 4 * number))
+            asm.extend_allocated(code, free)
             asm.add(TABLE, 4 * len(taps))
-        if output.addend:
-            asm.set(free[0], output.addend)
-        multipliers = [word(TABLE, 4 * lane) for lane in range(lanes)]
-        code = output.stored([sums], multipliers, [0] * lanes, free[0], [Mem(Y)], as_words=False)
-        asm.extend_allocated(code, free[bool(output.addend) :])
-        asm.add(TABLE, 4 * lanes)
+        self._store(asm, accumulators, free)
 
-    def _products(self, sums: Sequence[Reg], values: Value, weights: Value) -> list[Instruction]:
-        def halves(totals: Sequence[Reg], *pair: Value) -> list[Instruction]:
-            return [op(name, total, *pair, total) for name, total in zip(("smlabb", "smlatt"), totals, strict=True)]
+    def _accumulate(self, accumulators: Sequence[Reg], tap: Tap, weights: Value) -> list[Instruction]:
+        dtype = self.op.inputs[0].dtype
+        if dtype.itemsize == 2:
+            return _multiply_halves(accumulators, tap, weights)
+        even_tap = temporary(tap)
+        even_weights = temporary(weights)
+        return [
+            op(widen_mnemonic(dtype), even_tap, tap),
+            op("sxtb16", even_weights, weights),
+            *_multiply_halves(accumulators[::2], even_tap, even_weights),
+            op(widen_mnemonic(dtype), tap, tap, byte_rotation(1)),
+            op("sxtb16", weights, weights, byte_rotation(1)),
+            *_multiply_halves(accumulators[1::2], tap, weights),
+        ]
 
-        if len(sums) == 2:
-            return halves(sums, values, weights)
-        widen, code = widening_of(self.op.inputs[0].encoding), []
-        for odd, (x, w) in enumerate(((temporary(values), temporary(weights)), (values, weights))):
-            code += [op(widen, x, values, Shift("ror", 8 * odd)), op("sxtb16", w, weights, Shift("ror", 8 * odd))]
-            code += halves(sums[odd::2], x, w)
-        return code
+    def _store(self, asm: Armv7em, accumulators: Sequence[Reg], free: Sequence[Reg]) -> None:
+        epilogue = self._epilogue
+        assert epilogue is not None
+        addend = free[0]
+        if epilogue.addend:
+            asm.set(addend, epilogue.addend)
+            free = free[1:]
+        code = epilogue.store_tile(
+            [accumulators],
+            multipliers=[word(TABLE, 4 * lane) for lane in range(self.lanes)],
+            excess_bits=[0] * self.lanes,
+            addend=addend,
+            addresses=[Mem(Y)],
+            as_words=False,
+        )
+        asm.extend_allocated(code, free)
+        asm.add(TABLE, 4 * self.lanes)
+
+
+def _multiply_halves(accumulators: Sequence[Reg], values: Value, weights: Value) -> list[Instruction]:
+    bottom, top = accumulators
+    return [op("smlabb", bottom, values, weights, bottom), op("smlatt", top, values, weights, top)]

@@ -1,163 +1,249 @@
-"""From an accumulator to a code: one multiplication and, for the usual clamps, one saturation."""
+"""The epilogue, from an accumulator to a code: one multiplication and, for the usual clamps, one saturation.
+
+    smmulr  r5, r5, r8      @ the upper half of the product with the multiplier, rounded
+    usat    r5, #8, r5
+    strb    r5, [r1], #8
+
+Where a zero point or a rounding term is left to add, SMMLAR or SMMLA takes it from a register as the addend.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.thumb import added
+from qonnx_tools.codegen.asm.thumb import added, constant, store_mnemonic
 from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord, unsaturated_range
-from qonnx_tools.codegen.isa.armv7em.assembler import store_of
+from qonnx_tools.codegen.drivers.packing import result_bounds
 from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op
 
+_MAX_ABS_FOR_HALFWORDS = 32000
+"""A centred result below this still fits a signed halfword with an 8-bit zero point added."""
+
+
+class ClampStep(NamedTuple):
+    mnemonic: str
+    amount: int
+    """The bits to which `ssat` or `usat` saturates, or what `add` adds."""
+
 
 @dataclass(frozen=True)
 class Clamp:
-    """Saturations and additions that bring `centred + offset` to a code of at most 16 bits."""
+    """Saturations and additions that bring `centred + offset` to a code of at most 16 bits.
 
-    bits: int
+    SSAT and USAT only know ranges whose size is a power of two. Other limits are moved to the end of such a range.
+    """
+
+    dtype: np.dtype[Any]
     offset: int
-    steps: tuple[tuple[str, int], ...]
+    steps: tuple[ClampStep, ...]
 
     @classmethod
     def of(cls, encoding: Encoding) -> Self:
-        bits, low, high, zero = encoding.bits, encoding.low, encoding.high, encoding.zero_point
-        top, count = (1 << bits) - 1, high - low + 1
-        least = -(1 << bits - 1) * encoding.signed
-        whole = "ssat" if encoding.signed else "usat", bits
-        if count.bit_count() == 1 and low == -high - 1:
-            return cls(bits, zero, (("ssat", count.bit_length() - 1),))
-        if count.bit_count() == 1:
-            return cls(bits, zero - low, (("usat", count.bit_length() - 1), ("add", low)))
-        if low == least:
-            return cls(bits, zero - high + top, (("usat", bits), ("add", high - top), whole))
-        if high == least + top:
-            return cls(bits, zero - low, (("usat", bits), ("add", low), whole))
-        return cls(bits, zero - low, (("usat", bits), ("add", top + 1 - count), ("usat", bits), ("add", high - top)))
+        bits = encoding.bits
+        low, high = encoding.low, encoding.high
+        codes = high - low + 1
+        limits = np.iinfo(encoding.dtype)
+        unsigned_max = (1 << bits) - 1
+        to_unsigned = ClampStep("usat", bits)
+        to_dtype = ClampStep("ssat" if encoding.signed else "usat", bits)
 
-    def delayed(self) -> Self:
-        """For a value that has no room for the offset until it has been shifted."""
-        return replace(self, offset=0, steps=(("add", self.offset), *self.steps))
+        # `origin` is the code that the first saturation sees as zero.
+        if codes.bit_count() == 1 and low == -high - 1:
+            origin = 0
+            steps = [ClampStep("ssat", codes.bit_length() - 1)]
+        elif codes.bit_count() == 1:
+            origin = low
+            steps = [ClampStep("usat", codes.bit_length() - 1), ClampStep("add", origin)]
+        elif low == limits.min:  # USAT enforces the upper limit, and the type the lower.
+            origin = high - unsigned_max
+            steps = [to_unsigned, ClampStep("add", origin), to_dtype]
+        elif high == limits.max:  # The other way round.
+            origin = low
+            steps = [to_unsigned, ClampStep("add", origin), to_dtype]
+        else:  # One USAT for each limit.
+            origin = low
+            high_to_top = ClampStep("add", unsigned_max + 1 - codes)
+            steps = [to_unsigned, high_to_top, to_unsigned, ClampStep("add", high - unsigned_max)]
+        return cls(encoding.dtype, encoding.zero_point - origin, tuple(steps))
+
+    def with_late_offset(self) -> Self:
+        """Adds the offset itself, for a value that has no room for it until it has been shifted."""
+        return replace(self, offset=0, steps=(ClampStep("add", self.offset), *self.steps))
 
     @property
-    def store(self) -> str:
-        return store_of(self.bits)
+    def is_whole_uint8(self) -> bool:
+        return self.dtype.itemsize == 1 and self.steps == (ClampStep("usat", 8), ClampStep("add", 0))
 
-    def code(self, value: Operand, shift: int = 0) -> list[Instruction]:
-        """In place, after an arithmetic shift to the right."""
-        code = [op("asr", value, value, shift)] if shift and self.steps[0][0] == "add" else []
-        for number, (name, amount) in enumerate(self.steps):
-            first = Shift("asr", 0 if number else shift)
-            code += added(value, value, amount) if name == "add" else [op(name, value, amount, value, first)]
+    def addend(self, shift: int) -> int:
+        """What to add to a value so that, shifted right by so much, it is rounded and has the offset."""
+        return (self.offset << shift) + ((1 << shift) >> 1)
+
+    def saturate(self, value: Operand, shift: int = 0) -> list[Instruction]:
+        """In place, after an arithmetic shift to the right. A saturation can shift its operand for nothing."""
+        code = []
+        for step in self.steps:
+            if step.mnemonic == "add":
+                if shift:
+                    code.append(op("asr", value, value, shift))
+                code += added(value, value, step.amount)
+            else:
+                code.append(op(step.mnemonic, value, step.amount, value, Shift("asr", shift)))
+            shift = 0
         return code
 
 
 @dataclass(frozen=True)
 class RequantizeEpilogue(Epilogue):
-    form: HighWord
+    """An accumulator may be `2**excess_bits` times too large, as SWAR packing and Winograd's transforms leave it."""
+
+    high_word: HighWord
     clamp: Clamp
-    limit: int = 0
+    accumulator_bits: int | None = None
     """The bits to which an accumulator is saturated first, if it could overflow when shifted left."""
 
     @classmethod
-    def of(cls, multipliers: Multipliers, bound: int, encoding: Encoding) -> Self | None:
-        if encoding.bits > 16:
+    def of(cls, multipliers: Multipliers, bound: int, output: Encoding) -> Self | None:
+        """The cheapest that is exact for accumulators within ±bound, if any is."""
+        if output.bits > 16:
             return None
-        clamp = Clamp.of(encoding)
-        if form := HighWord.of(multipliers, bound, encoding):
-            return cls(form, clamp)
-        if form := HighWord.of(multipliers, bound, None):
-            return cls(form, clamp.delayed())
-        telling = int(np.abs(unsaturated_range(multipliers, encoding)).max()) + 1
-        form = HighWord.of(multipliers, 1 << telling.bit_length(), encoding) if bound < 1 << 31 else None
-        return cls(form, clamp, telling.bit_length() + 1) if form else None
+        clamp = Clamp.of(output)
+        if high_word := HighWord.of(multipliers, bound, output):
+            return cls(high_word, clamp)
+        if high_word := HighWord.of(multipliers, bound, None):
+            return cls(high_word, clamp.with_late_offset())
+        if bound >= 1 << 31:
+            return None
+        # Every accumulator beyond this gives a saturated output, so saturating the accumulator changes nothing.
+        saturating = int(np.abs(unsaturated_range(multipliers, output)).max()) + 1
+        if high_word := HighWord.of(multipliers, 1 << saturating.bit_length(), output):
+            return cls(high_word, clamp, accumulator_bits=saturating.bit_length() + 1)
+        return None
 
-    def constants(self, multipliers: Multipliers) -> Integers:
-        return self.form.words(multipliers)
+    @classmethod
+    def of_layer(cls, layer: Conv) -> Self | None:
+        return cls.of(layer.multipliers, int(result_bounds(layer).max()), layer.output.encoding)
 
-    @property
-    def addend(self) -> int:
-        """The constant that `code` needs in a register, unless it is zero."""
-        return self.form.addend(self.clamp.offset)
+    @classmethod
+    def of_long(cls, multipliers: Multipliers, bound: int, output: Encoding) -> Self | None:
+        """For 64-bit accumulators, which go through `requantize_long`."""
+        upper_bound = (bound * int(multipliers.values.max())) >> 32
+        after = multipliers.shift - 32
+        if output.bits > 16 or after < 1 or multipliers.values.min() < 0 or upper_bound + (1 << after) >= 1 << 31:
+            return None
+        clamp = Clamp.of(output)
+        has_room = upper_bound + ((abs(clamp.offset) + 1) << after) < 1 << 31
+        return cls(HighWord(before=0, widen=0, after=after), clamp if has_room else clamp.with_late_offset())
 
     def for_any_addend(self) -> Self:
         """For a routine that loads its addend, so that layers with other zero points can share it."""
         return replace(self, clamp=replace(self.clamp, offset=1))
 
-    def absorbs(self, scale: int) -> int:
-        """For an accumulator that is 2**scale too large: how far its multiplier is shifted right to make up for it."""
-        return scale if scale <= self.form.widen and not self.form.before else 0
+    def constants(self, multipliers: Multipliers) -> Integers:
+        return self.high_word.words(multipliers)
 
-    @classmethod
-    def of_long(cls, multipliers: Multipliers, bound: int, encoding: Encoding) -> Self | None:
-        """For `long_code`."""
-        high, after = bound * int(multipliers.values.max()) >> 32, multipliers.shift - 32
-        if encoding.bits > 16 or after < 1 or multipliers.values.min() < 0 or high + (1 << after) >= 1 << 31:
-            return None
-        clamp = Clamp.of(encoding)
-        has_room = high + (abs(clamp.offset) + 1 << after) < 1 << 31
-        return cls(HighWord(0, 0, after), clamp if has_room else clamp.delayed())
+    @property
+    def addend(self) -> int:
+        """The rounding term and the clamp's offset. Unless it is zero, it is needed in a register."""
+        return self.high_word.addend(self.clamp.offset)
 
-    def long_code(self, low: Reg, high: Reg, multiplier: Reg, addend: Reg, spare: Reg) -> list[Instruction]:
-        """From 64 bits to a code in `low`. Of the 96-bit product, only the second word matters."""
-        code = [op("mla", high, high, multiplier, addend), op("umull", spare, low, low, multiplier)]
-        return [*code, op("add", low, low, high), *self.clamp.code(low, self.form.after)]
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one output."""
+        return self.clamp.dtype.itemsize
 
-    def multiplier_slots(self, scales: Sequence[int], is_uniform: bool) -> list[int]:
-        """For each channel of a group, which stored multiplier it takes. In a uniform layer, channels share them."""
-        keys = list(map(self.absorbs, scales)) if is_uniform else range(len(scales))
-        return [list(dict.fromkeys(keys)).index(key) for key in keys]
+    @property
+    def store_mnemonic(self) -> str:
+        return store_mnemonic(self.clamp.dtype)
 
-    def multiplier_words(self, values: Integers, scales: Sequence[int], is_uniform: bool) -> Integers:
-        """Those stored multipliers, from what `HighWord.words` gives for the channels on the last axis."""
-        _, firsts = np.unique(self.multiplier_slots(scales, is_uniform), return_index=True)
-        return np.asarray((values >> list(map(self.absorbs, scales)))[..., firsts])
+    def multiplier_shift(self, excess_bits: int) -> int:
+        """How far the stored multiplier is shifted right, where that loses nothing and makes up for the excess."""
+        is_lossless = excess_bits <= self.high_word.widen and not self.high_word.before
+        return excess_bits if is_lossless else 0
 
-    def stores_words(self, layer: Conv, bound: int) -> bool:
+    def can_store_words(self, layer: Conv, bound: int) -> bool:
         """Whether results fit halfwords before they saturate, and fill aligned words after it."""
-        is_plain = self.clamp.steps == (("usat", 8), ("add", 0)) and self.clamp.bits == 8 and not self.form.after
-        is_aligned = layer.output.is_word_aligned and len(layer.weights) // layer.groups % 4 == 0
-        return is_plain and is_aligned and bound * layer.multipliers.factors.max() < 32000
+        channels = len(layer.weights) // layer.groups
+        is_plain = self.clamp.is_whole_uint8 and not self.high_word.after
+        is_aligned = layer.output.is_word_aligned and channels % 4 == 0
+        return is_plain and is_aligned and bound * layer.multipliers.factors.max() < _MAX_ABS_FOR_HALFWORDS
 
-    def stored(
+    def set_addend(self, register: Reg) -> list[Instruction]:
+        """Nothing, if there is no addend. The register is then not read either."""
+        return constant(register, self.addend) if self.addend else []
+
+    def requantize(
+        self, value: Operand, multiplier: Operand, addend: Operand, excess_bits: int = 0
+    ) -> list[Instruction]:
+        """From an accumulator to a code, in place."""
+        return self._scale(value, multiplier, addend, excess_bits) + self.clamp.saturate(value, self.high_word.after)
+
+    def requantize_long(self, low: Reg, high: Reg, *, multiplier: Reg, addend: Reg, spare: Reg) -> list[Instruction]:
+        """From a 64-bit accumulator to a code in `low`. Of the 96-bit product, only the second word matters."""
+        return [
+            op("mla", high, high, multiplier, addend),
+            op("umull", spare, low, low, multiplier),
+            op("add", low, low, high),
+            *self.clamp.saturate(low, self.high_word.after),
+        ]
+
+    def store_tile(
         self,
-        pixels: Sequence[Sequence[Reg]],
+        tile: Sequence[Sequence[Reg]],
+        *,
         multipliers: Sequence[Operand],
-        scales: Sequence[int],
+        excess_bits: Sequence[int],
         addend: Reg,
-        places: Sequence[Mem],
+        addresses: Sequence[Mem],
         as_words: bool,
     ) -> list[Instruction]:
-        """Stores the sums of some pixels' adjacent channels. The last store is to the first place."""
-        code, size = [], self.clamp.bits // 8
-        for channel in reversed(range(len(multipliers))):
-            for sums, place in reversed(list(zip(pixels, places, strict=True))):
-                code += self._scaled(sums[channel], multipliers[channel], addend, scales[channel])
-                if not as_words:
-                    code += self.clamp.code(sums[channel], self.form.after)
-                    code.append(op(self.clamp.store, sums[channel], place.moved(channel * size)))
-                elif channel % 4 == 0:
-                    even, odd, *others = sums[channel : channel + 4]
-                    for low, high in zip((even, odd), others, strict=True):
-                        code += [op("pkhbt", low, low, high, Shift("lsl", 16)), op("usat16", low, 8, low)]
-                    code += [op("orr", even, even, odd, Shift("lsl", 8)), op("str", even, place.moved(channel))]
-        return code
+        """Requantizes and stores accumulators, by pixel and then adjacent channel. Each pixel has an address.
 
-    def code(self, value: Operand, multiplier: Operand, addend: Operand, scale: int = 0) -> list[Instruction]:
-        """In place."""
-        return self._scaled(value, multiplier, addend, scale) + self.clamp.code(value, self.form.after)
-
-    def _scaled(self, value: Operand, multiplier: Operand, addend: Operand, scale: int) -> list[Instruction]:
-        left = self.form.before - scale + self.absorbs(scale)
+        It goes backwards, so that the last store is to the first address and may move the pointer on.
+        """
         code = []
-        if self.limit:
-            code, left = [op("ssat", value, self.limit, value, Shift("asr", scale))], self.form.before
-        code += [op("lsl" if left > 0 else "asr", value, value, abs(left))] if left else []
-        if self.addend:
-            code.append(op("smmla" if self.form.after else "smmlar", value, value, multiplier, addend))
-        else:
-            code.append(op("smmulr", value, value, multiplier))
+        for channel in reversed(range(len(multipliers))):
+            for accumulators, address in reversed(list(zip(tile, addresses, strict=True))):
+                value = accumulators[channel]
+                code += self._scale(value, multipliers[channel], addend, excess_bits[channel])
+                if not as_words:
+                    code += self.clamp.saturate(value, self.high_word.after)
+                    code.append(op(self.store_mnemonic, value, address.moved(channel * self.itemsize)))
+                elif channel % 4 == 0:
+                    code += _store_word(accumulators[channel : channel + 4], address.moved(channel))
         return code
+
+    def _scale(self, value: Operand, multiplier: Operand, addend: Operand, excess_bits: int) -> list[Instruction]:
+        """All but the last shift and the clamp."""
+        code = []
+        left_shift = self.high_word.before
+        if self.accumulator_bits:
+            code.append(op("ssat", value, self.accumulator_bits, value, Shift("asr", excess_bits)))
+        else:
+            left_shift -= excess_bits - self.multiplier_shift(excess_bits)
+        if left_shift:
+            code.append(op("lsl" if left_shift > 0 else "asr", value, value, abs(left_shift)))
+
+        if not self.addend:
+            code.append(op("smmulr", value, value, multiplier))
+        elif self.high_word.after:  # The addend rounds the shift that follows.
+            code.append(op("smmla", value, value, multiplier, addend))
+        else:
+            code.append(op("smmlar", value, value, multiplier, addend))
+        return code
+
+
+def _store_word(values: Sequence[Reg], address: Mem) -> list[Instruction]:
+    """Saturates four results to uint8, two at a time, and stores them together."""
+    first, second, third, fourth = values
+    return [
+        op("pkhbt", first, first, third, Shift("lsl", 16)),
+        op("usat16", first, 8, first),
+        op("pkhbt", second, second, fourth, Shift("lsl", 16)),
+        op("usat16", second, 8, second),
+        op("orr", first, first, second, Shift("lsl", 8)),
+        op("str", first, address),
+    ]

@@ -1,301 +1,323 @@
-"""The matrix product: tiles of pixels by groups of channels, in eight accumulators."""
+"""The GEMM microkernel with 32-bit accumulators: SMLAD on 2 pixels by 4 channels, or on 1 by 8.
+
+Registers:
+
+    r0-r3       words of the patches and of the weights; in the epilogue, the addend and the multipliers
+    r4          the patches; in the epilogue, the outputs
+    r5          the table
+    r6-r12, lr  the accumulators, with those of the two pixels in turn
+    stack       the arguments, the ends of the loops, and the corrections for offset weights
+
+In flash (`packing.SwarWeights`), for each panel:
+
+    | initial accumulators | weights of step 0 | weights of step 1 | ... | multipliers |
+
+One step of a 2x4 tile, with `packing_swar.OffsetBytes`:
+
+    ldr     r0, [r4, #16]       @ two taps of pixel 0
+    ldr     r1, [r5, #48]       @ their weights for channels 0 and 1
+    ldr     r2, [r4, #272]      @ the same taps of pixel 1
+    ldr     r3, [r5, #52]       @ their weights for channels 2 and 3
+    smlad   r6, r0, r1, r6      @ channel 0 + 256 * channel 1
+    smlad   r7, r2, r1, r7
+    sxtb16  r1, r1, ror #8
+    smlad   r8, r0, r1, r8      @ channel 1 alone
+    smlad   r9, r2, r1, r9
+    smlad   r10, r0, r3, r10    @ likewise for channels 2 and 3
+    smlad   r11, r2, r3, r11
+    sxtb16  r3, r3, ror #8
+    smlad   r12, r0, r3, r12
+    smlad   lr, r2, r3, lr
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-
-import numpy as np
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import R, added
+from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.drivers.packing import Words, packed, words
-from qonnx_tools.codegen.drivers.weights import WeightFormat
-from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
-from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
-from qonnx_tools.codegen.isa.armv7em.packing import SwarPacking, Wide
-from qonnx_tools.fixedpoint import Integers
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, in_both_halves, word
+from qonnx_tools.codegen.isa.armv7em.packing import Panel, SwarWeights
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, Value, op
 
-_X, _W = R[4:6]
+_TEMPORARIES = R[:4]
+_SPARE = R[0]
+_PATCHES = _OUTPUTS = R[4]
+_TABLE = R[5]
 _ACCUMULATORS = R[6:]
+
 _LOOP_CYCLES = 8
+"""What an iteration of the loop over steps adds: a load, two additions, a comparison and a taken branch."""
+_NO_HEAD_CYCLES = 4
+"""With no straight steps before that loop, accumulators have to be initialized by moves."""
+_CYCLES_A_STEP_OF_CODE = 0.25
+"""The price of flash, which decides between splits of about the same speed."""
+_EPILOGUE_INSTRUCTIONS = 5
+"""Roughly, for each output."""
+_PATCH_SUM_STEPS = 8
+"""In an iteration of the loop that sums the patches."""
+
+_Tile: TypeAlias = Sequence[Sequence[Reg]]
+"""The accumulators of each pixel."""
 
 
-@dataclass(frozen=True)
-class Group:
-    """Channels that are computed together. In flash: each measure's start, the weights by step, the multipliers."""
+@dataclass(frozen=True, kw_only=True)
+class GemmSpec:
+    """All that the code of the microkernel depends on."""
 
-    channels: int
-    words: tuple[SwarPacking, ...]
-
-    @classmethod
-    def of(cls, channels: int, lanes: SwarPacking) -> "Group":
-        whole, rest = divmod(channels, lanes.count)
-        return cls(channels, (lanes,) * whole + {0: (), 1: (Wide(),)}.get(rest, (lanes,)))
-
-    @property
-    def measures(self) -> int:
-        return sum(lanes.count for lanes in self.words)
-
-    @property
-    def results(self) -> list[tuple[int, int]]:
-        """As `SwarPacking.results`, for each channel."""
-        return [(part.start + at, scale) for lanes, part in self.parts() for at, scale in lanes.results][
-            : self.channels
-        ]
-
-    @property
-    def scales(self) -> list[int]:
-        return [scale for _, scale in self.results]
-
-    def parts(self) -> Iterator[tuple[SwarPacking, slice]]:
-        first = 0
-        for lanes in self.words:
-            yield lanes, slice(first, first := first + lanes.count)
-
-    def padded(self, values: Integers) -> Integers:
-        return np.concatenate([values, np.zeros_like(values[:1])[[0] * (self.measures - self.channels)]])
-
-
-@dataclass(frozen=True)
-class Product(WeightFormat):
-    """All that the code of a product depends on."""
-
-    steps: int
-    """The words in a patch."""
-    channels: int
-    width: int
-    """The channels of a full group."""
-    lanes: SwarPacking
-    output: RequantizeEpilogue
-    out_step: int
+    weights: SwarWeights
+    mr: int
+    out_bytes: int
+    """From one output pixel to the next."""
     stores_words: bool
-    is_uniform: bool
-    """Whether all channels have one multiplier."""
-    unrolled: int
-    """About how many instructions a loop's body may have."""
-
-    @cached_property
-    def groups(self) -> list[tuple[Group, int]]:
-        """Each kind of group, and how many there are."""
-        whole, rest = divmod(self.channels, self.width)
-        kinds = (self.width, whole), (rest, int(rest > 0))
-        return [(Group.of(channels, self.lanes), count) for channels, count in kinds if count]
-
-    def each_group(self) -> Iterator[tuple[Group, slice]]:
-        first = 0
-        for group, count in self.groups:
-            for _ in range(count):
-                yield group, slice(first, first := first + group.channels)
-
-    def group_bytes(self, group: Group) -> int:
-        multipliers = len(set(self.output.multiplier_slots(group.scales, self.is_uniform)))
-        return 4 * (group.measures + self.steps * len(group.words) + multipliers)
-
-    @property
-    def title(self) -> str:
-        return self.lanes.title
-
-    @property
-    def nbytes(self) -> int:
-        return sum(count * self.group_bytes(group) for group, count in self.groups)
-
-    def holds(self, weights: Integers, bounds: Integers) -> bool:
-        return all(
-            lanes.holds(group.padded(weights[channels])[part], group.padded(bounds[channels])[part])
-            for group, channels in self.each_group()
-            for lanes, part in group.parts()
-        )
-
-    def pack(self, weights: Integers, bias: Integers, multipliers: Integers) -> Words:
-        """Takes weights shaped (channels, halfwords of a patch), and multipliers as `HighWord.words` gives them."""
-        parts = []
-        for group, channels in self.each_group():
-            filters, offsets = group.padded(weights[channels]), group.padded(bias[channels])
-            parts += [lanes.starts(offsets[part]) for lanes, part in group.parts()]
-            halfwords = np.stack([lanes.halfwords(filters[part]) for lanes, part in group.parts()])
-            parts.append(packed(halfwords.reshape(len(group.words), -1, 2), 16).T)
-            parts.append(self.output.multiplier_words(multipliers[channels], group.scales, self.is_uniform))
-        return words(parts)
+    body_instructions: int
+    """About how many a loop's body may have."""
 
 
 @lru_cache(maxsize=256)
-def multiply(product: Product, pixels: int) -> Routine:
-    return _Multiply(product, pixels).finish("multiply", GEMM)
+def gemm(spec: GemmSpec) -> Routine:
+    return _GemmWriter(spec).write()
 
 
-def split_steps(steps: int, most: int) -> tuple[int, int, int]:
-    """Straight steps, then trips of a loop and the steps of each, for little overhead in about `most` steps of code."""
+class StepSplit(NamedTuple):
+    """`head` straight steps, and then a loop of `iterations` times `body` steps."""
+
+    head: int
+    iterations: int = 0
+    body: int = 0
+
+    @property
+    def cost(self) -> float:
+        start = 0 if self.head else _NO_HEAD_CYCLES
+        return _LOOP_CYCLES * self.iterations + start + _CYCLES_A_STEP_OF_CODE * (self.head + self.body)
+
+
+def split_steps(steps: int, most: int) -> StepSplit:
+    """The split with the least overhead, of those whose code is at most a quarter longer than `most` steps."""
+    straight = StepSplit(head=steps)
     if steps <= most:
-        return steps, 0, 0
-    loops = [(looped // body, body) for body in range(1, most + 1) for looped in (steps, steps - 1)]
-    splits = [(steps - trips * body, trips, body) for trips, body in loops]
-    fitting = [split for split in splits if split[0] + split[2] <= most * 5 // 4 and split[1] > 1]
-    return min(
-        fitting or [(steps, 0, 0)],
-        key=lambda split: _LOOP_CYCLES * split[1] + 4 * (not split[0]) + (split[0] + split[2]) / 4,
-    )
+        return straight
+    splits = []
+    for body in range(1, most + 1):
+        for least_head in (0, 1):
+            iterations = (steps - least_head) // body
+            head = steps - iterations * body
+            if iterations > 1 and head + body <= most * 5 // 4:
+                splits.append(StepSplit(head, iterations, body))
+    return min(splits, key=lambda split: split.cost, default=straight)
 
 
-class _Multiply(Armv7em):
-    def __init__(self, product: Product, pixels: int) -> None:
-        super().__init__()
-        self._product, self._pixels = product, pixels
-        self._patch_bytes, self._size = 4 * product.steps, product.output.clamp.bits // 8
-        self._x, self._y, weights, tiles = (self.local(register) for register in R[:4])
-        self._x_end, self._w_end = self.local(), self.local()
-        self._sums = {
-            (pixel, amount): self.local()
-            for pixel in range(pixels)
-            for amount in sorted(set(product.lanes.lowered) - {0})
-        }
-        self._w_at = self._y_at = 0
-        """How far the weights and the output are ahead of their pointers."""
-        with self.loop(1, is_counted=True) as top:
-            if self._sums:
-                self._sum_patches()
-            self.emit("ldr", _W, weights)
-            moved = 0
-            for group, count in product.groups:
-                moved += self._groups(group, count)
-            self.extend(
-                op("ldr", register, place) for register, place in zip(R, (self._x, self._y, tiles), strict=False)
-            )
-            self.add(R[0], pixels * self._patch_bytes)
-            self.add(R[1], pixels * product.out_step - moved)
-            self.emit("subs", R[2], 1)
-            self.extend(
-                op("str", register, place) for register, place in zip(R, (self._x, self._y, tiles), strict=False)
-            )
-            self.emit("bne", top)
+class _GemmWriter:
+    """Loops over tiles, then panels, then steps. No register is left to count, so the inner two compare pointers."""
 
-    def _sum_patches(self) -> None:
-        """Stores each patch's sum times each amount by which weights were lowered."""
-        steps, ones, totals = self._product.steps, R[6], R[7 : 7 + self._pixels]
-        self.emit("ldr", _X, self._x)
-        self.set(ones, 0x10001)
-        for total in totals:
-            self.set(total, 0)
+    def __init__(self, spec: GemmSpec) -> None:
+        self._spec = spec
+        self._weights = spec.weights
+        self._epilogue = spec.weights.epilogue
+        self._patch_bytes = 4 * spec.weights.steps
 
-        def add_up(count: int) -> None:
+        self._asm = asm = Armv7em()
+        asm.reserve(_PATCHES, _TABLE)
+        self._patches, self._outputs, self._table, self._tiles = (asm.local(argument) for argument in R[:4])
+        self._steps_end = asm.local()
+        self._panels_end = asm.local()
+        offsets = sorted(set(spec.weights.packing.offsets) - {0})
+        self._corrections = {(pixel, offset): asm.local() for pixel in range(spec.mr) for offset in offsets}
+        """By pixel and `SwarPacking.offsets`: the sum of the patch times the offset."""
+
+        # Straight code does not move its pointers. This is how far it has got ahead of them.
+        self._table_offset = 0
+        self._output_offset = 0
+
+    def write(self) -> Routine:
+        asm = self._asm
+        with asm.loop(1, is_counted=True) as next_tile:
+            if self._corrections:
+                self._compute_corrections()
+            asm.emit("ldr", _TABLE, self._table)
+            outputs_moved = 0
+            for panel, count in self._weights.panel_counts.items():
+                outputs_moved += self._panels(panel, count)
+            self._advance_tile(outputs_moved)
+            asm.emit("bne", next_tile)
+        return asm.finish("gemm", GEMM)
+
+    def _advance_tile(self, outputs_moved: int) -> None:
+        """Sets the zero flag after the last tile."""
+        asm = self._asm
+        patches, outputs, tiles = _TEMPORARIES[:3]
+        homes = {patches: self._patches, outputs: self._outputs, tiles: self._tiles}
+        asm.extend(op("ldr", register, home) for register, home in homes.items())
+        asm.add(patches, self._spec.mr * self._patch_bytes)
+        asm.add(outputs, self._spec.mr * self._spec.out_bytes - outputs_moved)
+        asm.emit("subs", tiles, 1)
+        asm.extend(op("str", register, home) for register, home in homes.items())
+
+    def _compute_corrections(self) -> None:
+        """Sums each patch, once for all panels. Neither the table's register nor the accumulators are in use yet."""
+        asm = self._asm
+        ones = R[6]
+        sums = R[7 : 7 + self._spec.mr]
+
+        def add_up(steps: int) -> None:
             code = [
-                op("smlad", total, word(_X, pixel * self._patch_bytes + 4 * step), ones, total)
-                for step in range(count)
-                for pixel, total in enumerate(totals)
+                op("smlad", total, self._patch_word(pixel, step), ones, total)
+                for step in range(steps)
+                for pixel, total in enumerate(sums)
             ]
-            self.extend_allocated(code, (*R[:4], *R[9:13]))
+            asm.extend_allocated(code, (*_TEMPORARIES, *R[9:13]))
 
-        if steps >= 8:
-            with self.repeat(steps // 8, _W):
-                add_up(8)
-                self.add(_X, 32)
-        add_up(steps % 8)
-        for (pixel, amount), place in self._sums.items():
-            self.set(R[0], amount)
-            self.extend([op("mul", R[0], R[0], totals[pixel]), op("str", R[0], place)])
+        asm.emit("ldr", _PATCHES, self._patches)
+        asm.set(ones, in_both_halves(1))
+        for total in sums:
+            asm.set(total, 0)
+        iterations, rest = divmod(self._weights.steps, _PATCH_SUM_STEPS)
+        if iterations:
+            with asm.repeat(iterations, counter=_TABLE):
+                add_up(_PATCH_SUM_STEPS)
+                asm.add(_PATCHES, 4 * _PATCH_SUM_STEPS)
+        add_up(rest)
 
-    def _groups(self, group: Group, count: int) -> int:
-        """Returns how far it moved the stored output pointer."""
-        product = self._product
-        each = product.steps * self._step_length(group) + 5 * self._pixels * group.channels
-        together = max(n for n in range(1, count + 1) if count % n == 0 and (n == 1 or n * each <= product.unrolled))
-        _, trips, body = self._split(group)
-        if trips:
-            self.extend([op("ldr", R[0], self._x), *added(R[0], R[0], 4 * trips * body), op("str", R[0], self._x_end)])
-        if together == count:
+        for (pixel, offset), correction in self._corrections.items():
+            asm.set(_SPARE, offset)
+            asm.emit("mul", _SPARE, _SPARE, sums[pixel])
+            asm.emit("str", _SPARE, correction)
+
+    def _panels(self, panel: Panel, count: int) -> int:
+        """All panels of one size. Returns how far that moves the output pointer on the stack."""
+        asm = self._asm
+        split = self._split(panel)
+        if split.iterations:  # Every panel reads the same patches, so their loops end at one address.
+            asm.emit("ldr", _SPARE, self._patches)
+            asm.add(_SPARE, 4 * split.iterations * split.body)
+            asm.emit("str", _SPARE, self._steps_end)
+
+        unrolled = self._panels_in_body(panel, count)
+        if unrolled == count:
             for _ in range(count):
-                self._group(group)
+                self._panel(panel)
             return 0
-        assert self._w_at == self._y_at == 0  # Only the first kind of group comes more than once.
-        self.add(R[0], count * product.group_bytes(group), _W)
-        self.emit("str", R[0], self._w_end)
-        with self.loop(count // together) as top:
-            for number in range(together):
-                self._group(group, closes_loop=number == together - 1)
-            self.emit("bne", top)
-        return count * group.channels * self._size
 
-    def _step_length(self, group: Group) -> int:
-        return self._pixels * (1 + group.measures) + group.measures
+        assert self._table_offset == self._output_offset == 0  # Only full panels are looped over, and they come first.
+        asm.add(_SPARE, count * self._weights.panel_bytes(panel), source=_TABLE)
+        asm.emit("str", _SPARE, self._panels_end)
+        with asm.loop(count // unrolled) as next_panels:
+            for number in range(unrolled):
+                self._panel(panel, moves_pointers=number == unrolled - 1)
+            asm.emit("ldr", _SPARE, self._panels_end)
+            asm.emit("cmp", _TABLE, _SPARE)
+            asm.emit("bne", next_panels)
+        return count * panel.channels * self._epilogue.itemsize
 
-    def _split(self, group: Group) -> tuple[int, int, int]:
-        return split_steps(self._product.steps, self._product.unrolled // self._step_length(group))
+    def _panels_in_body(self, panel: Panel, count: int) -> int:
+        """As many as fit a loop's body and leave no remainder."""
+        outputs = self._spec.mr * panel.channels
+        instructions = self._weights.steps * self._step_instructions(panel) + _EPILOGUE_INSTRUCTIONS * outputs
+        fitting = range(1, self._spec.body_instructions // instructions + 1)
+        return max((panels for panels in fitting if count % panels == 0), default=1)
 
-    def _group(self, group: Group, closes_loop: bool = False) -> None:
-        used = self._pixels * group.measures
-        sums = [_ACCUMULATORS[pixel : used : self._pixels] for pixel in range(self._pixels)]
-        free = (*R[:4], *_ACCUMULATORS[used:])
-        head, trips, body = self._split(group)
-        self.emit("ldr", _X, self._x)
-        self.extend(op("ldr", total, Mem(_W, self._w_at + 4 * number)) for number, total in enumerate(sums[-1]))
-        self._w_at += 4 * group.measures
-        self.extend_allocated(self._steps(group, sums, range(head)), free)
-        if trips:
+    def _step_instructions(self, panel: Panel) -> int:
+        """Each pixel has a load, and an SMLAD for each accumulator. Each of those has a load or a narrowing."""
+        return self._spec.mr * (1 + panel.accumulators) + panel.accumulators
+
+    def _split(self, panel: Panel) -> StepSplit:
+        return split_steps(self._weights.steps, self._spec.body_instructions // self._step_instructions(panel))
+
+    def _panel(self, panel: Panel, moves_pointers: bool = False) -> None:
+        mr = self._spec.mr
+        used = mr * panel.accumulators
+        tile = [_ACCUMULATORS[pixel:used:mr] for pixel in range(mr)]
+        free = (*_TEMPORARIES, *_ACCUMULATORS[used:])
+        self._accumulate(panel, tile, free)
+        self._asm.extend_allocated(self._separate(panel, tile), free)
+        self._store(panel, tile, free, moves_pointers)
+
+    def _accumulate(self, panel: Panel, tile: _Tile, free: Sequence[Reg]) -> None:
+        asm = self._asm
+        head, iterations, body = self._split(panel)
+        step_bytes = 4 * len(panel.packings)
+
+        # Only the last pixel's accumulators are loaded. The first SMLAD of each other pixel adds to those.
+        asm.emit("ldr", _PATCHES, self._patches)
+        initial = tile[-1]
+        for accumulator in initial:
+            asm.emit("ldr", accumulator, Mem(_TABLE, self._table_offset))
+            self._table_offset += 4
+        asm.extend_allocated(self._steps(panel, tile, range(head), initial), free)
+
+        if iterations:
             if not head:
-                self.extend(op("mov", *pair) for totals in sums[:-1] for pair in zip(totals, sums[-1], strict=True))
-            with self.loop(trips) as top:
-                steps = self._steps(group, sums, range(head, head + body), is_first=False)
-                self.extend_allocated(steps, free)
-                self.emit("ldr", R[0], self._x_end)
-                self.add(_X, 4 * body)
-                self.add(_W, 4 * body * len(group.words))
-                self.extend([op("cmp", _X, R[0]), op("bne", top)])
-        self._w_at += 4 * head * len(group.words)
-        self._store(group, sums, free, closes_loop)
+                for accumulators in tile[:-1]:
+                    asm.extend(op("mov", copy, loaded) for copy, loaded in zip(accumulators, initial, strict=True))
+            with asm.loop(iterations) as next_steps:
+                asm.extend_allocated(self._steps(panel, tile, range(head, head + body)), free)
+                asm.emit("ldr", _SPARE, self._steps_end)
+                asm.add(_PATCHES, 4 * body)
+                asm.add(_TABLE, body * step_bytes)
+                asm.emit("cmp", _PATCHES, _SPARE)
+                asm.emit("bne", next_steps)
+        self._table_offset += head * step_bytes
 
     def _steps(
-        self, group: Group, sums: Sequence[Sequence[Reg]], steps: range, is_first: bool = True
+        self, panel: Panel, tile: _Tile, steps: range, initial: Sequence[Reg] | None = None
     ) -> Iterator[Instruction]:
-        """In the very first step, every pixel starts from the biases, which are in the last pixel's accumulators."""
+        """With `initial`, step 0 of every pixel adds to those registers rather than to its own."""
         for step in steps:
-            for number, (lanes, part) in enumerate(group.parts()):
-                weights = word(_W, self._w_at + 4 * (step * len(group.words) + number))
-                narrowing = [[], *([line] for line in lanes.narrowing(weights))]
-                for measure, lines in enumerate(narrowing, part.start):
-                    yield from lines
-                    for pixel, totals in enumerate(sums):
-                        start = sums[-1 if is_first and not step else pixel][measure]
-                        yield op(
-                            "smlad", totals[measure], word(_X, pixel * self._patch_bytes + 4 * step), weights, start
-                        )
+            for number, (packing, fields) in enumerate(panel.weight_words):
+                weights = word(_TABLE, self._table_offset + 4 * (step * len(panel.packings) + number))
+                narrowings = packing.narrow(weights)
+                for field in range(packing.fields):
+                    if field:
+                        yield narrowings[field - 1]
+                    index = fields.start + field
+                    for pixel, accumulators in enumerate(tile):
+                        before = initial if initial and step == 0 else accumulators
+                        yield op("smlad", accumulators[index], self._patch_word(pixel, step), weights, before[index])
 
-    def _store(self, group: Group, sums: Sequence[Sequence[Reg]], free: Sequence[Reg], closes_loop: bool) -> None:
-        product, output = self._product, self._product.output
-        self.extend_allocated(self._separated(group, sums), free)
+    def _patch_word(self, pixel: int, step: int) -> Value:
+        return word(_PATCHES, pixel * self._patch_bytes + 4 * step)
+
+    def _separate(self, panel: Panel, tile: _Tile) -> Iterator[Instruction]:
+        """Undoes the SWAR packing, so that each channel's sum is in an accumulator of its own."""
+        for pixel, accumulators in enumerate(tile):
+            for packing, fields in panel.weight_words:
+                yield from packing.separate(accumulators[fields])
+                for result, offset in zip(packing.results, packing.offsets, strict=True):
+                    if offset:
+                        total = accumulators[fields.start + result.accumulator]
+                        correction = Value("ldr", self._corrections[pixel, offset])
+                        yield op("add", total, total, correction, Shift("lsl", result.excess_bits))
+
+    def _store(self, panel: Panel, tile: _Tile, free: Sequence[Reg], moves_pointers: bool) -> None:
+        asm = self._asm
+        spec = self._spec
         addend = free[0]
-        if output.addend:
-            self.set(addend, output.addend)
+        if self._epilogue.addend:
+            asm.set(addend, self._epilogue.addend)
             free = free[1:]
-        slots = output.multiplier_slots(group.scales, product.is_uniform)
-        code = output.stored(
-            [[totals[measure] for measure, _ in group.results] for totals in sums],
-            [word(_W, self._w_at + 4 * slot) for slot in slots],
-            group.scales,
-            addend,
-            [Mem(_X, self._y_at + pixel * product.out_step) for pixel in range(self._pixels)],
-            product.stores_words,
-        )
-        self._w_at += 4 * len(set(slots))
-        self._y_at += group.channels * self._size
-        self.emit("ldr", _X, self._y)
-        if not closes_loop:
-            self.extend_allocated(code, free)
-            return
-        if code[-1].operands[-1] == Mem(_X, 0):
-            code[-1] = op(code[-1].name, code[-1].operands[0], Mem(_X, self._y_at, "after"))
-            self._y_at = 0
-        self.extend_allocated(code, free)
-        self.add(_X, self._y_at)
-        self.add(_W, self._w_at)
-        self._w_at = self._y_at = 0
-        self.extend([op("str", _X, self._y), op("ldr", R[0], self._w_end), op("cmp", _W, R[0])])
+        asm.emit("ldr", _OUTPUTS, self._outputs)
 
-    def _separated(self, group: Group, sums: Sequence[Sequence[Reg]]) -> Iterator[Instruction]:
-        for pixel, totals in enumerate(sums):
-            for lanes, part in group.parts():
-                yield from lanes.separating(totals[part])
-                for (measure, scale), amount in zip(lanes.results, lanes.lowered, strict=True):
-                    if amount:
-                        total, missing = totals[part][measure], Value("ldr", self._sums[pixel, amount])
-                        yield op("add", total, total, missing, Shift("lsl", scale))
+        multipliers = self._weights.multipliers(panel)
+        code = self._epilogue.store_tile(
+            [[accumulators[result.accumulator] for result in panel.results] for accumulators in tile],
+            multipliers=[word(_TABLE, self._table_offset + 4 * slot) for slot in multipliers.slots],
+            excess_bits=panel.excess_bits,
+            addend=addend,
+            addresses=[Mem(_OUTPUTS, self._output_offset + pixel * spec.out_bytes) for pixel in range(spec.mr)],
+            as_words=spec.stores_words,
+        )
+        self._table_offset += 4 * multipliers.count
+        self._output_offset += panel.channels * self._epilogue.itemsize
+
+        value, address = code[-1].operands
+        if moves_pointers and address == Mem(_OUTPUTS):  # The last store can move the pointer for nothing.
+            code[-1] = op(code[-1].name, value, Mem(_OUTPUTS, self._output_offset, "after"))
+            self._output_offset = 0
+        asm.extend_allocated(code, free)
+        if moves_pointers:
+            asm.add(_OUTPUTS, self._output_offset)
+            asm.add(_TABLE, self._table_offset)
+            asm.emit("str", _OUTPUTS, self._outputs)
+            self._table_offset = self._output_offset = 0

@@ -1,87 +1,115 @@
-"""The matrix product for sums that need 64 bits: long rows of 16-bit values."""
+"""The GEMM microkernel with 64-bit accumulators, for long patches of 16-bit values: SMLALD on 1 pixel by 4 channels.
 
-from dataclasses import dataclass
+Registers:
+
+    r0-r2       words of the patch and of the weights; in the epilogue, the multiplier and the addend
+    r3          one channel's two weights, widened
+    r4          the patch; in the epilogue, the outputs
+    r5          the table
+    r6-r12, lr  four accumulators, each with its lower word first
+    stack       the arguments and the counters
+
+In flash (`packing.LongWeights`), for each panel:
+
+    | 64-bit biases | weights of step 0 | weights of step 1 | ... | multipliers |
+
+One step:
+
+    ldr     r0, [r5]            @ the weights of channels 0 and 1
+    ldr     r1, [r4]            @ two taps
+    ldr     r2, [r5, #4]        @ the weights of channels 2 and 3
+    sxtb16  r3, r0
+    smlald  r6, r7, r1, r3
+    sxtb16  r3, r0, ror #8
+    smlald  r8, r9, r1, r3
+    sxtb16  r3, r2
+    smlald  r10, r11, r1, r3
+    sxtb16  r3, r2, ror #8
+    smlald  r12, lr, r1, r3
+"""
+
 from functools import lru_cache
-
-import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import R
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.drivers.packing import Words, packed, words
-from qonnx_tools.codegen.drivers.weights import WeightFormat
-from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, byte_rotation, word, writeback
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
-from qonnx_tools.fixedpoint import Integers
-from qonnx_tools.targets.instructions import Mem, Shift, op
+from qonnx_tools.codegen.isa.armv7em.packing import LongWeights
+from qonnx_tools.targets.instructions import Mem, op
 
-_WIDTH, _UNROLLED = 4, 16
-_SPARE, _X, _W = R[3:6]
-_SUMS = [R[at : at + 2] for at in range(6, 14, 2)]
+_TEMPORARIES = R[:3]
+_SPARE = R[0]
+_WIDENED = R[3]
+_PATCH = _OUTPUTS = R[4]
+_TABLE = R[5]
+_ACCUMULATOR_WORDS = R[6:]
+_ACCUMULATORS = list(zip(_ACCUMULATOR_WORDS[::2], _ACCUMULATOR_WORDS[1::2], strict=True))
 
-
-@dataclass(frozen=True)
-class LongProduct(WeightFormat):
-    """In flash, for each four channels: their biases, two words of bytes for each step, and their multipliers."""
-
-    steps: int
-    channels: int
-    output: RequantizeEpilogue
-    out_step: int
-
-    @property
-    def title(self) -> str:
-        return "8-bit weights"
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * -(-self.channels // _WIDTH) * (2 * _WIDTH + 2 * self.steps + _WIDTH)
-
-    def pack(self, weights: Integers, bias: Integers, multipliers: Integers) -> Words:
-        channels = np.arange(self.channels + -self.channels % _WIDTH).clip(0, self.channels - 1).reshape(-1, _WIDTH)
-        taps = weights[channels].reshape(len(channels), 2, 2, self.steps, 2).transpose(0, 3, 1, 4, 2)
-        taps = packed(taps.reshape(len(channels), -1, 4), 8)
-        parts = np.stack([bias, bias >> 32], axis=-1)[channels], taps, multipliers[channels]
-        return words([np.hstack([part.reshape(len(channels), -1) for part in parts])])
+_BODY_STEPS = 16
 
 
 @lru_cache(maxsize=64)
-def multiply_long(product: LongProduct) -> Routine:
-    asm, output = Armv7em(), product.output
-    x, y, weights, pixels = (asm.local(register) for register in R[:4])
-    size, (trips, rest) = output.clamp.bits // 8, divmod(product.steps, _UNROLLED)
+def gemm_long(weights: LongWeights, epilogue: RequantizeEpilogue, out_bytes: int) -> Routine:
+    return _LongGemmWriter(weights, epilogue, out_bytes).write()
 
-    def steps(count: int) -> None:
+
+class _LongGemmWriter:
+    def __init__(self, weights: LongWeights, epilogue: RequantizeEpilogue, out_bytes: int) -> None:
+        self._weights = weights
+        self._epilogue = epilogue
+        self._out_bytes = out_bytes
+        self._asm = asm = Armv7em()
+        asm.reserve(_WIDENED, _PATCH, _TABLE, *_ACCUMULATOR_WORDS)
+        self._patch, self._outputs, self._table, self._pixels = (asm.local(argument) for argument in R[:4])
+
+    def write(self) -> Routine:
+        asm = self._asm
+        weights = self._weights
+        full_panels, rest = divmod(weights.channels, weights.nr)
+        with asm.count_down(self._pixels, _SPARE):
+            asm.emit("ldr", _TABLE, self._table)
+            if full_panels:
+                self._panels(full_panels, weights.nr)
+            if rest:
+                self._panels(1, rest)
+            asm.add_to_local(self._patch, 4 * weights.steps, _SPARE)
+            asm.add_to_local(self._outputs, self._out_bytes - weights.channels * self._epilogue.itemsize, _SPARE)
+        return asm.finish("gemm_long", GEMM)
+
+    def _panels(self, count: int, channels: int) -> None:
+        """Each computes all four channels, and stores those that are real."""
+        asm = self._asm
+        iterations, rest = divmod(self._weights.steps, _BODY_STEPS)
+        with asm.repeat(count, asm.local(), _SPARE):
+            asm.emit("ldm", writeback(_TABLE), list(_ACCUMULATOR_WORDS))
+            asm.emit("ldr", _PATCH, self._patch)
+            if iterations:
+                with asm.repeat(iterations, asm.local(), _SPARE):
+                    self._steps(_BODY_STEPS)
+            self._steps(rest)
+            self._store(channels)
+
+    def _steps(self, count: int) -> None:
         code = []
-        for step, number in np.ndindex(count, _WIDTH):
-            code.append(op("sxtb16", _SPARE, word(_W, 8 * step + number // 2 * 4), Shift("ror", number % 2 * 8)))
-            code.append(op("smlald", *_SUMS[number], word(_X, 4 * step), _SPARE))
-        asm.extend_allocated(code, R[:3])
-        asm.add(_X, 4 * count)
-        asm.add(_W, 8 * count)
+        for step in range(count):
+            for channel, (low, high) in enumerate(_ACCUMULATORS):
+                number, byte = divmod(channel, 2)
+                code.append(op("sxtb16", _WIDENED, word(_TABLE, 8 * step + 4 * number), byte_rotation(byte)))
+                code.append(op("smlald", low, high, word(_PATCH, 4 * step), _WIDENED))
+        self._asm.extend_allocated(code, _TEMPORARIES)
+        self._asm.add(_PATCH, 4 * count)
+        self._asm.add(_TABLE, 8 * count)
 
-    def group(channels: int) -> None:
-        asm.extend([op("ldm", f"{_W.name}!", list(R[6:])), op("ldr", _X, x)])
-        if trips:
-            with asm.repeat(trips, asm.local(), R[0]):
-                steps(_UNROLLED)
-        steps(rest)
-        asm.set(R[1], output.addend)
-        asm.emit("ldr", _X, y)
-        for number, (low, high) in enumerate(_SUMS[:channels]):
-            asm.extend([op("ldr", R[0], Mem(_W, 4 * number)), *output.long_code(low, high, R[0], R[1], _SPARE)])
-            asm.emit(output.clamp.store, low, Mem(_X, size, "after"))
-        asm.emit("str", _X, y)
-        asm.add(_W, 4 * _WIDTH)
-
-    with asm.count_down(pixels, R[0]):
-        asm.emit("ldr", _W, weights)
-        for count, channels in ((product.channels // _WIDTH, _WIDTH), (1, product.channels % _WIDTH)):
-            if count and channels:
-                with asm.repeat(count, asm.local(), R[0]):
-                    group(channels)
-        for place, step in ((x, 4 * product.steps), (y, product.out_step - size * product.channels)):
-            asm.emit("ldr", R[0], place)
-            asm.add(R[0], step)
-            asm.emit("str", R[0], place)
-    return asm.finish("multiply_long", GEMM)
+    def _store(self, channels: int) -> None:
+        asm = self._asm
+        epilogue = self._epilogue
+        multiplier, addend = _TEMPORARIES[:2]
+        asm.set(addend, epilogue.addend)
+        asm.emit("ldr", _OUTPUTS, self._outputs)
+        for channel, (low, high) in enumerate(_ACCUMULATORS[:channels]):
+            asm.emit("ldr", multiplier, Mem(_TABLE, 4 * channel))
+            asm.extend(epilogue.requantize_long(low, high, multiplier=multiplier, addend=addend, spare=_WIDENED))
+            asm.emit(epilogue.store_mnemonic, low, Mem(_OUTPUTS, epilogue.itemsize, "after"))
+        asm.emit("str", _OUTPUTS, self._outputs)
+        asm.add(_TABLE, 4 * self._weights.nr)

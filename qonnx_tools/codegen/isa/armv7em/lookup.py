@@ -1,4 +1,4 @@
-"""Functions of one value: looked up for 8 bits, and interpolated for 16."""
+"""Functions of one value: looked up for 8 bits, and interpolated for 16. `elementwise_loops` has their register map."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.thumb import added
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, load_of, store_of
-from qonnx_tools.codegen.isa.armv7em.elementwise_loops import POINTERS, Elementwise, Piece, Pinned, Places
+from qonnx_tools.codegen.asm.thumb import added, load_mnemonic, store_mnemonic
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA
+from qonnx_tools.codegen.isa.armv7em.elementwise_loops import TABLE, Addresses, Body, LockstepKernel, Prologue
 from qonnx_tools.codegen.isa.armv7em.epilogue import Clamp
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
@@ -17,72 +17,88 @@ from qonnx_tools.program.ops import Interpolate, Lookup
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Shift, op
 
-_TABLE = POINTERS[1]
-
 
 @implements(Lookup, ISA)
 @dataclass(frozen=True, eq=False)
-class Table(Elementwise[Lookup]):
+class LockstepLookup(LockstepKernel[Lookup]):
+    """In flash: the output's code for each code of the input, from the lowest up."""
+
     algorithm = "table"
 
     @cached_property
     def tables(self) -> Sequence[Array]:
         return [self.op.output.encoding.saturate(self.op.table)]
 
-    def pieces(self, pinned: Pinned) -> list[Piece]:
-        x, y = self.op.inputs[0].encoding, self.op.output.encoding
-        pinned.asm.add(_TABLE, -x.low * y.dtype.itemsize)
+    def bodies(self, prologue: Prologue) -> list[Body]:
+        x = self.op.inputs[0].encoding
+        y = self.op.output.encoding
+        prologue.asm.add(TABLE, -x.low * y.dtype.itemsize)  # So that a code is its own index.
+        index_shift = y.dtype.itemsize.bit_length() - 1
 
-        def one(places: Places, held: Sequence[Reg]) -> list[Instruction]:
-            entry = Mem(_TABLE, held[0], shift=y.dtype.itemsize // 2)
+        def code(addresses: Addresses, registers: Sequence[Reg]) -> list[Instruction]:
+            (value,) = registers
             return [
-                op(load_of(x), held[0], places[0]),
-                op(load_of(y), held[0], entry),
-                op(store_of(y.bits), held[0], places[2]),
+                op(load_mnemonic(x.dtype), value, addresses.first),
+                op(load_mnemonic(y.dtype), value, Mem(TABLE, value, shift=index_shift)),
+                op(store_mnemonic(y.dtype), value, addresses.output),
             ]
 
-        return [Piece(1, 1, one)]
-
-
-def _start(op: Interpolate) -> int:
-    """What is added to a level: the rounding, and the offset that the clamp expects."""
-    y, shift = op.output.encoding, op.spacing + op.fraction
-    return ((y.span[0] + Clamp.of(y).offset) << shift) + (1 << shift >> 1)
+        return [Body(elements=1, registers=1, code=code)]
 
 
 @implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
-class InterpolatedTable(Elementwise[Interpolate]):
+class LockstepInterpolate(LockstepKernel[Interpolate]):
+    """In flash: the knots, as unsigned halfwords. A code's upper bits choose a segment, and its lower a position."""
+
+    clamp: Clamp
+    addend: int
+    """The lowest output, from which the knots count, with the rounding term and the clamp's offset."""
+
     algorithm = "interpolated table"
 
     @classmethod
     def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
-        if max(op.inputs[0].encoding.bits, op.output.encoding.bits) <= 16 and (
-            abs(_start(op)) + (1 << 16 + op.spacing) < 1 << 31
-        ):
-            yield cls(op, core)
+        y = op.output.encoding
+        if op.inputs[0].encoding.bits > 16 or y.bits > 16:
+            return
+        clamp = Clamp.of(y)
+        shift = op.spacing + op.fraction
+        addend = (y.span[0] << shift) + clamp.addend(shift)
+        if abs(addend) + (1 << (16 + op.spacing)) < 1 << 31:
+            yield cls(op, core, clamp, addend)
 
     @cached_property
     def tables(self) -> Sequence[Array]:
         return [self.op.knots.astype(np.uint16)]
 
-    def pieces(self, pinned: Pinned) -> list[Piece]:
-        x, y, spacing = self.op.inputs[0].encoding, self.op.output.encoding, self.op.spacing
-        clamp, shift = Clamp.of(y), spacing + self.op.fraction
-        start = pinned.constant(_start(self.op))
-        segments, within = divmod(x.low, 1 << spacing)
-        following = pinned.take()
-        pinned.asm.add(_TABLE, -2 * segments)
-        pinned.asm.add(following, 2, _TABLE)
+    def bodies(self, prologue: Prologue) -> list[Body]:
+        x = self.op.inputs[0].encoding
+        spacing = self.op.spacing
+        addend = prologue.constant(self.addend)
 
-        def one(places: Places, held: Sequence[Reg]) -> list[Instruction]:
-            value, left, right = held[:3]
-            code = [op(load_of(x), value, places[0]), *added(value, value, -within)]
-            code.append(op("asr", right, value, spacing) if spacing else op("mov", right, value))
-            code += [op("ldrh", left, Mem(_TABLE, right, shift=1)), op("ldrh", right, Mem(following, right, shift=1))]
-            code.append(op("ubfx", value, value, 0, spacing) if spacing else op("mov", value, 0))
-            code += [op("sub", right, right, left), op("add", left, start, left, Shift("lsl", spacing))]
-            code.append(op("mla", value, value, right, left))
-            return [*code, *clamp.code(value, shift), op(clamp.store, value, places[2])]
+        # Segments count from the lowest code. Whole ones come off the table's address, and the rest off each code.
+        first_segment, first_position = divmod(x.low, 1 << spacing)
+        next_knots = prologue.take_register()
+        prologue.asm.add(TABLE, -2 * first_segment)
+        prologue.asm.add(next_knots, 2, source=TABLE)
 
-        return [Piece(1, 3, one)]
+        def code(addresses: Addresses, registers: Sequence[Reg]) -> list[Instruction]:
+            value, left, right = registers
+            segment = right
+            return [
+                op(load_mnemonic(x.dtype), value, addresses.first),
+                *added(value, value, -first_position),
+                op("asr", segment, value, spacing) if spacing else op("mov", segment, value),
+                op("ldrh", left, Mem(TABLE, segment, shift=1)),
+                op("ldrh", right, Mem(next_knots, segment, shift=1)),
+                op("ubfx", value, value, 0, spacing) if spacing else op("mov", value, 0),
+                # position * (right - left) + (left << spacing) + addend
+                op("sub", right, right, left),
+                op("add", left, addend, left, Shift("lsl", spacing)),
+                op("mla", value, value, right, left),
+                *self.clamp.saturate(value, spacing + self.op.fraction),
+                op(store_mnemonic(self.clamp.dtype), value, addresses.output),
+            ]
+
+        return [Body(elements=1, registers=3, code=code)]

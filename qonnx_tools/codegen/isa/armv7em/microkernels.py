@@ -1,8 +1,8 @@
-"""The GEMM microkernels that take patches of halfwords, and which of them suit a layer."""
+"""The dense GEMM microkernels, which take patches of halfwords, and which of them suit a layer."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -15,120 +15,160 @@ from qonnx_tools.codegen.drivers.packing import filters, result_bounds
 from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
-from qonnx_tools.codegen.isa.armv7em.gemm import Product, multiply
-from qonnx_tools.codegen.isa.armv7em.gemm_long import LongProduct, multiply_long
-from qonnx_tools.codegen.isa.armv7em.im2col import gather, origin_of, patch_order
-from qonnx_tools.codegen.isa.armv7em.packing import Bytes, Nibbles, OffsetBytes, SwarPacking, Wide
+from qonnx_tools.codegen.isa.armv7em.gemm import GemmSpec, gemm
+from qonnx_tools.codegen.isa.armv7em.gemm_long import gemm_long
+from qonnx_tools.codegen.isa.armv7em.im2col import im2col, origin_of, tap_order_of
+from qonnx_tools.codegen.isa.armv7em.packing import LongWeights, SwarWeights
+from qonnx_tools.codegen.isa.armv7em.packing_swar import Halfword, Nibbles, OffsetBytes, SignedBytes, SwarPacking
 from qonnx_tools.fixedpoint import Integers
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
 
-_UNROLLED = 290
-"""Instructions, which is about 1 KB: what a flash cache holds."""
-_COMPACT = 64
+_FAST_BODY = 290
+"""The instructions in a loop's body: about 1 KB, which is what a flash cache holds."""
+_COMPACT_BODY = 64
+"""Likewise, for builds that are short of flash."""
 
 
 class HalfwordMicrokernel(GemmMicrokernel):
+    """Its patches hold a signed halfword for each tap, and fill whole words."""
+
     @classmethod
     @abstractmethod
-    def for_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
+    def for_tap_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
         """The variants that can compute a layer whose patches hold its taps in this order."""
 
     @classmethod
     def after_im2col(cls, op: Conv, core: Core) -> Iterator[Self]:
         if op.inputs[0].encoding.bits <= 16:
-            yield from cls.for_order(op, patch_order(PatchSource.of(op)))
+            yield from cls.for_tap_order(op, tap_order_of(PatchSource.of(op)))
 
     @classmethod
     def in_place(cls, op: Conv, patches: PatchSource, core: Core) -> Iterator[Self]:
         """The pixels of an int16 tensor are patches already."""
         x = op.inputs[0]
-        if Image.of(op, op.window).is_pointwise and x.dtype == np.int16 and x.is_word_aligned and patches.size % 2 == 0:
-            yield from cls.for_order(op, np.arange(patches.size))
+        fills_words = x.is_word_aligned and patches.size % 2 == 0
+        if Image.of(op, op.window).is_pointwise and x.dtype == np.int16 and fills_words:
+            yield from cls.for_tap_order(op, np.arange(patches.size))
 
     def im2col(self, source: PatchSource) -> Routine:
-        return gather(source)
+        return im2col(source)
 
 
 @offers_gemm(ISA)
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SmladMicrokernel(HalfwordMicrokernel):
-    product: Product
+    """Eight 32-bit accumulators: 2 pixels by 4 channels, or 1 by 8."""
+
+    weights: SwarWeights
+    stores_words: bool
+    body_instructions: int
 
     @classmethod
-    def for_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
-        bounds, y = result_bounds(op), op.output.encoding
-        bound = int(bounds.max())
-        if bound >= 1 << 31 or not (output := RequantizeEpilogue.of(op.multipliers, bound, y)):
+    def for_tap_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
+        bound = int(result_bounds(op).max())
+        epilogue = RequantizeEpilogue.of(op.multipliers, bound, op.output.encoding)
+        if bound >= 1 << 31 or not epilogue:
             return
-        weights, image = filters(op, tap_order), Image.of(op, op.window)
-        steps, channels = len(tap_order) // 2, len(weights) // op.groups
-        groups = [slice(first, first + channels) for first in range(0, len(weights), channels)]
-        reach = max(4 * steps + 4 * _UNROLLED, image.out_bytes + channels * y.dtype.itemsize)
-        width, sizes = (4, (2, 1)) if image.pixels > 1 and reach <= MOST_OFFSET else (8, (1,))
-        traits = output.stores_words(op, bound), not np.ptp(op.multipliers.values)
-        for choices in _lanes(weights):
-            for lanes in choices:
-                product = Product(steps, channels, width, lanes, output, image.out_bytes, *traits, _UNROLLED)
-                if all(product.holds(weights[group], bounds[group]) for group in groups):
-                    for each in (product, replace(product, unrolled=_COMPACT)):
-                        yield cls(
-                            mr=sizes,
-                            nr=width,
-                            weights=each,
-                            epilogue=output,
-                            patch_bytes=4 * steps,
-                            out_bytes=image.out_bytes,
-                            origin=origin_of(op.inputs[0].dtype),
-                            tap_order=tap_order,
-                            product=each,
-                        )
-                    break
+        image = Image.of(op, op.window)
+        patch_bytes = 2 * len(tap_order)
+        channels = len(op.weights) // op.groups
+
+        # A tile's second pixel has no pointers of its own, so its patch and outputs must be within an offset's range.
+        extent = max(patch_bytes + 4 * _FAST_BODY, image.out_bytes + channels * epilogue.itemsize)
+        takes_two_pixels = image.pixels > 1 and extent <= MOST_OFFSET
+        nr = 4 if takes_two_pixels else 8
+        for weights in _swar_formats(op, tap_order, nr, epilogue):
+            for body_instructions in (_FAST_BODY, _COMPACT_BODY):
+                yield cls(
+                    mr=(2, 1) if takes_two_pixels else (1,),
+                    nr=nr,
+                    weights=weights,
+                    epilogue=epilogue,
+                    patch_bytes=patch_bytes,
+                    out_bytes=image.out_bytes,
+                    origin=origin_of(op.inputs[0].dtype),
+                    tap_order=tap_order,
+                    stores_words=epilogue.can_store_words(op, bound),
+                    body_instructions=body_instructions,
+                )
 
     def routine(self, mr: int) -> Routine:
-        return multiply(self.product, mr)
+        return gemm(
+            GemmSpec(
+                weights=self.weights,
+                mr=mr,
+                out_bytes=self.out_bytes,
+                stores_words=self.stores_words,
+                body_instructions=self.body_instructions,
+            )
+        )
 
     @property
     def block_sizes(self) -> Sequence[int]:
-        return super().block_sizes[:1] if self.product.unrolled == _COMPACT else super().block_sizes
+        """The compact variant is there to save flash, so it is offered with the largest block alone."""
+        sizes = super().block_sizes
+        return sizes[:1] if self.body_instructions == _COMPACT_BODY else sizes
 
 
 @offers_gemm(ISA)
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SmlaldMicrokernel(HalfwordMicrokernel):
-    product: LongProduct
+    """Four 64-bit accumulators, for the layers whose sums 32 bits cannot hold."""
+
+    weights: LongWeights
+    epilogue: RequantizeEpilogue
 
     @classmethod
-    def for_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
+    def for_tap_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
         bound = int(result_bounds(op).max())
         if bound < 1 << 31 or op.weight_bits > 8:
             return
-        if output := RequantizeEpilogue.of_long(op.multipliers, bound, op.output.encoding):
-            out_bytes = Image.of(op, op.window).out_bytes
-            product = LongProduct(len(tap_order) // 2, len(op.weights) // op.groups, output, out_bytes)
+        if epilogue := RequantizeEpilogue.of_long(op.multipliers, bound, op.output.encoding):
             yield cls(
                 mr=(1,),
-                nr=4,
-                weights=product,
-                epilogue=output,
-                patch_bytes=4 * product.steps,
-                out_bytes=out_bytes,
+                nr=LongWeights.nr,
+                weights=LongWeights(channels=len(op.weights) // op.groups, steps=len(tap_order) // 2),
+                epilogue=epilogue,
+                patch_bytes=2 * len(tap_order),
+                out_bytes=Image.of(op, op.window).out_bytes,
                 origin=origin_of(op.inputs[0].dtype),
                 tap_order=tap_order,
-                variant="64-bit sums",
-                product=product,
+                variant="64-bit accumulators",
             )
 
     def routine(self, mr: int) -> Routine:
-        return multiply_long(self.product)
+        return gemm_long(self.weights, self.epilogue, self.out_bytes)
 
 
-def _lanes(weights: Integers) -> Iterator[list[SwarPacking]]:
-    """Lists of which the first that holds the layer is worth offering."""
-    low, high = min(int(weights.min()), 0), max(int(weights.max()), 0)
-    if low >= -8 and high < 8:
+def _swar_formats(op: Conv, tap_order: Integers, nr: int, epilogue: RequantizeEpilogue) -> Iterator[SwarWeights]:
+    """For each width of weight, the fastest format that holds every group of the layer."""
+    weights = filters(op, tap_order)
+    groups = list(zip(np.split(weights, op.groups), np.split(result_bounds(op), op.groups), strict=True))
+    for fastest_first in _packings_by_width(weights):
+        for packing in fastest_first:
+            weight_format = SwarWeights(
+                channels=len(weights) // op.groups,
+                steps=len(tap_order) // 2,
+                nr=nr,
+                packing=packing,
+                epilogue=epilogue,
+                is_per_tensor=not np.ptp(op.multipliers.values),
+            )
+            if all(weight_format.holds(group_weights, bounds) for group_weights, bounds in groups):
+                yield weight_format
+                break
+
+
+def _packings_by_width(weights: Integers) -> Iterator[list[SwarPacking]]:
+    """The range of the weights takes in zero, which fills spare taps and fields."""
+    least = min(int(weights.min()), 0)
+    greatest = max(int(weights.max()), 0)
+    if least >= -8 and greatest < 8:
         yield [Nibbles()]
-    if low >= -128 and high < 128:
-        yield [Bytes(), OffsetBytes(-128)]
+    if least >= -128 and greatest < 128:
+        yield [SignedBytes(), OffsetBytes(-128)]
+    elif greatest - least < 256:
+        yield [OffsetBytes(least)]
     else:
-        yield [OffsetBytes(low) if high - low < 256 else Wide()]
+        yield [Halfword()]

@@ -1,124 +1,330 @@
-"""Several channels' weights in one halfword, so that SMLAD runs at the speed of 16-bit weights from narrow ones.
+"""The weight formats of the GEMM microkernels: how each has a layer's biases, weights and multipliers in flash."""
 
-A word is multiplied as it is, then narrowed in place and multiplied again. Each such measure is a known mixture of
-the channels' sums, which a few subtractions separate at the end. Measures may wrap: only the results must fit.
-"""
-
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Integers
-from qonnx_tools.targets.instructions import Instruction, Operand, Shift, op
-
-_LOW_NIBBLES = 0x000F000F
+from qonnx_tools.codegen.drivers.packing import Words, packed, unpacked, words
+from qonnx_tools.codegen.drivers.weights import WeightFormat
+from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
+from qonnx_tools.codegen.isa.armv7em.packing_swar import Halfword, Result, SwarPacking
+from qonnx_tools.fixedpoint import Integers, divide_up
 
 
 @dataclass(frozen=True)
-class SwarPacking(ABC):
-    title: ClassVar[str]
-    mixture: ClassVar[tuple[tuple[int, ...], ...]]
-    """How much of each channel each measure holds."""
-    results: ClassVar[tuple[tuple[int, int], ...]]
-    """For each channel: the measure in whose register it ends, and the power of two by which it is too large."""
+class MultiplierSlots:
+    """The words that hold a panel's multipliers. Channels share a word where the layer has only one multiplier."""
+
+    slots: tuple[int, ...]
+    """By channel, the word that it takes."""
+    shifts: tuple[int, ...]
+    """By channel, `RequantizeEpilogue.multiplier_shift`."""
+
+    @classmethod
+    def of(cls, epilogue: RequantizeEpilogue, excess_bits: Sequence[int], is_per_tensor: bool) -> Self:
+        shifts = tuple(map(epilogue.multiplier_shift, excess_bits))
+        if not is_per_tensor:
+            return cls(tuple(range(len(shifts))), shifts)
+        distinct = list(dict.fromkeys(shifts))
+        return cls(tuple(map(distinct.index, shifts)), shifts)
 
     @property
     def count(self) -> int:
-        return len(self.mixture)
+        return max(self.slots) + 1
+
+    def pack(self, constants: Integers) -> Integers:
+        """From `Epilogue.constants`, with the panel's channels on the last axis."""
+        owners = [self.slots.index(slot) for slot in range(self.count)]
+        return np.asarray((constants >> np.array(self.shifts))[..., owners])
+
+
+class WeightWord(NamedTuple):
+    """One of the words that a panel has for each step."""
+
+    packing: SwarPacking
+    fields: slice
+    """Which of the panel's channels it holds, and so which of a pixel's accumulators it feeds."""
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Output channels that are computed together."""
+
+    channels: int
+    packings: tuple[SwarPacking, ...]
+    """One for each word of a step."""
+
+    @classmethod
+    def of(cls, channels: int, packing: SwarPacking) -> Self:
+        full_words, rest = divmod(channels, packing.fields)
+        packings = [packing] * full_words
+        if rest == 1:  # Alone in its halfwords, a channel needs only one accumulator.
+            packings.append(Halfword())
+        elif rest:
+            packings.append(packing)
+        return cls(channels, tuple(packings))
 
     @property
-    def lowered(self) -> tuple[int, ...]:
-        """What is taken off each channel's weights. The kernel adds that times the sum of the patch."""
-        return (0,) * self.count
+    def accumulators(self) -> int:
+        """For each pixel. There is one for each field, even if no channel fills it."""
+        return sum(packing.fields for packing in self.packings)
 
-    def halfwords(self, weights: Integers) -> Integers:
-        """From weights shaped (channels, taps)."""
-        return np.asarray(np.array(self.mixture[0]) @ (weights - np.array(self.lowered)[:, None]))
+    @property
+    def weight_words(self) -> Iterator[WeightWord]:
+        first = 0
+        for packing in self.packings:
+            yield WeightWord(packing, slice(first, first + packing.fields))
+            first += packing.fields
 
-    def starts(self, bias: Integers) -> Integers:
-        return np.asarray(np.array(self.mixture) @ bias)
+    @property
+    def results(self) -> list[Result]:
+        """By channel, among a pixel's accumulators."""
+        results = [
+            Result(fields.start + result.accumulator, result.excess_bits)
+            for packing, fields in self.weight_words
+            for result in packing.results
+        ]
+        return results[: self.channels]
+
+    @property
+    def excess_bits(self) -> list[int]:
+        return [result.excess_bits for result in self.results]
+
+    def padded(self, values: Integers) -> Integers:
+        """With zeros after the channels of the first axis, for the fields that none fills."""
+        zeros = np.zeros((self.accumulators - self.channels, *values.shape[1:]), values.dtype)
+        return np.concatenate([values, zeros])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwarWeights(WeightFormat):
+    """For `gemm`. Each panel has these words, and only the last panel may have fewer than `nr` channels.
+
+    - The initial value of each accumulator, which combines biases.
+    - For each step, its `Panel.weight_words`. The lower halfword is for the step's first tap.
+    - The multipliers.
+    """
+
+    channels: int
+    steps: int
+    nr: int
+    packing: SwarPacking
+    epilogue: RequantizeEpilogue
+    is_per_tensor: bool
+    """Whether all channels have one multiplier."""
+
+    @property
+    def title(self) -> str:
+        return self.packing.title
+
+    @cached_property
+    def panel_counts(self) -> dict[Panel, int]:
+        """How many there are of each size, in their order."""
+        full, rest = divmod(self.channels, self.nr)
+        counts = {}
+        if full:
+            counts[Panel.of(self.nr, self.packing)] = full
+        if rest:
+            counts[Panel.of(rest, self.packing)] = 1
+        return counts
+
+    def multipliers(self, panel: Panel) -> MultiplierSlots:
+        return MultiplierSlots.of(self.epilogue, panel.excess_bits, self.is_per_tensor)
+
+    def panel_bytes(self, panel: Panel) -> int:
+        return 4 * (panel.accumulators + self.steps * len(panel.packings) + self.multipliers(panel).count)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(count * self.panel_bytes(panel) for panel, count in self.panel_counts.items())
 
     def holds(self, weights: Integers, bounds: Integers) -> bool:
-        """Whether these channels, whose results are within ±bounds, can share halfwords."""
-        room = np.array([1 << 31 - scale for _, scale in self.results])
-        halfwords = self.halfwords(weights)
-        return bool((bounds < room).all() and (halfwords == halfwords.astype(np.int16)).all())
+        """Whether the packing suits these weights, whose channels have sums within ±bounds."""
+        return all(
+            packing.holds(panel.padded(weights[channels])[fields], panel.padded(bounds[channels])[fields])
+            for panel, channels in self._panels()
+            for packing, fields in panel.weight_words
+        )
 
-    @abstractmethod
-    def narrowing(self, weights: Operand) -> list[Instruction]:
-        """One instruction for each measure after the first."""
+    def pack(self, weights: Integers, bias: Integers, constants: Integers) -> Words:
+        parts = []
+        for panel, channels in self._panels():
+            panel_bias = panel.padded(bias[channels])
+            parts += [packing.initial_accumulators(panel_bias[fields]) for packing, fields in panel.weight_words]
 
-    @abstractmethod
-    def separating(self, measures: Sequence[Operand]) -> list[Instruction]: ...
+            filters = panel.padded(weights[channels])
+            halfwords = np.stack([packing.pack(filters[fields]) for packing, fields in panel.weight_words])
+            by_word_and_step = packed(halfwords.reshape(len(panel.packings), self.steps, 2), 16)
+            parts.append(by_word_and_step.T)
 
+            parts.append(self.multipliers(panel).pack(constants[channels]))
+        return words(parts)
 
-@dataclass(frozen=True)
-class Wide(SwarPacking):
-    title = "16-bit weights"
-    mixture = ((1,),)
-    results = ((0, 0),)
+    def unpack(self, table: Words) -> Integers:
+        filters = []
+        panel_start = 0
+        for panel, _ in self._panels():
+            first = panel_start + panel.accumulators
+            by_step_and_word = table[first : first + self.steps * len(panel.packings)].reshape(self.steps, -1)
+            for packing, by_step in zip(panel.packings, by_step_and_word.T, strict=True):
+                filters.append(packing.unpack(unpacked(by_step, 16, 2).ravel()))
+            panel_start += self.panel_bytes(panel) // 4
+        return np.concatenate(filters)[: self.channels]
 
-    def narrowing(self, weights: Operand) -> list[Instruction]:
-        return []
-
-    def separating(self, measures: Sequence[Operand]) -> list[Instruction]:
-        return []
-
-
-@dataclass(frozen=True)
-class Bytes(SwarPacking):
-    """The sum `low + 256 * high` of two signed bytes. The fastest, but `high` must end within 24 bits."""
-
-    title = "paired weights"
-    mixture = ((1, 256), (1, 0))
-    results = ((1, 0), (0, 8))
-
-    def narrowing(self, weights: Operand) -> list[Instruction]:
-        return [op("sxtb16", weights, weights)]
-
-    def separating(self, measures: Sequence[Operand]) -> list[Instruction]:
-        return [op("sub", measures[0], measures[0], measures[1])]
-
-
-@dataclass(frozen=True)
-class OffsetBytes(SwarPacking):
-    """An unsigned byte under a signed one. Takes any 256 adjacent weights, and results of 32 bits."""
-
-    lowest: int
-    title = "paired offset weights"
-    mixture = ((1, 256), (0, 1))
-    results = ((0, 0), (1, 0))
-
-    @property
-    def lowered(self) -> tuple[int, ...]:
-        return self.lowest, self.lowest + 128
-
-    def narrowing(self, weights: Operand) -> list[Instruction]:
-        return [op("sxtb16", weights, weights, Shift("ror", 8))]
-
-    def separating(self, measures: Sequence[Operand]) -> list[Instruction]:
-        return [op("sub", measures[0], measures[0], measures[1], Shift("lsl", 8))]
+    def _panels(self) -> Iterator[tuple[Panel, slice]]:
+        """Each with its channels."""
+        first = 0
+        for panel, count in self.panel_counts.items():
+            for _ in range(count):
+                yield panel, slice(first, first + panel.channels)
+                first += panel.channels
 
 
-@dataclass(frozen=True)
-class Nibbles(SwarPacking):
-    """Three unsigned nibbles under a signed one."""
+@dataclass(frozen=True, kw_only=True)
+class _ByteWeights(WeightFormat):
+    """A byte for each weight, in panels that are all full."""
 
-    title = "4-bit weights"
-    mixture = ((1, 16, 256, 4096), (0, 16, 256, 4096), (0, 0, 1, 16), (0, 0, 0, 16))
-    results = ((0, 0), (1, 4), (2, 0), (3, 4))
+    channels: int
+
+    nr: ClassVar[int]
 
     @property
-    def lowered(self) -> tuple[int, ...]:
-        return -8, -8, -8, 0
+    def title(self) -> str:
+        return "8-bit weights"
 
-    def narrowing(self, weights: Operand) -> list[Instruction]:
-        clear = op("bic", weights, weights, _LOW_NIBBLES)
-        return [clear, op("sxtb16", weights, weights, Shift("ror", 8)), clear]
+    @property
+    def panels(self) -> int:
+        return divide_up(self.channels, self.nr)
 
-    def separating(self, measures: Sequence[Operand]) -> list[Instruction]:
-        shifts = Shift("lsl", 0), Shift("lsl", 8), Shift("lsl", 0)
-        return [op("sub", measures[n], measures[n], measures[n + 1], shift) for n, shift in enumerate(shifts)]
+
+@dataclass(frozen=True, kw_only=True)
+class LongWeights(_ByteWeights):
+    """For `gemm_long`. Each panel has these words, and the last is filled up with copies of the last channel.
+
+    - Four 64-bit biases.
+    - For each step, a word for channels 0 and 1 and a word for channels 2 and 3. Bytes 0 and 2 are the two taps of the
+      even channel, and bytes 1 and 3 those of the odd one.
+    - Four multipliers.
+    """
+
+    steps: int
+
+    nr = 4
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels * self.nr * (8 + 2 * self.steps + 4)
+
+    def pack(self, weights: Integers, bias: Integers, constants: Integers) -> Words:
+        channels = np.arange(self.panels * self.nr).clip(0, self.channels - 1).reshape(self.panels, self.nr)
+        long_bias = np.stack([bias, bias >> 32], axis=-1)
+        # From (panel, word, channel of the word, step, tap) to (panel, step, word, tap, channel of the word).
+        ordered = weights[channels].reshape(self.panels, 2, 2, self.steps, 2).transpose(0, 3, 1, 4, 2)
+        weight_words = packed(ordered.reshape(self.panels, -1, 4), 8)
+        return join_by_panel(long_bias[channels], weight_words, constants[channels])
+
+    def unpack(self, table: Words) -> Integers:
+        weight_words = table.reshape(self.panels, -1)[:, 2 * self.nr : -self.nr]
+        # From (panel, step, word, tap, channel of the word) to (panel, word, channel of the word, step, tap).
+        ordered = unpacked(weight_words, 8, 4).reshape(self.panels, self.steps, 2, 2, 2).transpose(0, 2, 4, 1, 3)
+        return ordered.reshape(-1, 2 * self.steps)[: self.channels]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseWeights(_ByteWeights):
+    """For `gemm_sparse`. The constants of all panels come first, and then all the weights.
+
+    A panel's constants are the initial values of four 64-bit accumulators, its multipliers, and the bytes from its
+    outputs to the next panel's, which are zero for the last. A last panel that would not be full overlaps the one
+    before it.
+
+    For each tap, a panel has a word of unsigned bytes (`weight + 128`) for channels 0 to 3, and one for channels 4
+    to 7. They lie at `base + offset` and at `base + 2 * offset`, where the tap's offset is `first_offset + 4 * tap`.
+    So one register finds both. The second words are eight bytes apart, and the bases an odd number of words, so that
+    the second words of neighbouring panels fill each other's gaps.
+    """
+
+    taps: int
+    multipliers: MultiplierSlots
+    out_itemsize: int
+
+    nr = 8
+    excess_bits: ClassVar[tuple[int, ...]] = (8, 0) * 4
+    """Even channels end in the lower word of an accumulator, 256 times too large."""
+
+    @property
+    def constant_bytes(self) -> int:
+        """Of one panel."""
+        return 4 * (self.nr + self.multipliers.count + 1)
+
+    @property
+    def base_step(self) -> int:
+        """The bytes from one panel's base to the next."""
+        return 4 * (self.taps | 1)
+
+    @property
+    def first_offset(self) -> int:
+        """The size of all first words together, so that the second words start just after them."""
+        return self.panels * self.base_step
+
+    @property
+    def first_base(self) -> int:
+        """From the start of the table. It may be negative."""
+        return self.panels * self.constant_bytes - self.first_offset
+
+    @property
+    def nbytes(self) -> int:
+        last_base = self.first_base + (self.panels - 1) * self.base_step
+        last_offset = self.first_offset + 4 * (self.taps - 1)
+        return last_base + 2 * last_offset + 4
+
+    def pack(self, weights: Integers, bias: Integers, constants: Integers) -> Words:
+        channels = self._channels
+        # The biases are combined as the microkernel combines weights: all four of a word, and then the middle two.
+        quads = bias[channels].reshape(self.panels, 2, 4)
+        all_four = quads @ (1 << (8 * np.arange(4)))
+        middle_two = quads[..., 2] + (quads[..., 1] << 24)
+        accumulators = np.stack([all_four, middle_two], axis=-1) << 8
+        out_steps = np.diff(channels[:, 0], append=channels[-1, 0]) * self.out_itemsize
+        panel_constants = join_by_panel(
+            np.stack([accumulators, accumulators >> 32], axis=-1), self.multipliers.pack(constants[channels]), out_steps
+        )
+
+        table = np.zeros(self.nbytes // 4, np.uint32)
+        table[: len(panel_constants)] = panel_constants
+        # From (panel, word, channel of the word, tap) to (panel, word, tap, channel of the word).
+        ordered = weights[channels].reshape(self.panels, 2, 4, self.taps).swapaxes(2, 3)
+        table[self._weight_indices] = packed(ordered + 128, 8)
+        return table
+
+    def unpack(self, table: Words) -> Integers:
+        # From (panel, word, tap, channel of the word) to (panel, word, channel of the word, tap).
+        ordered = unpacked(table[self._weight_indices], 8, 4, signed=False).swapaxes(2, 3)
+        weights = np.zeros((self.channels, self.taps), np.int64)
+        weights[self._channels] = ordered.reshape(self.panels, self.nr, self.taps) - 128
+        return weights
+
+    @property
+    def _channels(self) -> Integers:
+        return overlapping_panels(self.channels, self.nr)
+
+    @property
+    def _weight_indices(self) -> Integers:
+        """Where in the table the words of weights are, by panel, word and tap."""
+        bases = self.first_base + self.base_step * np.arange(self.panels)
+        offsets = self.first_offset + 4 * np.arange(self.taps)
+        return np.asarray((bases[:, None, None] + np.stack([offsets, 2 * offsets])) // 4)
+
+
+def overlapping_panels(channels: int, nr: int) -> Integers:
+    """A row of channel numbers for each panel. A last panel that would not be full overlaps the one before it."""
+    firsts = np.arange(0, channels, nr).clip(0, channels - nr)
+    return np.asarray(firsts[:, None] + np.arange(nr))
+
+
+def join_by_panel(*parts: Integers) -> Words:
+    """Takes arrays whose first axis is the panel. Gives the first panel's words from each, then the second's."""
+    return words([np.hstack([part.reshape(len(part), -1) for part in parts])])

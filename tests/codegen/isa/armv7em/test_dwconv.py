@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.codegen.isa.armv7em.variants import check_variants
 from tests.codegen.ops import SAME
-from tests.programs import check_kernels, random_conv
+from tests.programs import random_conv
 
 pytestmark = pytest.mark.cross
 TYPES = [(np.uint8, np.uint8), (np.int8, np.int8), (np.int16, np.int16), (np.uint8, np.int16), (np.uint16, np.int8)]
@@ -12,8 +13,10 @@ TYPES = [(np.uint8, np.uint8), (np.int8, np.int8), (np.int16, np.int16), (np.uin
 
 def depthwise(random, shape, dtypes, multiplier=1, zero_point=None, **options):
     op = random_conv(random, shape, shape[2] * multiplier, groups=shape[2], dtypes=dtypes, **options)
+    if zero_point is None:
+        return op
     (x,) = op.inputs
-    return op if zero_point is None else replace(op, inputs=(replace(x, type=replace(x.encoding, zero_point=0)),))
+    return replace(op, inputs=(replace(x, type=replace(x.encoding, zero_point=zero_point)),))
 
 
 def test_three_columns_at_every_edge_and_stride():
@@ -33,10 +36,7 @@ def test_three_columns_at_every_edge_and_stride():
         for number, (shape, options) in enumerate(layers)
     ]
     ops += [depthwise(random, shape, TYPES[0], zero_point=0, **options) for shape, options in layers[:6]]
-    kernels = check_kernels(ops, "cortex-m4")
-    assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == "weights in registers"}) == len(
-        ops
-    )
+    check_variants(ops, "weights in registers")
 
 
 def test_whole_words_of_channels_without_padding():
@@ -47,10 +47,7 @@ def test_whole_words_of_channels_without_padding():
         for number, (shape, size) in enumerate(layers)
         for dtypes in TYPES[number % 2 : 4 : 2]
     ]
-    kernels = check_kernels(ops, "cortex-m4")
-    assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == "by words of channels"}) == len(
-        ops
-    )
+    check_variants(ops, "SIMD across channels")
 
 
 def test_any_window_on_planes():
@@ -70,5 +67,4 @@ def test_any_window_on_planes():
         depthwise(random, shape, **{"dtypes": TYPES[number % 5]} | options)
         for number, (shape, options) in enumerate(layers)
     ]
-    kernels = check_kernels(ops, "cortex-m4")
-    assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == "on planes"}) == len(ops)
+    check_variants(ops, "planar")

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.programs import check_kernels, random_conv
+from tests.codegen.isa.armv7em.variants import check_variants
+from tests.programs import random_conv
 
 pytestmark = pytest.mark.cross
 
@@ -18,6 +19,4 @@ def test_winograd_is_exact_for_odd_sizes_and_extreme_weights():
         random_conv(random, shape, channels, (3, 3), pads=pads, dtypes=dtypes, extreme=shape[2] < 64, fill=True)
         for shape, channels, pads, dtypes in layers
     ]
-    kernels = check_kernels(ops, "cortex-m4")
-    for kind in ("weights stored", "weights transformed at run time"):
-        assert len({id(kernel.op.weights) for kernel in kernels if kernel.method.variant == kind}) == len(ops)
+    check_variants(ops, "weights transformed offline", "weights transformed at run time")

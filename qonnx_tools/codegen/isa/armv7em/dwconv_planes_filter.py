@@ -1,0 +1,241 @@
+"""The microkernel of `dwconv_planes`: one row of one output channel, in tiles of up to 8 adjacent outputs.
+
+SMLAD takes two neighbouring elements of the plane where a word holds both. The others are multiplied alone.
+
+Registers:
+
+    r0          the plane
+    r3          the unpacked weights, in scratch
+    up to lr    an accumulator for each output of the tile
+    the others  words of the plane and of the weights; in the epilogue, the outputs, the multiplier and the addend
+    stack       the outputs, the bias, the multiplier and the counters
+
+The first row of a window of three columns, for the first two outputs of a tile of six:
+
+    ldr     r1, [r0]            @ x0 and x1
+    ldr     r2, [r3]            @ w0 and w1
+    ldr     r4, [sp, #8]        @ the bias
+    ldr     r5, [r0, #4]        @ x2 and x3
+    ldr     r6, [r0, #8]
+    ldr     r7, [r3, #4]        @ w1 and w2
+    smlad   r8, r1, r2, r4      @ output 0: x0 * w0 + x1 * w1
+    smlatb  r9, r1, r2, r4      @ output 1: x1 * w0
+    ...                         @ the other outputs
+    smlabt  r8, r5, r7, r8      @ output 0: x2 * w2
+    smlad   r9, r5, r7, r9      @ output 1: x2 * w1 + x3 * w2
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from qonnx_tools.codegen.asm.allocation import most_live
+from qonnx_tools.codegen.asm.routine import Routine
+from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
+from qonnx_tools.codegen.drivers.planes import FILTER
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
+from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
+from qonnx_tools.targets import Timing
+from qonnx_tools.targets.instructions import Instruction, Mem, Reg, Value, op
+
+_PLANE = R[0]
+_WEIGHTS = R[3]
+_WORKING = R[1], R[2], *R[4:]
+"""The accumulators take the last of these."""
+_SPARE = _OUTPUTS = _WORKING[0]
+
+_BIAS_OFFSET = 0
+_MULTIPLIER_OFFSET = 4
+"""In a channel's record."""
+_TILE_SIZES = 8, 6, 4, 2
+"""Even, so that each tile starts on a word of the plane."""
+_MOST_UNROLLED_INSTRUCTIONS = 300
+"""A tile with more loops over the rows of the window."""
+_CODE_BYTES_A_CYCLE = 100
+"""The price of flash, which decides between tiles of about the same speed."""
+_HALF_LETTERS = "bt"
+"""SMLABB, SMLABT, SMLATB and SMLATT name the bottom or the top half of each operand."""
+
+
+class _Mac(NamedTuple):
+    """One multiply-accumulate instruction. Sorted by these fields, a row keeps few words in registers."""
+
+    weight_word: int
+    output: int
+    plane_word: int
+    mnemonic: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowRow:
+    """One row of the window, whose weights are unpacked into words of two."""
+
+    taps: int
+    stride: int
+    dilation: int
+
+    @cached_property
+    def words(self) -> list[tuple[int, int]]:
+        """The two taps in each: first the neighbours that can meet in a word of the plane, then the taps left over."""
+        words = []
+        if self.dilation == 1:
+            # With an odd stride, every other window starts in the middle of a word, and so pairs its taps differently.
+            firsts = range(0, self.taps - 1, 1 if self.stride % 2 else 2)
+            words = [(tap, tap + 1) for tap in firsts]
+        unpaired = [tap for tap in range(self.taps) if not any(tap in pair for pair in words)]
+        if len(unpaired) % 2:
+            unpaired.append(unpaired[-1])
+        return words + list(zip(unpaired[::2], unpaired[1::2], strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * len(self.words)
+
+    def halfwords_of(self, tap: int) -> list[int]:
+        """Those that hold its weight."""
+        halves = [held for pair in self.words for held in pair]
+        return [halfword for halfword, held in enumerate(halves) if held == tap]
+
+    def macs(self, outputs: int) -> list[_Mac]:
+        """For so many adjacent outputs."""
+        macs = []
+        for output in range(outputs):
+            tap = 0
+            while tap < self.taps:
+                plane_word, plane_half = divmod(output * self.stride + tap * self.dilation, 2)
+                if plane_half == 0 and self.dilation == 1 and tap + 1 < self.taps:
+                    macs.append(_Mac(self.words.index((tap, tap + 1)), output, plane_word, "smlad"))
+                    tap += 2
+                else:
+                    weight_word, weight_half = divmod(self.halfwords_of(tap)[0], 2)
+                    mnemonic = f"smla{_HALF_LETTERS[plane_half]}{_HALF_LETTERS[weight_half]}"
+                    macs.append(_Mac(weight_word, output, plane_word, mnemonic))
+                    tap += 1
+        return sorted(macs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterSpec:
+    """All that the code of the microkernel depends on. Steps are in bytes."""
+
+    window_row: WindowRow
+    rows: int
+    row_step: int
+    """In the plane, from one row of the window to the next."""
+    out_columns: int
+    out_step: int
+    epilogue: RequantizeEpilogue
+
+
+@lru_cache(maxsize=256)
+def filter_row(spec: FilterSpec, timing: Timing) -> Routine:
+    """With the size of tile that is fastest."""
+    routines = [_FilterWriter(spec, size).write() for size in _TILE_SIZES if _fits(spec, size)]
+    return min(routines, key=lambda routine: timing.cycles(routine.work()) + routine.size / _CODE_BYTES_A_CYCLE)
+
+
+def _fits(spec: FilterSpec, tile_size: int) -> bool:
+    """Whether a tile's outputs are within an offset's range, and there are registers for it. The smallest has to do."""
+    if tile_size == min(_TILE_SIZES):
+        return True
+    if (tile_size - 1) * spec.out_step > MOST_OFFSET:
+        return False
+    return tile_size + most_live(_accumulate_rows(spec, _WORKING[-tile_size:], rows=1)) <= len(_WORKING)
+
+
+def _accumulate_rows(
+    spec: FilterSpec, accumulators: Sequence[Reg], rows: int, bias: Value | None = None
+) -> list[Instruction]:
+    """With a `bias`, each output's first instruction adds to that rather than to its accumulator."""
+    code = []
+    started = set()
+    macs = spec.window_row.macs(len(accumulators))
+    for row in range(rows):
+        for mac in macs:
+            total = accumulators[mac.output]
+            values = word(_PLANE, row * spec.row_step + 4 * mac.plane_word)
+            weights = word(_WEIGHTS, row * spec.window_row.nbytes + 4 * mac.weight_word)
+            so_far = bias if bias and total not in started else total
+            code.append(op(mac.mnemonic, total, values, weights, so_far))
+            started.add(total)
+    return code
+
+
+class _FilterWriter:
+    def __init__(self, spec: FilterSpec, tile_size: int) -> None:
+        self._spec = spec
+        self._tile_size = tile_size
+        self._asm = asm = Armv7em()
+        asm.reserve(_PLANE, _WEIGHTS)
+        self._outputs = asm.local(R[1])
+        self._rows_left = asm.local()
+
+        record = R[2]
+        bias, multiplier = _WORKING[:2]
+        asm.emit("ldr", bias, Mem(record, _BIAS_OFFSET))
+        asm.emit("ldr", multiplier, Mem(record, _MULTIPLIER_OFFSET))
+        self._bias = Value("ldr", asm.local(bias))
+        self._multiplier = asm.local(multiplier)
+
+    def write(self) -> Routine:
+        asm = self._asm
+        spec = self._spec
+        size = self._tile_size
+        tiles, rest = divmod(spec.out_columns, size)
+        if tiles:
+            with asm.repeat(tiles, asm.local(), _SPARE):
+                moved = self._tile(size)
+                if spec.out_columns > size:
+                    asm.add(_PLANE, 2 * size * spec.window_row.stride)
+                    asm.add(_OUTPUTS, size * spec.out_step - moved)
+                    asm.emit("str", _OUTPUTS, self._outputs)
+        if rest:
+            self._tile(rest)
+        return asm.finish("dwconv", FILTER)
+
+    def _tile(self, size: int) -> int:
+        """Leaves `_OUTPUTS` the returned number of bytes past the tile's first output."""
+        accumulators = _WORKING[-size:]
+        self._accumulate(accumulators, free=_WORKING[:-size])
+        return self._store(accumulators)
+
+    def _accumulate(self, accumulators: Sequence[Reg], free: Sequence[Reg]) -> None:
+        asm = self._asm
+        spec = self._spec
+        copy_bias = [op("mov", total, self._bias) for total in accumulators]
+        one_row = _accumulate_rows(spec, accumulators, rows=1)
+        row_instructions = len(one_row) * 3 // 2  # With about one load for two multiplications.
+        is_short = spec.rows * row_instructions <= _MOST_UNROLLED_INSTRUCTIONS
+        if spec.rows == 1 or (is_short and spec.rows * spec.row_step <= MOST_OFFSET):
+            code = _accumulate_rows(spec, accumulators, spec.rows, self._bias)
+            if most_live(code) > len(free):  # No register can hold the bias until the last output starts.
+                code = copy_bias + _accumulate_rows(spec, accumulators, spec.rows)
+            asm.extend_allocated(code, free)
+            return
+
+        asm.extend_allocated(copy_bias, free)
+        with asm.repeat(spec.rows, self._rows_left, _SPARE):
+            asm.extend_allocated(one_row, free)
+            asm.add(_PLANE, spec.row_step)
+            asm.add(_WEIGHTS, spec.window_row.nbytes)
+        asm.add(_PLANE, -spec.rows * spec.row_step)
+        asm.add(_WEIGHTS, -spec.rows * spec.window_row.nbytes)
+
+    def _store(self, accumulators: Sequence[Reg]) -> int:
+        """Returns how far it had to move `_OUTPUTS`."""
+        asm = self._asm
+        epilogue = self._spec.epilogue
+        multiplier, addend = _WORKING[1:3]
+        asm.emit("ldr", _OUTPUTS, self._outputs)
+        asm.emit("ldr", multiplier, self._multiplier)
+        asm.extend(epilogue.set_addend(addend))
+        moved = 0
+        for number, total in enumerate(accumulators):
+            offset = number * self._spec.out_step
+            if offset - moved > MOST_OFFSET:
+                asm.add(_OUTPUTS, offset - moved)
+                moved = offset
+            asm.extend(epilogue.requantize(total, multiplier, addend))
+            asm.emit(epilogue.store_mnemonic, total, Mem(_OUTPUTS, offset - moved))
+        return moved
