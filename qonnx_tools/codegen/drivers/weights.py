@@ -23,6 +23,6 @@ class WeightFormat(ABC):
     def pack(self, weights: Integers, bias: Integers, constants: Integers) -> Words:
         """Takes weights shaped (channels, depth), a bias for each channel, and `Epilogue.constants` for each."""
 
+    @abstractmethod
     def unpack(self, table: Words) -> Integers:
         """The weights that `pack` was given. This states the layout a second way, for tests to hold it against."""
-        raise NotImplementedError
