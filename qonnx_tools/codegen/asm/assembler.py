@@ -29,6 +29,8 @@ class _Block:
     is_counted: bool = False
     directives: list[str] = field(default_factory=list)
     code: list[Instruction] = field(default_factory=list)
+    size: int = 0
+    """Of the code, in bytes."""
     loop_size: int | None = None
 
 
@@ -57,10 +59,11 @@ class Assembler(ABC):
         """The entry and the exit of a function that uses these registers and `frame`, and its bytes of stack."""
 
     def emit(self, name: str, *operands: Operand) -> None:
-        self._blocks[-1].code.append(op(name, *operands))
+        self._append(self._blocks[-1], op(name, *operands))
 
     def extend(self, code: Iterable[Instruction]) -> None:
-        self._blocks[-1].code += code
+        for line in code:
+            self._append(self._blocks[-1], line)
 
     def reserve(self, *registers: Reg) -> None:
         """These keep their roles to the end of the function, so nothing else may be given them."""
@@ -116,7 +119,7 @@ class Assembler(ABC):
             self._blocks[-1].directives = [_ALIGN, f"{label}:"]
             self.charge(Work(jumps=1))
             yield f"{label}b"
-            size = sum(map(self._block_size, self._blocks[first:]))
+            size = sum(block.size for block in self._blocks[first:])
             for block in self._blocks[first:]:
                 block.loop_size = block.loop_size or size
 
@@ -124,12 +127,12 @@ class Assembler(ABC):
         """A naked function, so that no compiler option changes its registers or its frame."""
         used = {register for block in self._blocks for line in block.code for register in line.registers}
         entry, leave, stack = self.enclose(used)
-        blocks = [_Block(directives=list(self.preamble), code=entry), *self._blocks, _Block(code=leave)]
+        blocks = [self._block_of(entry, self.preamble), *self._blocks, self._block_of(leave)]
         calling = Work(operations=len(parameters) + 1, jumps=2)
         return Routine(
             hint=hint,
             text=self._definition(blocks, parameters),
-            size=sum(map(self._block_size, blocks)),
+            size=sum(block.size for block in blocks),
             per_call=calling + self._work(blocks, is_counted=False),
             per_count=self._work(blocks, is_counted=True),
             stack=stack,
@@ -145,13 +148,20 @@ class Assembler(ABC):
         last = self._blocks[-1]
         self._blocks.append(_Block(last.times, last.is_counted, [text]))
 
-    def _block_size(self, block: _Block) -> int:
-        return sum(map(self.size_of, block.code))
+    def _append(self, block: _Block, line: Instruction) -> None:
+        block.code.append(line)
+        block.size += self.size_of(line)
+
+    def _block_of(self, code: Iterable[Instruction], directives: Sequence[str] = ()) -> _Block:
+        block = _Block(directives=list(directives))
+        for line in code:
+            self._append(block, line)
+        return block
 
     def _work(self, blocks: Sequence[_Block], is_counted: bool) -> Work:
         listing = Listing(
             tuple(
-                BasicBlock(tuple(block.code), block.times, self._block_size(block), block.loop_size)
+                BasicBlock(tuple(block.code), block.times, block.size, block.loop_size)
                 for block in blocks
                 if block.code and block.is_counted == is_counted
             )

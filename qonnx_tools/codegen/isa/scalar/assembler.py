@@ -353,7 +353,7 @@ class Scalar(Assembler):
     def _code_bytes(self) -> int:
         """So far, as if every loop needed padding to be aligned."""
         loops = sum(len(block.directives) > 1 for block in self._blocks)  # Only they have an alignment and a label.
-        return loops * _ALIGNMENT_PADDING + sum(map(self._block_size, self._blocks))
+        return loops * _ALIGNMENT_PADDING + sum(block.size for block in self._blocks)
 
 
 ScalarType = TypeVar("ScalarType", bound=type[Scalar])
