@@ -6,7 +6,7 @@ and its operands are ready.
 
 import re
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from qonnx_tools.targets.instructions import Instruction, Mem, Reg
@@ -73,10 +73,7 @@ class CortexM55(Timing):
         steady = self.instruction_cycles([*body, *body])[len(body) :]
         return BlockCycles([*steady, 1], taken=-1)
 
-    @staticmethod
-    @lru_cache(maxsize=1 << 14)
-    def demand(line: Instruction) -> Demand:
-        """For any instruction without a register list."""
+    def demand(self, line: Instruction) -> Demand:
         unit, held, latency = _unit_of(line.name)
         address = next((operand for operand in line.operands if isinstance(operand, Mem)), None)
         is_store = line.name.startswith(("vst", "str"))
