@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from qonnx_tools.codegen.portable.conv import DirectConv
+from qonnx_tools.codegen.portable.conv import PortableConv
 from qonnx_tools.codegen.selection import search
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.ops import linear
@@ -34,7 +34,7 @@ def test_a_lowering_whose_multipliers_are_three_percent_off(monkeypatch):
 
 
 def test_a_kernel_that_skips_a_channel(monkeypatch):
-    monkeypatch.setattr(DirectConv, "template", DirectConv.template.replace("int32_t c = 0", "int32_t c = 1"))
+    monkeypatch.setattr(PortableConv, "template", PortableConv.template.replace("int32_t c = 0", "int32_t c = 1"))
     with pytest.raises(QonnxError, match="differs from the simulator"):
         run_seeds(lambda trial: check_c(trial, "portable", "speed"))
 
