@@ -9,6 +9,7 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, readers, shape_of
 from qonnx_tools.graph.editor import redirect
+from qonnx_tools.graph.nodes import position_of
 from qonnx_tools.graph.runner import Runner
 from qonnx_tools.graph.state import run_with_state, state_pairs
 from qonnx_tools.ops.scan import ScanForm
@@ -94,7 +95,7 @@ def _evident_pairs(model: Model) -> dict[str, str]:
 
 
 def _state_at(node: Node, side: list[Value], value: Value) -> _State | None:
-    place = min(place for place, other in enumerate(side) if other is value)
+    place = position_of(value, side)
     return _State(node.name, place) if is_op(node, "Scan") and place < ScanForm(node).states else None
 
 

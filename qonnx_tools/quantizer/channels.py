@@ -41,9 +41,9 @@ def is_adjustable(layer: Layer) -> bool:
     return layer.role is Role.LINEAR and layer.weights.is_canonical
 
 
-def is_pool(layer: Layer) -> bool:
-    combines = traits.reduces(layer.head) or traits.sliding_window(layer.head) is not None
-    return combines and layer.role in (Role.MOVE, Role.COMPUTE)
+def is_fixed_movement(layer: Layer) -> bool:
+    """Whether it moves values, and is no pool or reduction, which picks them by their size."""
+    return layer.role is Role.MOVE and not traits.reduces(layer.head) and traits.sliding_window(layer.head) is None
 
 
 class Channels:
@@ -112,7 +112,7 @@ class Channels:
         if layer.role is Role.TABLE:
             same_shape = shape_of(layer.inputs[0]) == shape_of(layer.outputs[0])
             return given if same_shape and _is_homogeneous(layer) else None
-        if layer.role is Role.MOVE and not is_pool(layer):
+        if is_fixed_movement(layer):
             return given if _keeps_labels(node, given[0]) else moved(layer, given, 0)
         if layer.role not in (Role.MOVE, Role.COMPUTE) or len(layer.outputs) > 1:
             return None

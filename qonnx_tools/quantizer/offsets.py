@@ -9,7 +9,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Value, shape_of
 from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.ops.description import Motion
-from qonnx_tools.quantizer.channels import Channels, Rescaling, carried, is_adjustable, is_pool, moved
+from qonnx_tools.quantizer.channels import Channels, Rescaling, carried, is_adjustable, is_fixed_movement, moved
 
 
 class Offsets:
@@ -54,7 +54,7 @@ class Offsets:
             given = [offsets.get(value.name, np.zeros([1] * len(shape_of(value)))) for value in layer.inputs]
             if signs := traits.signs_of_sum(layer.head):
                 made = [signs[0] * given[0] + signs[1] * given[1]]
-            elif layer.role is Role.MOVE and not is_pool(layer):
+            elif is_fixed_movement(layer):
                 made = moved(layer, given, 0)
             else:
                 made = [carried(layer.head, 0, given[0])]
@@ -73,7 +73,7 @@ class Offsets:
         values = (*layer.inputs, *layer.outputs)
         if len(layer.nodes) > 1 or not all(map(is_activation, values)) or not all(map(self.is_free, layer.outputs)):
             return False
-        if layer.role is Role.MOVE and not is_pool(layer):
+        if is_fixed_movement(layer):
             return self._movement_passes(layer)
         if layer.role not in (Role.MOVE, Role.COMPUTE):
             return False

@@ -15,17 +15,20 @@ def weight_format(layer: Layer, plan: Plan) -> Format:
     chosen = plan.format
     if bits := plan.weight_bits.get(layer.head.name):
         chosen = chosen.model_copy(update={"weight_bits": bits})
-    for override in plan.format_overrides:
-        if override.matches(layer.nodes, [layer.outputs[0].name]):
-            chosen = chosen.model_copy(update=override.settings)
-    return chosen
+    matching = [each for each in plan.format_overrides if each.matches(layer.nodes, [layer.outputs[0].name])]
+    return _applied(chosen, matching)
 
 
 def overridden(base: Settings, overrides: Sequence[Selector], network: Network, tensors: Sequence[str]) -> Settings:
-    """With every override that selects one of the tensors. Later ones win."""
+    """With every override that selects one of the tensors."""
+    matching = [each for each in overrides if any(_selects(each, network, name) for name in tensors)]
+    return _applied(base, matching)
+
+
+def _applied(base: Settings, overrides: Sequence[Selector]) -> Settings:
+    """Later ones win."""
     for override in overrides:
-        if any(_selects(override, network, name) for name in tensors):
-            base = base.model_copy(update=override.settings)
+        base = base.model_copy(update=override.settings)
     return base
 
 

@@ -10,7 +10,7 @@ from qonnx_tools.calibrate.statistics import Sensitivity, Statistics
 from qonnx_tools.graph import shape_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.quantizer import tuning
-from qonnx_tools.quantizer.channels import is_pool
+from qonnx_tools.quantizer.channels import is_fixed_movement
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
@@ -59,7 +59,7 @@ def _work(layer: Layer) -> int:
     made = math.prod(shape_of(layer.outputs[0]))
     if layer.role is Role.LINEAR:
         return made * (int(layer.weights.rows.shape[1]) + tuning.ELEMENT_WORK)
-    if layer.role is Role.PRELUDE or (layer.role is Role.MOVE and not is_pool(layer)):
+    if layer.role is Role.PRELUDE or is_fixed_movement(layer):
         return 0
     return tuning.ELEMENT_WORK * max(made, math.prod(shape_of(layer.inputs[0])))
 

@@ -14,7 +14,7 @@ from qonnx_tools.ops.affine import affine_input, affine_terms
 from qonnx_tools.ops.description import Motion
 from qonnx_tools.ops.lowering import compress
 from qonnx_tools.ops.operator import activations
-from qonnx_tools.passes.rules.axes import AxisMap
+from qonnx_tools.passes.rules.axes import AxisMap, has_constant_settings
 from qonnx_tools.passes.rules.revisions import stops_folding
 
 
@@ -86,7 +86,7 @@ class Affine:
             axis = node.attrs.get("axis", 0)
             return self.split(axis, [shape_of(value)[axis] for value in node.outputs])
         if traits.moves(node, Motion.CUT):
-            if any(constant_of(value) is None for value in present(node.inputs[1:])):
+            if not has_constant_settings(node):
                 return []
             (taken,) = index_map(node)
             shape = shape_of(node.inputs[0])

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, input_at, producer, shape_of
+from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, input_at, present, producer, shape_of
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
 
@@ -142,6 +142,11 @@ def reshape(model: Model, value: Value, shape: Sequence[int], hint: str) -> Valu
     if 0 in shape:
         return model.add("Reshape", [value, sizes], hint, allowzero=1)
     return model.add("Reshape", [value, sizes], hint)
+
+
+def has_constant_settings(node: Node) -> bool:
+    """Whether every input but the first is a constant, or is left out."""
+    return all(constant_of(value) is not None for value in present(node.inputs[1:]))
 
 
 def is_rearrangement(node: Node | None) -> bool:

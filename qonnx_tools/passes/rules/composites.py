@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from qonnx_tools.graph import Model, Node, Value, constant_of, shape_of
+from qonnx_tools.graph import Model, Node, Value, shape_of
 from qonnx_tools.graph.nodes import epsilon_of
 from qonnx_tools.ops.operator import is_constant
 from qonnx_tools.ops.pool import reduced_axes
 from qonnx_tools.ops.registry import operator_for
-from qonnx_tools.passes.rules.axes import reshape
+from qonnx_tools.passes.rules.axes import has_constant_settings, reshape
 
 _LONGEST_RUNNING_SUM = 256  # Its matrix grows with the square of the length.
 
@@ -24,7 +24,7 @@ def expand_composite(model: Model, node: Node) -> str | None:
         return None
     if operator_for(node):  # A user has given it a kernel.
         return None
-    if any(value.name and constant_of(value) is None for value in node.inputs[1:]):
+    if not has_constant_settings(node):
         return None
     if 0 in shape_of(node.inputs[0]):
         return None

@@ -5,24 +5,13 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.graph import (
-    Model,
-    Node,
-    Value,
-    constant_of,
-    has_shape,
-    is_op,
-    present,
-    producer,
-    readers,
-    shape_of,
-)
+from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, is_op, producer, readers, shape_of
 from qonnx_tools.graph.editor import redirect
 from qonnx_tools.graph.positions import index_map
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
 from qonnx_tools.passes.rules.affine import Affine, match_affine, operand_of
-from qonnx_tools.passes.rules.axes import MAX_DISTANCE, is_rearrangement
+from qonnx_tools.passes.rules.axes import MAX_DISTANCE, has_constant_settings, is_rearrangement
 
 
 @dataclass(frozen=True)
@@ -136,9 +125,4 @@ def join_over_parts(model: Model, source: Value) -> bool:
 
 
 def _is_fixed_cut(model: Model, node: Node) -> bool:
-    settings = present(node.inputs[1:])
-    return (
-        traits.moves(node, Motion.CUT)
-        and model.owns(node)
-        and all(constant_of(value) is not None for value in settings)
-    )
+    return traits.moves(node, Motion.CUT) and model.owns(node) and has_constant_settings(node)

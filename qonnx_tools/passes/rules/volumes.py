@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, present, shape_of
+from qonnx_tools.graph import Model, Node, Value, is_op, present, shape_of
 from qonnx_tools.graph.windows import WindowAttributes
-from qonnx_tools.passes.rules.axes import reshape
+from qonnx_tools.passes.rules.axes import has_constant_settings, reshape
 from qonnx_tools.passes.rules.padding import pad_with
 
 _PER_AXIS = ("dilations", "kernel_shape", "strides")
@@ -17,7 +17,7 @@ def flatten_volume(model: Model, node: Node) -> str | None:
         return None
     if WindowAttributes(node).is_same or len(present(node.outputs)) > 1:
         return None
-    if any(constant_of(value) is None for value in present(node.inputs[1:])):
+    if not has_constant_settings(node):
         return None
     result = _convolution(model, node) if node.op == "Conv" else _pool(model, node)
     model.substitute(node.outputs[0], result)
