@@ -1,6 +1,9 @@
 """Small models with their data and config, as a user has them."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -36,12 +39,12 @@ def labelled_data(model, count=40):
     return data | {"labels": labels}
 
 
-def write_project(folder, model=None, **keys):
+def write_project(folder, model=None, *, samples=32, **keys):
     """Returns the path of the config."""
     model = model or classifier()
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / "net.onnx")
-    calibration = {name: x for name, x in random_data(model, 32).items() if name not in keys.get("state", ())}
+    calibration = {name: x for name, x in random_data(model, samples).items() if name not in keys.get("state", ())}
     np.savez(folder / "calibration.npz", **calibration)
     if keys.get("evaluation") == "test.npz":
         np.savez(folder / "test.npz", **labelled_data(model))
@@ -64,6 +67,14 @@ def answer(capsys, *arguments):
     status, out, err = command(capsys, *arguments, "--json")
     assert status == 0, err
     return json.loads(out)
+
+
+def command_in_subprocess(*arguments):
+    """Its standard output. For projects with plugins, since nothing that one registers can be taken back."""
+    program = [sys.executable, "-m", "qonnx_tools"]
+    done = subprocess.run([*program, *arguments], cwd=Path(__file__).parents[1], capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def contents(folder):

@@ -1,20 +1,15 @@
-"""One plugin adds a core, a weight format and two ops, and the command line uses them all.
-
-It runs in a process of its own, since nothing that a plugin registers can be taken back.
-"""
+"""One plugin adds a core, a weight format and two ops, and the command line uses them all."""
 
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
-from tests.builder import Builder, random_data
+from tests.builder import Builder
 from tests.programs import machine_for
+from tests.projects import command_in_subprocess, write_project
 
 pytestmark = pytest.mark.cross
 
@@ -32,25 +27,18 @@ def convert(tmp_path):
     x = b.Cubic(b.Difference(b.Tanh(x), domain="com.example"), domain="com.example")
     ternary = np.random.default_rng(0).integers(-1, 2, (CHANNELS, 200)).astype(np.float32) / 8
     model = b.model(b.MatMul(b.Relu(b.MatMul(x, ternary)), b.weights(200, 2)))
-    model.opset_import.append(onnx.helper.make_opsetid("com.example", 1))
-    onnx.save(model, tmp_path / "net.onnx")
-    np.savez(tmp_path / "data.npz", **random_data(model, 64))
+    keys = {
+        "plugins": [str(Path(__file__).with_name("plugin.py"))],
+        "passes": ["fast"],
+        "target": "slow-flash",
+        "output": "out",
+        "self_check": True,
+    }
 
     def run(**settings):
-        config = {
-            "model": "net.onnx",
-            "calibration": "data.npz",
-            "plugins": [str(Path(__file__).with_name("plugin.py"))],
-            "passes": ["fast"],
-            "target": "slow-flash",
-            "output": "out",
-        }
-        (tmp_path / "passes.yaml").write_text(json.dumps(config | settings))
-        for command in ("run", "verify"):
-            arguments = [sys.executable, "-m", "qonnx_tools", command, tmp_path / "passes.yaml"]
-            done = subprocess.run(arguments, cwd=Path(__file__).parents[2], capture_output=True, encoding="utf-8")
-            assert done.returncode == 0, done.stderr
-        assert "under QEMU: the simulator's bytes" in done.stdout
+        config = write_project(tmp_path, model, samples=64, **(keys | settings))
+        command_in_subprocess("run", config)
+        assert "under QEMU: the simulator's bytes" in command_in_subprocess("verify", config)
         report = json.loads((tmp_path / "out/report.json").read_text("utf-8"))
         assert report["noise"]["sqnr_db"] > 20
         tuned_source, _ = (tmp_path / "out/net.c").read_text("utf-8").split("#else\n\n")
