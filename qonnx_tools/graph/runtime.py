@@ -143,7 +143,7 @@ class _Stages:
         Types are known only once the stretches before have run.
         """
         nodes = self._stretches[index]
-        read = names_read(self._stretches[index])
+        read = names_read(nodes)
         later = names_read(node for stretch in self._stretches[index + 1 :] for node in stretch) | set(self._outputs)
         inputs = sorted(name for name in read if name in values and name not in self._constants)
         graph = helper.make_graph(

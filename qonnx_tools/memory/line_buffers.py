@@ -62,7 +62,7 @@ def _in_line_buffers(ops: list[Op], iteration: int, lines: dict[Buffer, _LineBuf
     last_users = {x.buffer: op for op in ops for x in op.operands}
     result = []
     for op in ops:
-        result.append(replace(op, inputs=tuple(map(located, op.inputs)), output=located(op.output)))
+        result.append(op.with_tensors(located))
         for buffer, line in lines.items():
             if last_users.get(buffer, ops[-1]) is op and (shift := line.shift_after(iteration)):
                 result.append(shift)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Array, Integers
+from qonnx_tools.fixedpoint import Array, Integers, divide_up
 from qonnx_tools.graph import Node, input_at, shape_of
 from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.ops.description import Spatial, Vjp
@@ -138,7 +138,7 @@ class TransposedConvolution(Spatial, Operator):
         size = geometry.result
         skipped = [min(crop[axis] // stride[axis], weights.shape[1 + axis] - 1) for axis in (0, 1)]
         starts = [crop[axis] - skipped[axis] * stride[axis] for axis in (0, 1)]
-        rows, columns = (-(-(starts[axis] + size[axis]) // stride[axis]) for axis in (0, 1))
+        rows, columns = (divide_up(starts[axis] + size[axis], stride[axis]) for axis in (0, 1))
         padding = weights.shape[1] - 1 - skipped[0], weights.shape[2] - 1 - skipped[1]
         window = Window((weights.shape[1], weights.shape[2]), padding=padding)
         results = []
@@ -157,7 +157,7 @@ def _phase_filters(filters: View, groups: int, window: Window) -> View:
     filters, zero = View.merged([filters, View.of(Constant(np.zeros(())))])
     inputs, _, _, outputs = filters.shape
     down, across = window.stride
-    taps = [-(-window.span(axis) // window.stride[axis]) for axis in (0, 1)]
+    taps = [divide_up(window.span(axis), window.stride[axis]) for axis in (0, 1)]
     spread = np.full((inputs, taps[0] * down, taps[1] * across, outputs), zero.index)
     spread[:, : window.span(0) : window.dilation[0], : window.span(1) : window.dilation[1]] = filters.index
     split = spread.reshape(groups, inputs // groups, taps[0], down, taps[1], across, outputs)[:, :, ::-1, :, ::-1]

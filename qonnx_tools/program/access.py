@@ -102,7 +102,7 @@ class Rowwise(Access):
     """Each row, along the first axis, depends on the same row of each input. An input with one row serves all."""
 
     def describes(self, op: "Op") -> bool:
-        has_rows = all(len(x.shape) > 1 for x in (*op.inputs, op.output))
+        has_rows = all(len(x.shape) > 1 for x in op.operands)
         fits = has_rows and all(x.shape[0] in (1, op.output.shape[0]) for x in op.inputs)
         return fits and self._accounts_for_tables(op)
 

@@ -2,7 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -48,6 +49,10 @@ class Op(ABC):
     def operands(self) -> tuple[Tensor, ...]:
         """The inputs, then the output."""
         return (*self.inputs, self.output)
+
+    def with_tensors(self, rewrite: Callable[[Tensor], Tensor]) -> Self:
+        """With each operand rewritten."""
+        return replace(self, inputs=tuple(map(rewrite, self.inputs)), output=rewrite(self.output))
 
     @property
     def has_floats(self) -> bool:

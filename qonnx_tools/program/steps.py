@@ -54,7 +54,7 @@ def map_ops(steps: Iterable[Step], rewrite: Callable[[Op], Iterable[Step]]) -> t
 def map_tensors(steps: Iterable[Step], rewrite: Callable[[Tensor], Tensor]) -> tuple[Step, ...]:
     def mapped(step: Step) -> Step:
         if isinstance(step, Op):
-            return replace(step, inputs=tuple(map(rewrite, step.inputs)), output=rewrite(step.output))
+            return step.with_tensors(rewrite)
         step = replace(step, body=map_tensors(step.body, rewrite))
         return replace(step, flag=rewrite(step.flag)) if isinstance(step, If) else step
 

@@ -49,7 +49,7 @@ class _Pruning:
             return op
         kept_inputs = [_along(x, self._kept) for x in op.inputs]
         op = op.keep_channels(_along(op.output, self._kept), *kept_inputs)
-        return replace(op, inputs=tuple(map(self._shrunk, op.inputs)), output=self._shrunk(op.output))
+        return op.with_tensors(self._shrunk)
 
     def _groups(self) -> list[list[Buffer]]:
         partition = Partition[Buffer]()
