@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -16,7 +16,7 @@ from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import Needs
 from qonnx_tools.program import Op, TensorType
-from qonnx_tools.targets import Core, Traffic
+from qonnx_tools.targets import Core
 
 OpType = TypeVar("OpType", bound=Op)
 KernelType = TypeVar("KernelType", bound="type[Kernel[Any]]")
@@ -51,13 +51,12 @@ class Cost:
     """Estimates for one call on the kernel's core, apart from `scratch`, which is exact. Sizes are in bytes."""
 
     cycles: int
-    """With those spent waiting for `traffic`."""
+    """With those spent waiting for flash."""
     flash: int
     scratch: int = 0
     stack: int = 64
     worst: int | None = None
     """The most cycles for any input, where time depends on the data. `cycles` is then for typical data."""
-    traffic: Traffic = field(default_factory=Traffic)
 
     @property
     def worst_cycles(self) -> int:
@@ -94,7 +93,8 @@ class Kernel(ABC, Generic[OpType]):
 
     @property
     @abstractmethod
-    def cost(self) -> Cost: ...
+    def cost(self) -> Cost:
+        """Selection asks for it often, so keep it in a `cached_property`."""
 
     def overlap_offset(self, index: int) -> int | None:
         """The output may overlap this input if it starts at least so many bytes below it. None forbids overlap."""
@@ -151,7 +151,7 @@ def isa_kernels_for(op: Op, core: Core) -> Iterator[Kernel[Any]]:
 
 def _candidates(op: Op, core: Core, isa: str | None) -> Iterator[Kernel[Any]]:
     for kind in _kernels[isa, type(op)]:
-        if all(isinstance(tensor.type, kind.tensor_types) for tensor in (*op.inputs, op.output)):
+        if all(isinstance(tensor.type, kind.tensor_types) for tensor in op.operands):
             yield from kind.candidates(op, core)
 
 

@@ -102,6 +102,10 @@ class Tensor:
         """Whether it is all of its buffer."""
         return self.nbytes == self.buffer.size and not self.step
 
+    def stores_like(self, other: Self) -> bool:
+        """Whether a copy between the two leaves the bytes as they are. Both hold floats, or neither does."""
+        return self.is_float or self.encoding.shares_codes(other.encoding)
+
     def holds_elements_of(self, other: Self) -> bool:
         """Whether every element of the other is stored here as the same bytes, with no clamp."""
         if self.is_float or other.is_float:

@@ -30,6 +30,11 @@ class Window:
         starts = np.arange(outputs) * self.stride[axis] - self.padding[axis]
         return starts[:, None] + np.arange(self.size[axis]) * self.dilation[axis]
 
+    def inside(self, axis: int, inputs: int, outputs: int) -> Array:
+        """Whether each of the `positions` lies in the input, and not in the padding."""
+        positions = self.positions(axis, outputs)
+        return (positions >= 0) & (positions < inputs)
+
     def overhang(self, axis: int, inputs: int, outputs: int) -> Pair:
         """How far taps reach before and after the input."""
         end = (outputs - 1) * self.stride[axis] - self.padding[axis] + self.span(axis)

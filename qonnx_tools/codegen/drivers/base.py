@@ -35,11 +35,6 @@ def driver_call(unit: TranslationUnit, call: Call, driver: str, weights: Array, 
     return f"{driver}({', '.join(map(str, (x, y, table, call.scratch, *others)))});"
 
 
-def nested(lines: Sequence[str]) -> str:
-    """The headers of some loops and then a statement, each inside the one before."""
-    return "\n".join("    " * depth + line for depth, line in enumerate(lines))
-
-
 class Tuned(Kernel[OpType]):
     """A kernel made of routines and tables. Its cost follows from those, and from the work that it states."""
 
@@ -103,21 +98,21 @@ class Tuned(Kernel[OpType]):
 
     @cached_property
     def cost(self) -> Cost:
-        work = self.work
-        traffic = self._traffic(work)
         worst = self.worst_work
         return Cost(
-            cycles=round(self.core.cycles(work, traffic)),
+            cycles=self._cycles(self.work),
             flash=self._code_bytes + self.table_bytes + _CALL_BYTES,
             scratch=self.scratch,
             stack=max((routine.stack for routine in self.routines), default=0) + self.driver_stack,
-            worst=round(self.core.cycles(worst, self._traffic(worst))) if worst else None,
-            traffic=traffic,
+            worst=self._cycles(worst) if worst else None,
         )
 
     @cached_property
     def _code_bytes(self) -> int:
         return sum(routine.size for routine in set(self.routines)) + self.driver_bytes
+
+    def _cycles(self, work: Work) -> int:
+        return round(self.core.cycles(work, self._traffic(work)))
 
     def _traffic(self, work: Work) -> Traffic:
         """Code outside the loops of a routine is in the driver's loop, which goes through all the routines."""

@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer, nested
+from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
 from qonnx_tools.codegen.drivers.geometry import alignment_of
-from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.emit.unit import TranslationUnit, nested
 from qonnx_tools.codegen.kernel import Call
 from qonnx_tools.codegen.nests import IN_INPUT, IN_OUTPUT, Nest, find_nests, stride_of
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
@@ -63,7 +63,7 @@ class CopyKernel(Tuned[Rearrange]):
 
     @classmethod
     def candidates(cls, op: Rearrange, core: Core) -> Iterator[Self]:
-        if all(x.is_float or x.encoding.shares_codes(op.output.encoding) for x in op.inputs):
+        if all(x.stores_like(op.output) for x in op.inputs):
             yield cls(op, core, tuple(_part(op, nest) for nest in find_nests(op)))
 
     @abstractmethod

@@ -15,9 +15,9 @@ from typing import NamedTuple, Self
 
 from qonnx_tools.codegen.asm.assembler import Assembler
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned, nested
+from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import alignment_of
-from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.emit.unit import TranslationUnit, nested
 from qonnx_tools.codegen.kernel import Call, OpType
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.program import Tensor

@@ -23,6 +23,6 @@ class MatMulKernel(Tuned[MatMul]):
         function = self.routines[0].add_to(unit)
         pointers = [
             f"{pointer} + item * {tensor.size // tensor.shape[0]}" if tensor.shape[0] > 1 else pointer
-            for pointer, tensor in zip((*call.inputs, call.output), (*op.inputs, op.output), strict=True)
+            for pointer, tensor in zip((*call.inputs, call.output), op.operands, strict=True)
         ]
         return f"for (int32_t item = 0; item < {op.output.shape[0]}; item++)\n    {function}({', '.join(pointers)});"

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer, nested
+from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.emit.unit import TranslationUnit
+from qonnx_tools.codegen.emit.unit import TranslationUnit, nested
 from qonnx_tools.codegen.kernel import Call, OpType
 from qonnx_tools.codegen.overlap import may_alias
 from qonnx_tools.targets import Work
@@ -34,8 +34,7 @@ class OutputRun(NamedTuple):
 def sees_image(image: Image) -> bool:
     """Whether every output's window has a tap inside the image."""
     for axis in (0, 1):
-        positions = image.window.positions(axis, image.result[axis])
-        is_inside = (positions >= 0) & (positions < image.source[axis])
+        is_inside = image.window.inside(axis, image.source[axis], image.result[axis])
         if not is_inside.any(axis=1).all():
             return False
     return True

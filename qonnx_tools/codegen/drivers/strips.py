@@ -171,9 +171,9 @@ class _StripGemm(GemmKernel):
     def work(self) -> Work:
         image = self.image
         rows = image.result[0]
-        positions = image.window.positions(0, rows)
-        blank = int(((positions < 0) | (positions >= image.source[0])).sum())
-        copying = self.copy_rows.work(positions.size - blank, rows)
+        is_inside = image.window.inside(0, image.source[0], rows)
+        blank = int((~is_inside).sum())
+        copying = self.copy_rows.work(is_inside.size - blank, rows)
         padding = blank * (self._pad.work(self.columns) + _EACH_BLANK_ROW)
         sides = image.window.size[0] * Work.total(self._pad.work(side.columns) + _EACH_SIDE for side in self._sides)
         return _STARTING + sides + copying + padding + rows * (self.row_work + _EACH_OUTPUT_ROW)

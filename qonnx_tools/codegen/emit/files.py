@@ -39,7 +39,7 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Gener
         "inputs": [_port(port, conversions) for port in program.inputs],
         "outputs": [_port(port, conversions) for port in program.outputs],
         "state_bytes": max(state_bytes(build.program) for build in builds),
-        "has_floats": any(x.is_float for op, _ in all_ops(program.steps) for x in (*op.inputs, op.output)),
+        "has_floats": any(op.has_floats for op, _ in all_ops(program.steps)),
         "round_to_even": ROUND_TO_EVEN,
         "conversion_tables": conversions.constants,
     }

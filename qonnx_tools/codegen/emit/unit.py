@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,11 @@ def float_literal(value: float) -> str:
     if not np.isfinite(value):  # INFINITY and NAN are in math.h, which firmware need not have.
         return f"({np.nan_to_num(np.sign(value)):.1f}f / 0.0f)"
     return f"{np.format_float_scientific(np.float32(value), trim='0')}f"
+
+
+def nested(lines: Sequence[str]) -> str:
+    """The headers of some loops and then a statement, each inside the one before."""
+    return "\n".join("    " * depth + line for depth, line in enumerate(lines))
 
 
 def render(template: str, **values: Any) -> str:

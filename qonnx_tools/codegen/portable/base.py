@@ -58,7 +58,7 @@ class Portable(Kernel[OpType]):
         table_bytes = sum(table.nbytes for table in self.tables.values())
         code = WorkingSet(_CODE_BYTES, _CODE_BYTES_A_CYCLE * self.core.timing.cycles(work))
         traffic = Traffic(code=(code,), constants=(WorkingSet(table_bytes, table_bytes * self.table_passes),))
-        return Cost(round(self.core.cycles(work, traffic)), _CODE_BYTES + table_bytes, traffic=traffic)
+        return Cost(round(self.core.cycles(work, traffic)), _CODE_BYTES + table_bytes)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         op = self.op

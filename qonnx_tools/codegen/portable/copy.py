@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from qonnx_tools.codegen.emit.unit import nested
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.nests import IN_INPUT, IN_OUTPUT, Nest, find_nests, stride_of
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
@@ -25,8 +26,8 @@ class PortableCopy(Portable[Rearrange]):
     tensor_types = (Encoding, Float)
     title = "copy"
     template = """
-        % for line in lines
-        {{line}}
+        % for statement in statements
+        {{statement}}
         % endfor
     """
 
@@ -57,14 +58,14 @@ class PortableCopy(Portable[Rearrange]):
         }
 
     def values(self) -> dict[str, Any]:
-        return {"lines": [line for nest in self._nests for line in self._lines(nest)]}
+        return {"statements": map(self._statement, self._nests)}
 
-    def _lines(self, nest: Nest) -> list[str]:
+    def _statement(self, nest: Nest) -> str:
         name = "x" if len(self.op.inputs) == 1 else f"x{nest.input}"
         value = copied(f"{name}[{self._index(nest, IN_INPUT)}]", self.op.inputs[nest.input], self.op.output)
         lines = [f"for (int32_t i{n} = 0; i{n} < {level.shape[1]}; i{n}++)" for n, level in enumerate(nest.levels)]
         lines.append(f"y[{self._index(nest, IN_OUTPUT)}] = {value};")
-        return ["    " * depth + line for depth, line in enumerate(lines)]
+        return nested(lines)
 
     def _index(self, nest: Nest, side: int) -> str:
         terms = [str(nest.start[side])] if nest.start[side] else []

@@ -92,14 +92,9 @@ def quantized(unit: TranslationUnit, tensor: Tensor, value: str) -> str:
 
 def copied(value: str, source: Tensor, result: Tensor) -> str:
     """An element of one tensor as the other stores it. If both are quantized, their scales are equal."""
-    if stores_alike(source, result):
+    if source.stores_like(result):
         return value
     return f"({result.dtype}_t)({value}{plus(result.encoding.zero_point - source.encoding.zero_point)})"
-
-
-def stores_alike(source: Tensor, result: Tensor) -> bool:
-    """Whether a copy from one to the other leaves the bytes as they are."""
-    return source.is_float or source.encoding.shares_codes(result.encoding)
 
 
 class Loops:

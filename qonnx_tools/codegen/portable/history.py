@@ -6,7 +6,7 @@ from typing import Any
 from qonnx_tools.codegen.kernel import OpType, implements
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION
-from qonnx_tools.codegen.portable.expressions import copied, narrowest, stores_alike
+from qonnx_tools.codegen.portable.expressions import copied, narrowest
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program import Float, Tensor
 from qonnx_tools.program.ops import Advance, RingRead, RingWrite, Shift
@@ -43,7 +43,7 @@ def _copy(target: str, source: str, count: int, given: Tensor, wanted: Tensor) -
 
 def _moves_words(given: Tensor, wanted: Tensor) -> bool:
     row = wanted.shape[-1] * wanted.dtype.itemsize
-    return stores_alike(given, wanted) and given.is_word_aligned and wanted.is_word_aligned and row % 4 == 0
+    return given.stores_like(wanted) and given.is_word_aligned and wanted.is_word_aligned and row % 4 == 0
 
 
 def _copy_work(count: int, given: Tensor, wanted: Tensor) -> Work:

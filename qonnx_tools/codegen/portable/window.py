@@ -48,8 +48,7 @@ def window_work(op: Op, window: Window, tap: Work) -> Work:
     inside = 1.0
     tests = 0
     for axis in (0, 1):
-        positions = window.positions(axis, result[axis])
-        inside *= ((positions >= 0) & (positions < source[axis])).sum(axis=1).mean()
+        inside *= window.inside(axis, source[axis], result[axis]).sum(axis=1).mean()
         tests += any(window.overhang(axis, source[axis], result[axis]))
     each = inside * tap + OUTER_ITERATION
     if tests:

@@ -49,7 +49,8 @@ def build(program: Program, core: Core, options: Options | None = None) -> Build
 
 def _runs_in_place(op: Op, core: Core) -> bool:
     """Only C is counted on: it takes tensors of either sign, and the signs are not yet chosen."""
-    return any(allows_own_overlap(op, kernel.needs) for kernel in kernels_for(op, core) if not kernel.method.isa)
+    portable_first = reversed(kernels_for(op, core))  # Asking any other for its method writes its assembly.
+    return any(allows_own_overlap(op, kernel.needs) for kernel in portable_first if not kernel.method.isa)
 
 
 class _Search:
@@ -140,9 +141,9 @@ class _Search:
         self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, overlap_price: float = 0
     ) -> Build:
         fronts = self._selector.pareto_fronts(program, points, priorities, overlap_price)
-        chosen = self._selector.select(fronts, priorities)
-        arena = plan_arena(program, {op: candidate.needs for op, candidate in chosen.items()}, points)
-        return Build(self._core, program, {op: candidate.kernel for op, candidate in chosen.items()}, arena)
+        kernels = self._selector.select(fronts, priorities)
+        arena = plan_arena(program, {op: kernel.needs for op, kernel in kernels.items()}, points)
+        return Build(self._core, program, kernels, arena)
 
 
 def _loads(front: ParetoFront) -> list[Load]:
@@ -150,7 +151,7 @@ def _loads(front: ParetoFront) -> list[Load]:
         Load(
             cycles=choice.cycles,
             extra=choice.price - front[0].price,
-            scratch=choice.candidate.cost.scratch,
+            scratch=choice.kernel.cost.scratch,
             pressure=choice.pressure,
         )
         for choice in front

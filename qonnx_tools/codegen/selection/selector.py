@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from qonnx_tools.codegen.kernel import Cost, Kernel, kernels_for
+from qonnx_tools.codegen.kernel import Kernel, kernels_for
 from qonnx_tools.codegen.selection.options import Priorities, Usage
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.memory import Needs
 from qonnx_tools.memory.arena import allows_own_overlap, pressure
 from qonnx_tools.memory.liveness import ProgramPoint
 from qonnx_tools.program import MemorySpace, Op, Program, all_ops
@@ -16,14 +15,8 @@ from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
 
 
-class Candidate(NamedTuple):
-    kernel: Kernel[Any]
-    cost: Cost
-    needs: Needs
-
-
 class Choice(NamedTuple):
-    candidate: Candidate
+    kernel: Kernel[Any]
     cycles: float
     """Of all its runs."""
     flash: float
@@ -43,7 +36,7 @@ class Selector:
         self._core = core
         self._reserved = reserved
         self._skip_zeros = skip_zeros
-        self._candidates: dict[Op, list[Candidate]] = {}
+        self._candidates: dict[Op, list[Kernel[Any]]] = {}
 
     def pareto_fronts(
         self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, overlap_price: float = 0
@@ -60,13 +53,13 @@ class Selector:
             fronts[op] = _pareto_front([_priced(choice, flash_price, own_overlap_price) for choice in each])
         return fronts
 
-    def select(self, fronts: Mapping[Op, ParetoFront], priorities: Priorities) -> dict[Op, Candidate]:
+    def select(self, fronts: Mapping[Op, ParetoFront], priorities: Priorities) -> dict[Op, Kernel[Any]]:
         """RAM is set by the op that needs the most, so only that one gives up speed for it."""
         ceiling = _best_ceiling(list(fronts.values()), priorities, self._reserved)
         chosen = {}
         for op, front in fronts.items():
             fitting = [choice for choice in front if choice.pressure <= ceiling]
-            chosen[op] = fitting[0].candidate
+            chosen[op] = fitting[0].kernel
         return chosen
 
     def _choices(self, program: Program, points: Sequence[ProgramPoint]) -> dict[Op, list[Choice]]:
@@ -84,21 +77,21 @@ class Selector:
             first, last = points_of[op][0], points_of[op][-1]
             result[op] = [
                 Choice(
-                    candidate,
-                    cycles=candidate.cost.cycles * runs,
-                    flash=candidate.cost.flash * share,
-                    pressure=max(pressure(first, candidate.needs), pressure(last, candidate.needs)),
+                    kernel,
+                    cycles=kernel.cost.cycles * runs,
+                    flash=kernel.cost.flash * share,
+                    pressure=max(pressure(first, kernel.needs), pressure(last, kernel.needs)),
                 )
-                for candidate in self._candidates_for(op)
+                for kernel in self._candidates_for(op)
             ]
         return result
 
-    def _candidates_for(self, op: Op) -> list[Candidate]:
+    def _candidates_for(self, op: Op) -> list[Kernel[Any]]:
         if op not in self._candidates:
             usable = [kernel for kernel in kernels_for(op, self._core) if self._is_usable(kernel)]
             if not usable:
                 raise QonnxError(_why_no_kernel(op, self._core))
-            self._candidates[op] = [Candidate(kernel, kernel.cost, kernel.needs) for kernel in usable]
+            self._candidates[op] = usable
         return self._candidates[op]
 
     def _is_usable(self, kernel: Kernel[Any]) -> bool:
@@ -112,7 +105,7 @@ def _why_no_kernel(op: Op, core: Core) -> str:
             f'node "{op.name}": no kernel for the op {kind} can write over its own input, or all of them skip zeros. '
             "Give one an `overlap_offset`, and a cost with no `worst`."
         )
-    types = ", ".join(dict.fromkeys(str(tensor.dtype) for tensor in (*op.inputs, op.output)))
+    types = ", ".join(dict.fromkeys(str(tensor.dtype) for tensor in op.operands))
     return (
         f'node "{op.name}": {core.name} has no kernel for the op {kind} on {types}. '
         f"Register one with `@implements({kind})`, and list `Float` in its `tensor_types` if it takes floats."
@@ -135,8 +128,8 @@ def _must_overlap(op: Op, room: int) -> bool:
 
 
 def _priced(choice: Choice, flash_price: float, overlap_price: float) -> Choice:
-    overlap_offset = choice.candidate.needs.overlap_offsets[0]
-    drift = choice.candidate.kernel.op.output.nbytes  # How far below its input the output has to start.
+    overlap_offset = choice.kernel.needs.overlap_offsets[0]
+    drift = choice.kernel.op.output.nbytes  # How far below its input the output has to start.
     if overlap_offset is not None:
         drift = min(max(overlap_offset, 0), drift)
     return choice._replace(price=choice.cycles + flash_price * choice.flash + overlap_price * drift)
