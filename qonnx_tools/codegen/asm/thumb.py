@@ -37,6 +37,11 @@ def store_mnemonic(dtype: np.dtype[Any]) -> str:
     return "str" + WIDTH_SUFFIXES[dtype.itemsize]
 
 
+def writeback(base: Reg) -> str:
+    """The base of an LDM or STM that moves past the words."""
+    return f"{base.name}!"
+
+
 def is_immediate(value: int) -> bool:
     """Whether a 32-bit data instruction can hold this constant: a byte that is repeated, or that is shifted."""
     value &= 0xFFFFFFFF

@@ -6,9 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qonnx_tools.fixedpoint import Array, Integers, sum_range
+from qonnx_tools.program import Op
 from qonnx_tools.program.ops import Add, Affine, Conv, Lookup, Maximum
 
 Words = NDArray[np.uint32]
+
+
+def has_short_codes(op: Op) -> bool:
+    """Whether those of all its tensors have at most 16 bits."""
+    return all(tensor.encoding.bits <= 16 for tensor in (*op.inputs, op.output))
 
 
 def filters(op: Conv, order: ArrayLike | None = None) -> Integers:
@@ -55,6 +61,12 @@ def fill_codes(op: Conv) -> Array | None:
     wanted = op.fill + encoding.zero_point
     codes = wanted.astype(encoding.dtype)
     return codes if (codes == wanted).all() else None
+
+
+def uniform_fill_code(op: Conv) -> int | None:
+    """Likewise, if all channels have the same."""
+    codes = fill_codes(op)
+    return None if codes is None or (codes != codes[0]).any() else int(codes[0])
 
 
 def packed(fields: Integers, bits: int) -> Integers:

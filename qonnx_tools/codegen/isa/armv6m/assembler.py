@@ -18,6 +18,7 @@ from qonnx_tools.codegen.asm.thumb import (
     format_operand,
     load_mnemonic,
     store_mnemonic,
+    writeback,
 )
 from qonnx_tools.codegen.isa.scalar.assembler import (
     Condition,
@@ -136,7 +137,7 @@ class Armv6m(Scalar):
 
     def _transfer_multiple(self, mnemonic: str, registers: Sequence[Reg], cursor: Cursor) -> None:
         assert list(registers) == sorted(registers)
-        self.emit(mnemonic, f"{cursor.register.name}!", list(registers))
+        self.emit(mnemonic, writeback(cursor.register), list(registers))
         cursor.offset += 4 * len(registers)
 
     def copy_register(self, result: Reg, source: Reg) -> None:

@@ -36,11 +36,6 @@ def word(base: Reg, offset: int, tag: Hashable = None) -> Value:
     return Value("ldr", Mem(base, offset), tag)
 
 
-def writeback(base: Reg) -> str:
-    """The base of an LDM or STM that moves past the words."""
-    return f"{base.name}!"
-
-
 def byte_rotation(byte: int) -> Shift:
     """Brings this byte of a word to the bottom."""
     return Shift("ror", 8 * byte)

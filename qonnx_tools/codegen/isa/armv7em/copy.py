@@ -25,9 +25,9 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import R
+from qonnx_tools.codegen.asm.thumb import R, writeback
 from qonnx_tools.codegen.drivers.copy import COPY, CopyKernel, Runs
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, writeback
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Rearrange
 

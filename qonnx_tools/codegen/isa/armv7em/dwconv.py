@@ -42,11 +42,11 @@ from typing import Any, Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import MOST_UPDATE, R, far_address, load_mnemonic
+from qonnx_tools.codegen.asm.thumb import MOST_UPDATE, R, far_address, load_mnemonic, writeback
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, words
+from qonnx_tools.codegen.drivers.packing import filters, folded_bias, packed, uniform_fill_code, words
 from qonnx_tools.codegen.drivers.rows import ROWS, RowKernel, sees_image
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, in_both_halves, writeback
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, in_both_halves
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
@@ -157,13 +157,13 @@ def _spec_of(op: Conv, image: Image) -> _SlidingSpec | None:
     fits_halfwords = op.weight_bits <= 16 and x.dtype in (np.int8, np.uint8, np.int16)
     if not (is_depthwise and fits_registers and slides and fits_halfwords and sees_image(image)):
         return None
-    fill = fill_codes(op)
+    fill = uniform_fill_code(op)
     epilogue = RequantizeEpilogue.of_layer(op)
-    if fill is None or (fill != fill[0]).any() or not epilogue:
+    if fill is None or not epilogue:
         return None
     return _SlidingSpec(
         dtype=x.dtype,
-        fill=int(fill[0]),
+        fill=fill,
         epilogue=epilogue,
         channels=len(op.weights),
         window_rows=window.size[0],

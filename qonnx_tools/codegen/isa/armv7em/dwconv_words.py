@@ -31,10 +31,10 @@ from functools import cached_property
 
 import numpy as np
 
-from qonnx_tools.codegen.asm.thumb import R
+from qonnx_tools.codegen.asm.thumb import R, writeback
 from qonnx_tools.codegen.drivers.packing import filters, folded_bias, packed
 from qonnx_tools.codegen.drivers.rows import OutputRun
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, byte_rotation, widen_mnemonic, word, writeback
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, byte_rotation, widen_mnemonic, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.packing import join_by_panel, overlapping_panels
 from qonnx_tools.codegen.isa.armv7em.window_loops import TABLE, Tap, WindowReducer, Y

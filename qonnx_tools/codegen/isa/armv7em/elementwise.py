@@ -9,7 +9,7 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import R, added, load_mnemonic, store_mnemonic
 from qonnx_tools.codegen.drivers.elementwise import Stream
-from qonnx_tools.codegen.drivers.packing import folded_zero_points, words
+from qonnx_tools.codegen.drivers.packing import folded_zero_points, has_short_codes, words
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA, SIGN_BITS, byte_rotation, in_both_halves, widen_mnemonic
 from qonnx_tools.codegen.isa.armv7em.elementwise_loops import Addresses, Body, LockstepKernel, Prologue
 from qonnx_tools.codegen.isa.armv7em.epilogue import Clamp, RequantizeEpilogue
@@ -38,7 +38,7 @@ class _ShiftEpilogue:
     @classmethod
     def of(cls, elementwise: Op, bound: int, shift: int) -> Self | None:
         """The cheapest that cannot overflow for accumulators within ±bound, if any."""
-        if any(tensor.encoding.bits > 16 for tensor in (*elementwise.inputs, elementwise.output)):
+        if not has_short_codes(elementwise):
             return None
         plain = Clamp.of(elementwise.output.encoding)
         clamps = plain, plain.with_late_offset()

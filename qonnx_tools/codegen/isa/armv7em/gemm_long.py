@@ -30,10 +30,11 @@ One step:
 
 from functools import lru_cache
 
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import R
+from qonnx_tools.codegen.asm.thumb import R, writeback
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, byte_rotation, word, writeback
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, byte_rotation, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.packing import LongWeights
 from qonnx_tools.targets.instructions import Mem, op
@@ -66,13 +67,10 @@ class _LongGemmWriter:
     def write(self) -> Routine:
         asm = self._asm
         weights = self._weights
-        full_panels, rest = divmod(weights.channels, weights.nr)
         with asm.count_down(self._pixels, _SPARE):
             asm.emit("ldr", _TABLE, self._table)
-            if full_panels:
-                self._panels(full_panels, weights.nr)
-            if rest:
-                self._panels(1, rest)
+            for panels in split_loop(weights.channels, weights.nr):
+                self._panels(panels.iterations, panels.size)
             asm.add_to_local(self._patch, 4 * weights.steps, _SPARE)
             asm.add_to_local(self._outputs, self._out_bytes - weights.channels * self._epilogue.itemsize, _SPARE)
         return asm.finish("gemm_long", GEMM)

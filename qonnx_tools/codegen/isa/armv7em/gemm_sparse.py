@@ -46,13 +46,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import PC, R
+from qonnx_tools.codegen.asm.thumb import PC, R, writeback
 from qonnx_tools.codegen.drivers.gemm import GEMM, GemmMicrokernel, offers_gemm, roomy_block
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import fill_codes, result_bounds
 from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.drivers.sparsity import expected_density
-from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, word, writeback
+from qonnx_tools.codegen.isa.armv7em.assembler import ISA, Armv7em, word
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.armv7em.im2col_sparse import (
     CORRECTION_OFFSET,

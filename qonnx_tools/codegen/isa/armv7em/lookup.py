@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import added, load_mnemonic, store_mnemonic
+from qonnx_tools.codegen.drivers.packing import has_short_codes
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA
 from qonnx_tools.codegen.isa.armv7em.elementwise_loops import TABLE, Addresses, Body, LockstepKernel, Prologue
 from qonnx_tools.codegen.isa.armv7em.epilogue import Clamp
@@ -59,9 +60,9 @@ class LockstepInterpolate(LockstepKernel[Interpolate]):
 
     @classmethod
     def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
-        y = op.output.encoding
-        if op.inputs[0].encoding.bits > 16 or y.bits > 16:
+        if not has_short_codes(op):
             return
+        y = op.output.encoding
         clamp = Clamp.of(y)
         shift = op.spacing + op.fraction
         addend = (y.span[0] << shift) + clamp.addend(shift)

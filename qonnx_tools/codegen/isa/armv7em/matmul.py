@@ -34,6 +34,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R, load_mnemonic
 from qonnx_tools.codegen.drivers.geometry import alignment_of
@@ -123,11 +124,9 @@ class _MatMulWriter:
 
     def _loop_over_tiles(self, count: int) -> Iterator[int]:
         """Yields each size of tile. What the caller emits meanwhile is inside the loop that repeats that size."""
-        pairs, singles = divmod(count, 2)
-        for size, tiles in ((2, pairs), (1, singles)):
-            if tiles:
-                with self._asm.repeat(tiles, self._asm.local(), _SPARE):
-                    yield size
+        for tiles in split_loop(count, 2):
+            with self._asm.repeat(tiles.iterations, self._asm.local(), _SPARE):
+                yield tiles.size
 
     def _tile(self, mr: int, nr: int) -> None:
         """Leaves the pointers at the next tile of the same rows."""

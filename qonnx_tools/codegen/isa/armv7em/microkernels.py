@@ -66,7 +66,8 @@ class SmladMicrokernel(HalfwordMicrokernel):
 
     @classmethod
     def for_tap_order(cls, op: Conv, tap_order: Integers) -> Iterator[Self]:
-        bound = int(result_bounds(op).max())
+        bounds = result_bounds(op)
+        bound = int(bounds.max())
         epilogue = RequantizeEpilogue.of(op.multipliers, bound, op.output.encoding)
         if bound >= 1 << 31 or not epilogue:
             return
@@ -78,7 +79,7 @@ class SmladMicrokernel(HalfwordMicrokernel):
         extent = max(patch_bytes + 4 * _FAST_BODY, image.out_bytes + channels * epilogue.itemsize)
         takes_two_pixels = image.pixels > 1 and extent <= MOST_OFFSET
         nr = 4 if takes_two_pixels else 8
-        for weights in _swar_formats(op, tap_order, nr, epilogue):
+        for weights in _swar_formats(op, tap_order, bounds, nr, epilogue):
             for body_instructions in (_FAST_BODY, _COMPACT_BODY):
                 yield cls(
                     mr=(2, 1) if takes_two_pixels else (1,),
@@ -141,10 +142,12 @@ class SmlaldMicrokernel(HalfwordMicrokernel):
         return gemm_long(self.weights, self.epilogue, self.out_bytes)
 
 
-def _swar_formats(op: Conv, tap_order: Integers, nr: int, epilogue: RequantizeEpilogue) -> Iterator[SwarWeights]:
+def _swar_formats(
+    op: Conv, tap_order: Integers, bounds: Integers, nr: int, epilogue: RequantizeEpilogue
+) -> Iterator[SwarWeights]:
     """For each width of weight, the fastest format that holds every group of the layer."""
     weights = filters(op, tap_order)
-    groups = list(zip(np.split(weights, op.groups), np.split(result_bounds(op), op.groups), strict=True))
+    groups = list(zip(np.split(weights, op.groups), np.split(bounds, op.groups), strict=True))
     for fastest_first in _packings_by_width(weights):
         for packing in fastest_first:
             weight_format = SwarWeights(
@@ -155,7 +158,7 @@ def _swar_formats(op: Conv, tap_order: Integers, nr: int, epilogue: RequantizeEp
                 epilogue=epilogue,
                 is_per_tensor=not np.ptp(op.multipliers.values),
             )
-            if all(weight_format.holds(group_weights, bounds) for group_weights, bounds in groups):
+            if all(weight_format.holds(*group) for group in groups):
                 yield weight_format
                 break
 

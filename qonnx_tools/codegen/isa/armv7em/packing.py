@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.drivers.packing import Words, packed, unpacked, words
 from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.armv7em.epilogue import RequantizeEpilogue
@@ -123,13 +124,7 @@ class SwarWeights(WeightFormat):
     @cached_property
     def panel_counts(self) -> dict[Panel, int]:
         """How many there are of each size, in their order."""
-        full, rest = divmod(self.channels, self.nr)
-        counts = {}
-        if full:
-            counts[Panel.of(self.nr, self.packing)] = full
-        if rest:
-            counts[Panel.of(rest, self.packing)] = 1
-        return counts
+        return {Panel.of(panels.size, self.packing): panels.iterations for panels in split_loop(self.channels, self.nr)}
 
     def multipliers(self, panel: Panel) -> MultiplierSlots:
         return MultiplierSlots.of(self.epilogue, panel.excess_bits, self.is_per_tensor)

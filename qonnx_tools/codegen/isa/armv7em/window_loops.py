@@ -18,12 +18,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.asm.thumb import MOST_OFFSET, R
 from qonnx_tools.codegen.drivers.pool import PoolKernel, PoolType
 from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, first_input
+from qonnx_tools.codegen.drivers.taps import TapGrid
 from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, word
 from qonnx_tools.fixedpoint import divide_up
 from qonnx_tools.targets.instructions import Value
@@ -63,17 +62,10 @@ class WindowReducer(PoolKernel[PoolType]):
 
     def loop_over_taps(self, asm: Armv7em, window_rows: range, window_columns: range) -> Iterator[list[Tap]]:
         """Yields lists of taps. What the caller emits meanwhile is inside the loops that repeat each list."""
-        image = self.image
-        rows = len(window_rows)
-        columns = len(window_columns)
-        row_step = image.window.dilation[0] * image.row_bytes
-        column_step = image.window.dilation[1] * image.pixel_bytes
-        if row_step == columns * column_step:  # The window is as wide as the image, and so one long row.
-            columns *= rows
-            rows = 1
-        offsets = [row * row_step + column * column_step for row, column in np.ndindex(rows, columns)]
-        if len(offsets) <= _MOST_UNROLLED_TAPS and offsets[-1] <= MOST_OFFSET:
-            yield [word(X, offset) for offset in offsets]
+        grid = TapGrid.of(self.image, len(window_rows), len(window_columns))
+        rows, columns, row_step, column_step = grid
+        if rows * columns <= _MOST_UNROLLED_TAPS and grid.offsets[-1] <= MOST_OFFSET:
+            yield [word(X, offset) for offset in grid.offsets]
             return
 
         wanted = columns if columns <= _MOST_UNROLLED_TAPS else _CHUNK_TAPS

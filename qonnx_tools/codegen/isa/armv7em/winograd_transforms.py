@@ -8,8 +8,8 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.asm.thumb import R
-from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, byte_rotation, widen_mnemonic, writeback
+from qonnx_tools.codegen.asm.thumb import R, writeback
+from qonnx_tools.codegen.isa.armv7em.assembler import Armv7em, byte_rotation, widen_mnemonic
 from qonnx_tools.codegen.isa.armv7em.winograd_packing import (
     CONSTANT_WORDS,
     INPUT_STEP_BYTES,

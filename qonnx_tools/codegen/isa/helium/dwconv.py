@@ -11,7 +11,14 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.packing import fill_codes, filters, folded_bias, packed, result_bounds, words
+from qonnx_tools.codegen.drivers.packing import (
+    filters,
+    folded_bias,
+    packed,
+    result_bounds,
+    uniform_fill_code,
+    words,
+)
 from qonnx_tools.codegen.isa.helium.assembler import HALFWORD_LANES, ISA
 from qonnx_tools.codegen.isa.helium.dwconv_reducers import DepthwiseReducer, PairedTaps, WideningTaps
 from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, even_then_odd
@@ -79,8 +86,8 @@ def _reducer_for(op: Conv) -> DepthwiseReducer | None:
     fits_int16 = dtype in (np.int8, np.uint8, np.int16) and op.weight_bits <= 16
     if not (op.is_depthwise and fits_int16 and multiplier <= _MOST_MULTIPLIER):
         return None
-    fill = fill_codes(op)
-    if fill is None or (fill != fill[0]).any():  # The blank row and the taps at the sides have one code for all lanes.
+    fill = uniform_fill_code(op)
+    if fill is None:  # The blank row and the taps at the sides have one code for all lanes.
         return None
     epilogue = RequantizeEpilogue.of(op.multipliers, result_bounds(op), op.output.encoding)
     if not epilogue:
@@ -88,4 +95,4 @@ def _reducer_for(op: Conv) -> DepthwiseReducer | None:
     kind = PairedTaps if PairedTaps.is_exact_for(op) else WideningTaps
     # Not -128 either, since a weight may be stored negated.
     weight_type = np.dtype(np.int8 if np.abs(op.weights).max() < 128 else np.int16)
-    return kind(dtype=dtype, fill=int(fill[0]), epilogue=epilogue, weight_type=weight_type, scatters=multiplier > 1)
+    return kind(dtype=dtype, fill=fill, epilogue=epilogue, weight_type=weight_type, scatters=multiplier > 1)

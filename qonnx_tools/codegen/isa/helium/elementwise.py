@@ -21,10 +21,10 @@ import numpy as np
 
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.epilogue import HighWord
-from qonnx_tools.codegen.drivers.packing import folded_zero_points
+from qonnx_tools.codegen.drivers.packing import folded_zero_points, has_short_codes
 from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, VectorBuilder
-from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorElementwise, has_short_codes
+from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorElementwise
 from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, saturating_high_word
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array

@@ -23,7 +23,6 @@ from qonnx_tools.codegen.drivers.elementwise import ElementwiseKernel, Elementwi
 from qonnx_tools.codegen.isa.helium.assembler import Helium, lanes_of, predicated, vector_load, vector_store
 from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, VectorBuilder
 from qonnx_tools.codegen.kernel import OpType
-from qonnx_tools.program import Op
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand
 
 FIRST, SECOND, _Y, _COUNT = R[:4]
@@ -31,11 +30,6 @@ _POINTERS = FIRST, SECOND, _Y
 _CONSTANTS = R[4:12]
 _SPARE = R[12]
 _VECTORS_IN_LOOP = 4
-
-
-def has_short_codes(op: Op) -> bool:
-    """Whether those of all its tensors have at most 16 bits."""
-    return all(tensor.encoding.bits <= 16 for tensor in (*op.inputs, op.output))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.drivers.packing import table_by_byte
+from qonnx_tools.codegen.drivers.packing import has_short_codes, table_by_byte
 from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, VectorBuilder
-from qonnx_tools.codegen.isa.helium.elementwise_loops import FIRST, SECOND, VectorElementwise, has_short_codes
+from qonnx_tools.codegen.isa.helium.elementwise_loops import FIRST, SECOND, VectorElementwise
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Interpolate, Lookup

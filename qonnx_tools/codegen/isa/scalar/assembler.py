@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -37,19 +37,6 @@ _ALIGNMENT_PADDING = 2
 def as_int32(value: int) -> int:
     """As a signed 32-bit register holds it."""
     return (value + (1 << 31)) % (1 << 32) - (1 << 31)
-
-
-class LoopPart(NamedTuple):
-    iterations: int
-    size: int
-    """The items that each iteration does."""
-
-
-def split_loop(items: int, size: int) -> list[LoopPart]:
-    """The main loop that does `size` items an iteration, and then the remainder. Neither is listed if it is empty."""
-    iterations, remainder = divmod(items, size)
-    parts = [LoopPart(iterations, size), LoopPart(1, remainder)]
-    return [part for part in parts if part.iterations and part.size]
 
 
 class Scalar(Assembler):

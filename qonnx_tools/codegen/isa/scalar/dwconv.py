@@ -44,7 +44,7 @@ import numpy as np
 from qonnx_tools.codegen.asm.cursor import Cursor
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.geometry import Image
-from qonnx_tools.codegen.drivers.packing import result_bounds
+from qonnx_tools.codegen.drivers.packing import filters, result_bounds
 from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, RowKernel, sees_image
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, DType, Location, Scalar, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, epilogue_for
@@ -164,7 +164,7 @@ class ScalarDwconv(RowKernel[Conv]):
     def tables(self) -> Sequence[Array]:
         op = self.op
         bias = op.bias - self.epilogue.origins(op.multipliers)
-        weight_bytes = op.weights.reshape(len(op.weights), -1).astype(self.weight_dtype).view(np.uint8)
+        weight_bytes = filters(op).astype(self.weight_dtype).view(np.uint8)
         padding = self._spec.filter_bytes - weight_bytes.shape[1]
         weight_words = np.pad(weight_bytes, ((0, 0), (0, padding))).view(np.uint32)
         return [np.column_stack([bias, weight_words, self.epilogue.constants(op.multipliers)]).astype(np.uint32)]

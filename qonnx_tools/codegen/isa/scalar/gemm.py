@@ -48,9 +48,10 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from qonnx_tools.codegen.asm.cursor import Cursor
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.gemm import GEMM
-from qonnx_tools.codegen.isa.scalar.assembler import DType, Location, Scalar, as_int32, split_loop
+from qonnx_tools.codegen.isa.scalar.assembler import DType, Location, Scalar, as_int32
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue
 from qonnx_tools.codegen.isa.scalar.packing import SwarPacking, SwarWeights
 from qonnx_tools.targets.instructions import Reg

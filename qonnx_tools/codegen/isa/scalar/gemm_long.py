@@ -18,8 +18,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from qonnx_tools.codegen.asm.cursor import Cursor
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.isa.scalar.assembler import split_loop
 from qonnx_tools.codegen.isa.scalar.epilogue import HighWordEpilogue
 from qonnx_tools.codegen.isa.scalar.epilogue_long import COARSE_SHIFT, requantize_long
 from qonnx_tools.codegen.isa.scalar.gemm import GemmSpec, GemmWriter

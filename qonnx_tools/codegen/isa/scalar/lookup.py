@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from qonnx_tools.codegen.drivers.packing import table_by_byte
+from qonnx_tools.codegen.drivers.packing import has_short_codes, table_by_byte
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import ComputeElement, Element, ScalarElementwise
 from qonnx_tools.codegen.isa.scalar.epilogue import Clamp, rounding_term
@@ -88,7 +88,7 @@ class ScalarInterpolate(ScalarElementwise[Interpolate]):
 
     @classmethod
     def candidates(cls, op: Interpolate, core: Core) -> Iterator[Self]:
-        if max(op.inputs[0].encoding.bits, op.output.encoding.bits) <= 16 and op.spacing <= _MOST_SPACING:
+        if has_short_codes(op) and op.spacing <= _MOST_SPACING:
             yield cls(op, core)
 
     @cached_property

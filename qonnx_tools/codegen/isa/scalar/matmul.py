@@ -23,9 +23,10 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from qonnx_tools.codegen.asm.cursor import Cursor
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.matmul import MATMUL, MatMulKernel
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, assembler_for, split_loop
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import INT32_LIMIT, HighWordEpilogue, RequantizeEpilogue, epilogue_for
 from qonnx_tools.codegen.isa.scalar.epilogue_long import COARSE_SHIFT, long_epilogue, requantize_long
 from qonnx_tools.codegen.kernel import implements

@@ -24,9 +24,10 @@ from functools import cached_property
 from typing import Self
 
 from qonnx_tools.codegen.asm.cursor import Cursor
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.resize import INTERPOLATE, TAP_BYTES, ResizeKernel
-from qonnx_tools.codegen.isa.scalar.assembler import ISA, assembler_for, split_loop
+from qonnx_tools.codegen.isa.scalar.assembler import ISA, assembler_for
 from qonnx_tools.codegen.isa.scalar.epilogue import RequantizeEpilogue, epilogue_for
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.program.ops import Resize

@@ -16,13 +16,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from qonnx_tools.codegen.asm.cursor import Cursor
+from qonnx_tools.codegen.asm.loops import split_loop
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.pool import PoolKernel, PoolType
 from qonnx_tools.codegen.drivers.rows import ROWS, OutputRun, first_input
-from qonnx_tools.codegen.isa.scalar.assembler import Scalar, assembler_for, split_loop
+from qonnx_tools.codegen.drivers.taps import TapGrid
+from qonnx_tools.codegen.isa.scalar.assembler import Scalar, assembler_for
 from qonnx_tools.targets.instructions import Reg
 
 _CHANNEL_TILE = 4
@@ -104,26 +104,21 @@ class _WindowWriter:
     def _pixel(self, run: OutputRun) -> None:
         """Moves `x` and `y` past the channels of one pixel."""
         reducer = self._kernel.reducer(self._window_rows, run)
+        grid = TapGrid.of(self._image, len(self._window_rows), len(run.taps))
         for tiles in split_loop(self._kernel.op.output.shape[2], _CHANNEL_TILE):
             step = tiles.size * self._x_dtype.itemsize
             accumulators = self._accumulators[: tiles.size]
             with self._asm.pointer_loop(self._x, step, tiles.iterations, self._channels_end, self._temporaries[0]):
-                self._reduce_window(reducer, accumulators, columns=len(run.taps))
+                self._reduce_window(reducer, accumulators, grid)
                 self._store(reducer.outputs(self._asm, accumulators, self._temporaries))
 
-    def _reduce_window(self, reducer: WindowReducer, accumulators: Sequence[Reg], columns: int) -> None:
+    def _reduce_window(self, reducer: WindowReducer, accumulators: Sequence[Reg], grid: TapGrid) -> None:
         """Moves `x` past the accumulators' channels."""
         asm = self._asm
-        image = self._image
         code, spare = self._temporaries[:2]
         x = Cursor(asm, self._x, spare)
         size = self._x_dtype.itemsize
-        rows = len(self._window_rows)
-        row_step = image.window.dilation[0] * image.row_bytes
-        column_step = image.window.dilation[1] * image.pixel_bytes
-        if row_step == columns * column_step:  # Evenly spaced taps, as in a global pool, are one long row.
-            columns *= rows
-            rows = 1
+        rows, columns, row_step, column_step = grid
         is_looped = rows * columns > _MOST_UNROLLED_TAPS
 
         def reduce_taps(offsets: Iterable[int]) -> None:
@@ -134,7 +129,7 @@ class _WindowWriter:
 
         reducer.start(asm, accumulators, self._temporaries, is_looped)
         if not is_looped:
-            reduce_taps(row * row_step + column * column_step for row, column in np.ndindex(rows, columns))
+            reduce_taps(grid.offsets)
             x.restart(len(accumulators) * size)
             return
 
