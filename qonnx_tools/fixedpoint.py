@@ -92,10 +92,14 @@ class Encoding:
         )
 
 
+def rounding_term(shift: int) -> int:
+    """What to add before a shift to the right, so that it rounds to nearest."""
+    return (1 << shift) >> 1
+
+
 def round_shift(values: Integers, shift: int) -> Integers:
     """Divide by 2**shift, rounding halves up: the one rounding of all integer arithmetic."""
-    half = (1 << shift) // 2
-    return (values + half) >> shift
+    return (values + rounding_term(shift)) >> shift
 
 
 @dataclass(frozen=True, eq=False)

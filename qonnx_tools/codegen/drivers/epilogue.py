@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers, rounding_term
 
 
 class Epilogue(ABC):
@@ -53,13 +53,13 @@ class HighWord:
 
     def addend(self, offset: int) -> int:
         """What to add to the upper half so that the result is rounded, and greater by `offset`."""
-        return (offset << self.after) + (1 << self.after >> 1)
+        return (offset << self.after) + rounding_term(self.after)
 
 
 def unsaturated_range(multipliers: Multipliers, output: Encoding) -> tuple[Integers, Integers]:
     """For each positive multiplier, the least and the greatest accumulator whose result needs no clamp."""
     values = multipliers.values.astype(object)  # Python's integers, since these products pass 64 bits.
-    half = (1 << multipliers.shift) >> 1
+    half = rounding_term(multipliers.shift)
     low, high = output.span
     least = -((half - (low << multipliers.shift)) // values)
     greatest = (((high + 1) << multipliers.shift) - half - 1) // values

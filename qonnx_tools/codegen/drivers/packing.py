@@ -14,7 +14,7 @@ Words = NDArray[np.uint32]
 
 def has_short_codes(op: Op) -> bool:
     """Whether those of all its tensors have at most 16 bits."""
-    return all(tensor.encoding.bits <= 16 for tensor in (*op.inputs, op.output))
+    return all(tensor.encoding.bits <= 16 for tensor in op.operands)
 
 
 def filters(op: Conv, order: ArrayLike | None = None) -> Integers:

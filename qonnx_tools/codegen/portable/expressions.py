@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qonnx_tools.codegen.emit.unit import TranslationUnit, float_literal
-from qonnx_tools.fixedpoint import Array, Integers, signed_bits
+from qonnx_tools.fixedpoint import Array, Integers, rounding_term, signed_bits
 from qonnx_tools.program import Tensor
 
 ROUND_TO_EVEN = """int32_t NAME(float value, int32_t low, int32_t high) {
@@ -52,7 +52,7 @@ def centred(tensor: Tensor, element: str) -> str:
 
 def shifted(value: str, shift: int) -> str:
     """`fixedpoint.round_shift`. The value's type must have room for the added half."""
-    return f"(({value} + {1 << shift >> 1}) >> {shift})" if shift else f"({value})"
+    return f"(({value} + {rounding_term(shift)}) >> {shift})" if shift else f"({value})"
 
 
 def saturated(unit: TranslationUnit, tensor: Tensor, value: str, kind: str) -> str:

@@ -30,7 +30,7 @@ def eliminate_no_op(model: Model, node: Node) -> str | None:
 
 def _passed_through(model: Model, node: Node) -> Value | None:
     """The input that equals the node's result."""
-    if not node.inputs or any(value.outputs or model.is_output(value) for value in present(node.outputs[1:])):
+    if not node.inputs or any(model.is_used(value) for value in present(node.outputs[1:])):
         return None
     result = node.outputs[0]
     alike = [value for value in node.inputs if value.name and tuple(value.shape) == tuple(result.shape)]

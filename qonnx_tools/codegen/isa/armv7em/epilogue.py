@@ -16,7 +16,7 @@ import numpy as np
 from qonnx_tools.codegen.asm.thumb import added, constant, store_mnemonic
 from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord, unsaturated_range
 from qonnx_tools.codegen.drivers.packing import result_bounds
-from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers, rounding_term
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, Shift, op
 
@@ -80,7 +80,7 @@ class Clamp:
 
     def addend(self, shift: int) -> int:
         """What to add to a value so that, shifted right by so much, it is rounded and has the offset."""
-        return (self.offset << shift) + ((1 << shift) >> 1)
+        return (self.offset << shift) + rounding_term(shift)
 
     def saturate(self, value: Operand, shift: int = 0) -> list[Instruction]:
         """In place, after an arithmetic shift to the right. A saturation can shift its operand for nothing."""

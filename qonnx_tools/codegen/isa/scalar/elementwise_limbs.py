@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Source
-from qonnx_tools.codegen.isa.scalar.epilogue import INT32_LIMIT, rounding_term
-from qonnx_tools.fixedpoint import Array, Encoding
+from qonnx_tools.codegen.isa.scalar.epilogue import INT32_LIMIT
+from qonnx_tools.fixedpoint import Array, Encoding, rounding_term
 from qonnx_tools.targets.instructions import Reg
 
 _INPUT_LIMIT = 1 << 20

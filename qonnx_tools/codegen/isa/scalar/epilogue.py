@@ -12,16 +12,11 @@ import numpy as np
 
 from qonnx_tools.codegen.drivers.epilogue import Epilogue, HighWord, unsaturated_range
 from qonnx_tools.codegen.isa.scalar.assembler import DType, Scalar
-from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers
+from qonnx_tools.fixedpoint import Encoding, Integers, Multipliers, rounding_term
 from qonnx_tools.targets.instructions import Reg
 
 INT32_LIMIT = 1 << 31
 """Magnitudes below this fit a signed register."""
-
-
-def rounding_term(shift: int) -> int:
-    """What to add before a shift to the right, so that it rounds to nearest."""
-    return (1 << shift) >> 1
 
 
 @dataclass(frozen=True)

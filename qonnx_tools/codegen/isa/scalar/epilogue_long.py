@@ -7,8 +7,8 @@ not wrap, but is short by up to one for each term. That is close enough to tell 
 from collections.abc import Sequence
 
 from qonnx_tools.codegen.isa.scalar.assembler import Location, Scalar
-from qonnx_tools.codegen.isa.scalar.epilogue import HighWordEpilogue, rounding_term
-from qonnx_tools.fixedpoint import Encoding, Multipliers
+from qonnx_tools.codegen.isa.scalar.epilogue import HighWordEpilogue
+from qonnx_tools.fixedpoint import Encoding, Multipliers, rounding_term
 from qonnx_tools.targets.instructions import Reg
 
 COARSE_SHIFT = 12

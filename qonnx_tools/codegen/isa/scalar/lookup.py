@@ -13,9 +13,9 @@ import numpy as np
 from qonnx_tools.codegen.drivers.packing import has_short_codes, table_by_byte
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import ComputeElement, Element, ScalarElementwise
-from qonnx_tools.codegen.isa.scalar.epilogue import Clamp, rounding_term
+from qonnx_tools.codegen.isa.scalar.epilogue import Clamp
 from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.fixedpoint import Array, rounding_term
 from qonnx_tools.program.ops import Affine, Interpolate, Lookup
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Mem, Reg
