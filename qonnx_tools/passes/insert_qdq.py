@@ -9,6 +9,7 @@ from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.quantizing import QuantizingPass, network_of, statistics_of
 from qonnx_tools.passes.round_weights import fitted_weights
 from qonnx_tools.quantizer.encodings import choose_encodings
+from qonnx_tools.quantizer.floats import has_quantizer, integer_layers
 from qonnx_tools.quantizer.formats import Format, FormatOverride
 from qonnx_tools.quantizer.overrides import require_matches
 from qonnx_tools.quantizer.writer import write_qdq
@@ -44,9 +45,11 @@ class InsertQdq(QuantizingPass, Format):
             counts = sorted(Counter(layer.head.op for layer in in_float).items())
             listed = ", ".join(f"{count} {op}" for op, count in counts)
             log.warn(f"these layers stay in float: {listed}.")
-        else:
+        elif not plan.float_tensors:
             model.metadata.pop(FALLBACK_KEY, None)
-        for name in encodings.dead:
+        quantized = [name for name in network.tensors if has_quantizer(name, network, plan)]
+        for name in (name for name in quantized if name in encodings.dead):
             log.warn(f'"{name}" is zero on all the calibration data, so its range is a guess. Add data that drives it.')
-        log.changed(f"{len(network.tensors)} tensors", f"quantized, with {len(encodings.groups)} encodings")
-        log.changed(f"{len(network.linear_layers)} layers", "have integer weights")
+        groups = [group for group in encodings.groups if has_quantizer(group[0], network, plan)]
+        log.changed(f"{len(quantized)} tensors", f"quantized, with {len(groups)} encodings")
+        log.changed(f"{len(integer_layers(network, plan))} layers", "have integer weights")

@@ -9,6 +9,7 @@ from qonnx_tools.passes.base import Context
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of, statistics_of
 from qonnx_tools.quantizer.encodings import Encodings, choose_encodings
 from qonnx_tools.quantizer.fitting import Fitter, fitting_basis
+from qonnx_tools.quantizer.floats import integer_layers
 from qonnx_tools.quantizer.plan import Fit
 from qonnx_tools.quantizer.rounding import RoundedWeights
 from qonnx_tools.quantizer.trial import Trial, comparison, shows_loss
@@ -59,7 +60,7 @@ def _fit(network: Network, encodings: Encodings, asked: Fit, context: Context) -
     """What was asked for, or else bias correction alone, or else nothing: the first that held-out samples approve."""
     plan = context.plan
     dataset = dataset_of(network, context)
-    if not dataset.held_out_count or not network.linear_layers:
+    if not dataset.held_out_count or not integer_layers(network, plan):
         return {}
     trial = Trial(network, dataset)
     before = trial.noise(network, plan, encodings)

@@ -6,6 +6,7 @@ side by side on the same samples.
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from qonnx_tools.ops import Layer, Role
 from qonnx_tools.progress import with_progress
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import Encodings
+from qonnx_tools.quantizer.floats import has_quantizer, integer_layers
 from qonnx_tools.quantizer.gptq import Gptq
 from qonnx_tools.quantizer.patches import half_hessians, mean_patch
 from qonnx_tools.quantizer.plan import Plan
@@ -68,18 +70,22 @@ class Fitter:
             live -= total_size(finished.values())
         return most
 
+    @cached_property
+    def _integer_layers(self) -> list[Layer]:
+        return integer_layers(self.network, self.plan)
+
     def _inside(self, layer: Layer) -> list[Layer]:
-        """The linear layers in the body of a loop."""
+        """The layers with integer weights in the body of a loop."""
         if layer.role is not Role.LOOP:
             return []
         (body,) = self.network.model.bodies(layer.head)
         scopes = self.network.scopes
-        return [each for each in self.network.linear_layers if scopes[each.outputs[0].name].graph is body.graph]
+        return [each for each in self._integer_layers if scopes[each.outputs[0].name].graph is body.graph]
 
     def _quantized(self, values: Batch) -> Batch:
         """Rounds, in place, the tensors that get a quantizer."""
         for name, array in values.items():
-            if name in self.encodings.tensors and not self.network.stays_float(name):
+            if has_quantizer(name, self.network, self.plan):
                 _fake_quantize(array, self.encodings.tensors[name])
         return values
 
@@ -87,7 +93,7 @@ class Fitter:
         self, layer: Layer, float_values: Batch, quantized_values: Batch, fitted: dict[str, RoundedWeights]
     ) -> Batch:
         """Adds the weights of a layer, or of those in a loop, to `fitted`. Returns the constants that they replace."""
-        linear = [layer] if layer.role is Role.LINEAR else self._inside(layer)
+        linear = [layer] if layer in self._integer_layers else self._inside(layer)
         if linear and layer.role is Role.LOOP:
             # Each step counts as a sample. A loop is not run quantized, so its layers see rounded float values.
             names = [each.inputs[0].name for each in linear]
@@ -111,8 +117,8 @@ class Fitter:
     def _fit(self, layer: Layer, float_inputs: Array, quantized_inputs: Array) -> RoundedWeights:
         weights = layer.weights
         if not weights.is_canonical or weights.is_transposed:
-            return round_to_nearest(layer, self.plan, self.encodings)
-        rounder = rounder_of(layer, self.plan, self.encodings)
+            return round_to_nearest(layer, self.network, self.plan, self.encodings)
+        rounder = rounder_of(layer, self.network, self.plan, self.encodings)
         groups = weights.groups
         matrix = weights.rows.reshape(groups, -1, weights.rows.shape[1]).astype(np.float64)
         depth = matrix.shape[2]
@@ -152,9 +158,9 @@ class Fitter:
 
 def fitting_basis(network: Network, plan: Plan, encodings: Encodings) -> str:
     """A digest of all that rounded weights are made for."""
-    lines = []
-    for layer in network.linear_layers:
-        rounder = rounder_of(layer, plan, encodings)
+    lines = list(plan.float_tensors)
+    for layer in integer_layers(network, plan):
+        rounder = rounder_of(layer, network, plan, encodings)
         settings = rounder.format.model_dump(exclude={"signed"})
         lines.append(f"{layer.outputs[0].name} {rounder.source} {rounder.target} {settings}")
     return hashlib.sha256(f"{network.fingerprint} {sorted(lines)}".encode()).hexdigest()

@@ -20,8 +20,8 @@ class Options(BaseModel):
 class Format(Options):
     activation_bits: int = Field(default=8, ge=2, le=16)
     """The width of activations. Up to 8 bits take a byte, and more take two."""
-    weight_bits: int = Field(default=8, ge=2, le=8)
-    """The width of weights. Up to 4 bits are stored as int4."""
+    weight_bits: int = Field(default=8, ge=2, le=16)
+    """The width of weights. Up to 4 bits are stored as int4, and more than 8 as int16."""
     per_channel: bool = True
     """One weight scale for each output channel, or else one for the layer."""
     symmetric: bool | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Annotated
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, PlainSerializer, TypeAdapter, ValidationError
 
 from qonnx_tools.calibrate.ranges import RangeRule
 from qonnx_tools.calibrate.statistics import Detail, Statistics
@@ -56,6 +56,8 @@ class Plan:
     """Widths that were chosen for single tensors."""
     weight_bits: dict[str, int] = field(default_factory=dict)
     """Widths that were chosen for the weights of single nodes."""
+    float_tensors: Annotated[set[str], PlainSerializer(sorted)] = field(default_factory=set)
+    """Tensors that get no quantizer, in a model for onnxruntime. Those that share an encoding are all here or none."""
     fit: Fit | None = None
 
     @property

@@ -49,15 +49,20 @@ class RoundedWeights:
 class Rounder:
     format: Format
     source: Encoding
-    target: Encoding
+    target: Encoding | None
+    """None where the layer gives floats."""
     channels_per_scale: int = 1
     """More than 1 where the groups of a ConvTranspose must use the same scales, as ONNX has one axis for them."""
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Kernels may negate an int8 weight, so -128 is not used."""
+        """Kernels may negate a weight, so the lowest value of its type is not used."""
         half = 2 ** (self.format.weight_bits - 1)
-        return max(-half, -127), half - 1
+        return max(-half, -np.iinfo(self.dtype).max), half - 1
+
+    @property
+    def dtype(self) -> type[np.signedinteger]:
+        return np.int8 if self.format.weight_bits <= 8 else np.int16
 
     def nearest(self, rows: Array, scales: Array) -> Array:
         return np.asarray(np.clip(np.rint(rows / scales[:, None]), *self.limits))
@@ -65,12 +70,14 @@ class Rounder:
     def round(self, rows: Array, bias: Array, how: Round | None = None, loss: Loss | None = None) -> RoundedWeights:
         """By default weights go to the nearest code, and their squared errors are the loss."""
         step = self.source.scale
-        silent = partial_sum_bound(rows, self.source.reach * step) < tuning.SILENT_SWING * self.target.scale
+        swings = partial_sum_bound(rows, self.source.reach * step)
+        output_step = self.target.scale if self.target else _float_steps(swings, bias)
+        silent = swings < tuning.SILENT_SWING * output_step
         rows = np.where(silent[:, None], 0, rows)
         scales = self._best_scales(rows, loss or self._squared_errors)
-        silent_scale = tuning.SILENT_MULTIPLIER * self.target.scale / step
+        silent_scale = tuning.SILENT_MULTIPLIER * output_step / step
         if not silent.all():
-            silent_scale = min(silent_scale, scales.max())
+            silent_scale = np.minimum(silent_scale, scales.max())
         scales = np.where(silent, silent_scale, scales)
 
         limit = (2 ** (self.format.buffer_bitwidth - 1) - 1) * (1 - ACCUMULATOR_MARGIN)
@@ -82,7 +89,7 @@ class Rounder:
             needed = partial_sum_bound(codes, self.source.reach, np.rint(corrected / (scales * step)))
             overflows = needed > limit
             if not overflows.any():
-                return RoundedWeights(codes.astype(np.int8), scales.astype(np.float32), corrected.astype(np.float32))
+                return RoundedWeights(codes.astype(self.dtype), scales.astype(np.float32), corrected.astype(np.float32))
             scales = np.where(overflows, scales * np.maximum(needed / limit, tuning.MIN_SCALE_GROWTH), scales)
 
     def _squared_errors(self, rows: Array, scales: Array) -> Array:
@@ -110,9 +117,9 @@ class Rounder:
 
     def _allowed(self, scales: Array) -> Array:
         """Raises each scale until its multiplier is exact, so that the back end has nothing left to round."""
-        to_multiplier = self.source.scale / self.target.scale
+        to_multiplier = self.source.scale / (self.target.scale if self.target else 1)
         wanted = self._shared(np.maximum(scales, SMALLEST_SCALE), np.max) * to_multiplier
-        byte_wide = self.source.bits == self.target.bits == 8
+        byte_wide = self.target is not None and self.source.bits == self.target.bits == 8
         if byte_wide:
             wanted = np.maximum(wanted, SMALLEST_SHORT_MULTIPLIER)
         if self.format.power_of_two:
@@ -123,3 +130,8 @@ class Rounder:
                 shift = min(shift, SHORT_SHIFT)
             wanted = np.ldexp(np.ceil(np.ldexp(wanted, shift) * (1 - FLOAT32_SLACK)), -shift)
         return np.asarray((wanted / to_multiplier).astype(np.float32), np.float64)
+
+
+def _float_steps(swings: Array, bias: Array) -> Array:
+    """What float32 resolves of each channel's largest result."""
+    return np.asarray((swings + np.abs(bias)) * np.finfo(np.float32).eps)

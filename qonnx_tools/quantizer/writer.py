@@ -13,6 +13,7 @@ from qonnx_tools.graph.editor import redirect
 from qonnx_tools.graph.nodes import position_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.quantizer.encodings import Encodings
+from qonnx_tools.quantizer.floats import has_quantizer, integer_layers
 from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.rounding import RoundedWeights
@@ -26,12 +27,12 @@ def write_qdq(network: Network, plan: Plan, encodings: Encodings, fitted: Mappin
 
     A dequantized tensor keeps the name of the float one, so the two models can be compared name by name.
     """
-    for layer in network.linear_layers:
-        rounded = fitted.get(layer.head.name) or round_to_nearest(layer, plan, encodings)
+    for layer in integer_layers(network, plan):
+        rounded = fitted.get(layer.head.name) or round_to_nearest(layer, network, plan, encodings)
         _write_weights(network.scopes[layer.outputs[0].name], layer, rounded, plan, encodings.read_by(layer))
     unrounded_readers = _unrounded_readers(network)
     for name, value in network.tensors.items():
-        if network.stays_float(name):
+        if not has_quantizer(name, network, plan):
             continue
         scope = network.scopes[name]
         real = _quantize_in_place(scope, value, encodings.tensors[name], unrounded_readers[name])
@@ -123,6 +124,6 @@ def _write_weights(scope: Model, layer: Layer, rounded: RoundedWeights, plan: Pl
         steps = rounded.scales * np.float32(source.scale)
         bias = np.clip(np.rint(rounded.bias.astype(np.float64) / steps), 1 - 2**31, 2**31 - 1).astype(np.int32)
         node.inputs[weights.bias_index] = dequantized(bias, steps, 0, f"{node.name}_bias")
-    codes = weights.from_rows(rounded.codes).astype(INT4 if chosen.weight_bits <= 4 else np.int8)
+    codes = weights.from_rows(rounded.codes).astype(INT4 if chosen.weight_bits <= 4 else rounded.codes.dtype)
     scales = rounded.scales[: codes.shape[weights.axis]]
     node.inputs[weights.index] = dequantized(codes, scales, weights.axis, f"{node.name}_weights")

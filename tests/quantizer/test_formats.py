@@ -43,6 +43,9 @@ def with_format(model=MODEL, data=DATA, **options):
         ({"activation_bits": 12}, 40),
         ({"activation_bits": 5}, 15),
         ({"activation_bits": 2}, 0),
+        ({"weight_bits": 16}, 33),
+        ({"weight_bits": 10, "activation_bits": 16}, 52),
+        ({"weight_bits": 16, "activation_bits": 16}, 60),
         ({"weight_bits": 6}, 26),
         ({"weight_bits": 4}, 15),
         ({"weight_bits": 2}, 3),
@@ -66,11 +69,11 @@ def test_powers_of_two_have_no_zero_point_and_rescale_by_shifts():
     assert not (np.log2(multipliers(result, "first")) % 1).any()
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 7])
+@pytest.mark.parametrize("bits", [2, 3, 4, 7, 9, 12, 16])
 def test_weights_stay_within_their_width(bits):
     result = with_format(weight_bits=bits)
     codes = stored(result, node_named(result, "dense").input[1])[0]
-    assert codes.dtype.name == ("int4" if bits <= 4 else "int8")
+    assert codes.dtype.name == ("int4" if bits <= 4 else "int8" if bits <= 8 else "int16")
     assert -(2 ** (bits - 1)) <= codes.astype(int).min() < codes.astype(int).max() < 2 ** (bits - 1)
 
 
@@ -92,6 +95,16 @@ def test_no_input_overflows_a_narrow_accumulator():
     _, weights, bias = node_named(result, "dense").input
     worst = np.abs(stored(result, weights)[0].astype(int)).sum(1) * 255 + np.abs(stored(result, bias)[0])
     assert 2**14 < worst.max() < 2**15
+
+
+@pytest.mark.parametrize("fitting", [[], ["round_weights"]], ids=["nearest", "gptq"])
+def test_wide_weights_get_as_many_bits_as_the_accumulator_allows(fitting):
+    passes = ["calibrate", *fitting, {"insert_qdq": {"activation_bits": 16, "weight_bits": 16}}]
+    result, _ = run(MODEL, DATA, passes)
+    _, weights, bias = node_named(result, "dense").input
+    worst = np.abs(stored(result, weights)[0].astype(int)).sum(1) * 2**15 + np.abs(stored(result, bias)[0])
+    assert 0.9 * 2**31 < worst.min() <= worst.max() < 2**31
+    assert level(MODEL, result, DATA) > 60
 
 
 def test_an_ordinary_bias_beside_tiny_weights_fits_and_the_dead_channel_gets_no_weights():

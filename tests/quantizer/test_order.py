@@ -96,7 +96,7 @@ def test_each_recipe_quantizes_once(name):
         ("int9", 'unknown recipe "int9". Did you mean', ()),
         (["simplify", "calibrat"], 'unknown pass "calibrat". Did you mean "calibrate"', (1,)),
         ([{"calibrate": {"metod": "kld"}}], 'no option "metod". Did you mean "method"', (0, "calibrate", "metod")),
-        ([{"insert_qdq": {"weight_bits": 9}}], "less than or equal to 8", (0, "insert_qdq", "weight_bits")),
+        ([{"insert_qdq": {"weight_bits": 17}}], "less than or equal to 16", (0, "insert_qdq", "weight_bits")),
         ([{"insert_qdq": {"overrides": [{}]}}], "needs `name` or `op`", (0, "insert_qdq", "overrides", 0)),
         ([{"calibrate": None, "method": "kld"}], "write each pass as", (0,)),
         (["absent_module:Thing"], "cannot load the pass", (0,)),
