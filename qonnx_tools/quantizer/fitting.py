@@ -116,20 +116,20 @@ class Fitter:
 
     def _fit(self, layer: Layer, float_inputs: Array, quantized_inputs: Array) -> RoundedWeights:
         weights = layer.weights
-        if not weights.is_canonical or weights.is_transposed:
+        if not weights.is_canonical:
             return round_to_nearest(layer, self.network, self.plan, self.encodings)
         rounder = rounder_of(layer, self.network, self.plan, self.encodings)
         groups = weights.groups
         matrix = weights.rows.reshape(groups, -1, weights.rows.shape[1]).astype(np.float64)
         depth = matrix.shape[2]
-        float_mean = mean_patch(weights.window, float_inputs).reshape(groups, -1, 1)
-        quantized_mean = mean_patch(weights.window, quantized_inputs).reshape(groups, -1, 1)
+        float_mean = mean_patch(weights, float_inputs).reshape(groups, -1, 1)
+        quantized_mean = mean_patch(weights, quantized_inputs).reshape(groups, -1, 1)
         float_output_mean = weights.bias + (matrix @ float_mean).ravel()
 
         gptq = None
         damped_hessian = None
         if (self.refit or self.gptq) and depth <= tuning.MAX_HESSIAN_INPUTS and len(float_inputs) > 1:
-            first, second = half_hessians(weights.window, float_inputs, quantized_inputs, matrix, rounder.source.scale)
+            first, second = half_hessians(weights, float_inputs, quantized_inputs, matrix, rounder.source.scale)
             hessian = first + second
             damped_hessian = hessian.damped(tuning.GPTQ_DAMPING).astype(np.float32)
             if self.refit:

@@ -7,7 +7,7 @@ import numpy as np
 
 from qonnx_tools.calibrate.network import Network, is_activation
 from qonnx_tools.fixedpoint import Array, Encoding, partial_sum_bound
-from qonnx_tools.graph import Node, Value, is_op, producer, readers
+from qonnx_tools.graph import Node, Value, is_op, producer, readers, shape_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.ops.elementwise import clamp_of
 from qonnx_tools.ops.movement import is_permutation
@@ -75,6 +75,8 @@ def quantized_layers(network: Network) -> Iterator[QuantizedLayer]:
     for layer in network.linear_layers:
         weights = layer.weights
         stored = producer(weights.value)
+        if stored and is_op(stored, "Reshape"):
+            stored = producer(stored.inputs[0])
         given = _dequantizer_before(network, layer.inputs[0])
         source = _clipped_encoding(given) if given else None
         if stored is None or not is_op(stored, "DequantizeLinear") or source is None:
@@ -83,8 +85,9 @@ def quantized_layers(network: Network) -> Iterator[QuantizedLayer]:
         if parameters.is_blocked:
             continue
         codes = _value_of(stored.inputs[0])
-        rows = weights.as_rows(codes - parameters.zero_point)
-        steps = weights.as_rows(np.broadcast_to(parameters.scale, codes.shape)).max(1) * source.scale
+        shape = shape_of(weights.value)
+        rows = weights.as_rows((codes - parameters.zero_point).reshape(shape))
+        steps = weights.as_rows(np.broadcast_to(parameters.scale, codes.shape).reshape(shape)).max(1) * source.scale
         bias = _value_of(weights.bias_value).ravel()
         bias = bias if bias.size == len(rows) else np.abs(bias).max()
         after = [node for node in readers(layer.outputs[0]) if is_op(node, "QuantizeLinear")]

@@ -51,8 +51,6 @@ class Rounder:
     source: Encoding
     target: Encoding | None
     """None where the layer gives floats."""
-    channels_per_scale: int = 1
-    """More than 1 where the groups of a ConvTranspose must use the same scales, as ONNX has one axis for them."""
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -111,9 +109,8 @@ class Rounder:
         return np.asarray(choices[np.argmin(errors, axis=0), np.arange(len(rows))])
 
     def _shared(self, values: Array, combine: Callable[..., Array]) -> Array:
-        """One figure for all the channels that share a scale."""
-        count = self.channels_per_scale if self.format.per_channel else len(values)
-        return np.tile(combine(values.reshape(count, -1), axis=0), count)
+        """One figure for all the channels, if they share a scale."""
+        return values if self.format.per_channel else np.full_like(values, combine(values))
 
     def _allowed(self, scales: Array) -> Array:
         """Raises each scale until its multiplier is exact, so that the back end has nothing left to round."""

@@ -12,7 +12,7 @@ from qonnx_tools.quantizer.rounding import RoundedWeights, Rounder
 def rounder_of(layer: Layer, network: Network, plan: Plan, encodings: Encodings) -> Rounder:
     name = layer.outputs[0].name
     target = encodings.tensors[name] if has_quantizer(name, network, plan) else None
-    return Rounder(weight_format(layer, plan), encodings.read_by(layer), target, layer.weights.repeats)
+    return Rounder(weight_format(layer, plan), encodings.read_by(layer), target)
 
 
 def round_to_nearest(layer: Layer, network: Network, plan: Plan, encodings: Encodings) -> RoundedWeights:

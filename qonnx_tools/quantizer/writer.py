@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from qonnx_tools.calibrate.network import Network
-from qonnx_tools.fixedpoint import Encoding
+from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Model, Node, Value, producer, readers
 from qonnx_tools.graph.editor import redirect
 from qonnx_tools.graph.nodes import position_of
@@ -106,24 +106,42 @@ def _write_weights(scope: Model, layer: Layer, rounded: RoundedWeights, plan: Pl
     node = layer.head
     weights = layer.weights
     chosen = weight_format(layer, plan)
-
-    def dequantized(codes: np.ndarray, scales: np.ndarray, axis: int, name: str) -> Value:
-        scales = scales if chosen.per_channel else scales[0]
-        inputs = [
-            scope.constant(codes, f"{name}_quantized"),
-            scope.constant(scales, f"{name}_scale"),
-            scope.constant(np.zeros(scales.shape, codes.dtype), f"{name}_zero_point"),
-        ]
-        made = scope.variable(name, codes.shape, np.dtype(np.float32))
-        attributes = {"axis": axis} if chosen.per_channel else {}
-        scope.add_node("DequantizeLinear", inputs, [made], f"{name}_DequantizeLinear", **attributes)
-        return made
-
+    scales = rounded.scales if chosen.per_channel else rounded.scales[0]
     if weights.has_plain_bias:
         # onnxruntime fuses a layer only if this product, taken in float32, is the scale of its bias.
-        steps = rounded.scales * np.float32(source.scale)
+        steps = scales * np.float32(source.scale)
         bias = np.clip(np.rint(rounded.bias.astype(np.float64) / steps), 1 - 2**31, 2**31 - 1).astype(np.int32)
-        node.inputs[weights.bias_index] = dequantized(bias, steps, 0, f"{node.name}_bias")
+        node.inputs[weights.bias_index] = _dequantized(scope, bias, steps, 0, f"{node.name}_bias")
     codes = weights.from_rows(rounded.codes).astype(INT4 if chosen.weight_bits <= 4 else rounded.codes.dtype)
-    scales = rounded.scales[: codes.shape[weights.axis]]
-    node.inputs[weights.index] = dequantized(codes, scales, weights.axis, f"{node.name}_weights")
+    name = f"{node.name}_weights"
+    if chosen.per_channel and weights.repeats > 1:
+        node.inputs[weights.index] = _dequantized_by_group(scope, codes, scales.reshape(weights.groups, -1), name)
+    else:
+        node.inputs[weights.index] = _dequantized(scope, codes, scales, weights.axis, name)
+
+
+def _dequantized(scope: Model, codes: Array, scales: Array, axis: int, name: str) -> Value:
+    """`scales` is one number, or has one for each position on the axis."""
+    inputs = [
+        scope.constant(codes, f"{name}_quantized"),
+        scope.constant(scales, f"{name}_scale"),
+        scope.constant(np.zeros(scales.shape, codes.dtype), f"{name}_zero_point"),
+    ]
+    made = scope.variable(name, codes.shape, np.dtype(np.float32))
+    attributes = {"axis": axis} if scales.ndim else {}
+    scope.add_node("DequantizeLinear", inputs, [made], f"{name}_DequantizeLinear", **attributes)
+    return made
+
+
+def _dequantized_by_group(scope: Model, codes: Array, scales: Array, name: str) -> Value:
+    """The weights of a grouped ConvTranspose, given scales as [group, output of the group].
+
+    Their first two axes together say which output channel a weight is for, and scales run along one axis only. So the
+    two are stored as one, and a Reshape parts them.
+    """
+    inputs, outputs, *taps = codes.shape
+    repeated = np.repeat(scales, inputs // len(scales), axis=0)
+    merged = _dequantized(scope, codes.reshape(-1, 1, *taps), repeated.ravel(), 0, name)
+    if outputs == 1:
+        return merged
+    return scope.add("Reshape", [merged, scope.constant(np.array(codes.shape, np.int64), f"{name}_shape")], name)

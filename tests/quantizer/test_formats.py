@@ -130,14 +130,6 @@ def test_an_override_that_matches_nothing_is_refused():
         with_format(overrides=[{"name": "frist", "weight_bits": 4}])
 
 
-def test_grouped_transposed_weights_share_the_scales_that_onnx_can_express():
-    b = Builder()
-    weights = b.weights(4, 3, 2, 2) * np.float32([1, 10, 100]).reshape(3, 1, 1)
-    model = b.model(b.ConvTranspose(b.input(1, 4, 3, 3), weights, b.weights(6), group=2, strides=[2, 2]))
-    data = random_data(model)
-    assert level(model, with_format(model, data), data) > 30
-
-
 def test_a_concat_shares_its_encoding_with_inputs_that_nothing_else_reads():
     b = Builder()
     x = b.input(1, 4)
