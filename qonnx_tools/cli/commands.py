@@ -25,7 +25,7 @@ from qonnx_tools.pipeline.convert import Conversion, prepare_job
 from qonnx_tools.pipeline.folder import write_folder
 from qonnx_tools.pipeline.job import run_job
 from qonnx_tools.report import text
-from qonnx_tools.report.record import record_layers, record_tensors
+from qonnx_tools.report.record import record_layers, record_scaled_outputs, record_tensors
 from qonnx_tools.report.report import to_json
 from qonnx_tools.report.resources import Resources, layer_costs
 from qonnx_tools.verify import Emulator, Host, Machine, compare, emulator_for
@@ -141,8 +141,9 @@ def record(options: Namespace) -> Answer:
     conversion, compiled = _compiled(options)
     program = compiled.build.program
     layers = record_layers(program)
-    table = text.record_table(layers)
-    data = {"layers": layers}
+    outputs = record_scaled_outputs(program)
+    table = text.record_table(layers, outputs)
+    data = {"layers": layers, "scaled_outputs": outputs}
     if not options.tensors:
         return Answer(table, data, conversion.warnings)
 

@@ -5,11 +5,12 @@ from importlib import resources
 from typing import Any
 
 from qonnx_tools.codegen import Generated
-from qonnx_tools.codegen.emit.unit import c_type, initializer, render
+from qonnx_tools.codegen.emit.unit import initializer, render
 from qonnx_tools.data import Samples
 from qonnx_tools.firmware.test_data import array_samples, encoded_rows, label_stream
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Program, Simulator
+from qonnx_tools.program.scaling import ChannelScales, output_scaling
 from qonnx_tools.verify import emulator_for
 from qonnx_tools.verify.inputs import as_bytes
 from qonnx_tools.verify.machines import SUPPORT
@@ -37,7 +38,7 @@ def package(
         if "arduino" in wanted:
             files |= packager.arduino(self_test)
     if "example" in wanted or "cmake" in wanted:
-        files["example/main.c"] = packager.render("main.c")
+        files["example/main.c"] = packager.example()
     if "cmake" in wanted:
         files |= packager.cmake()
     if "test_data" in wanted and test_data:
@@ -63,13 +64,23 @@ class _Packager:
             "has_state": self._has_state,
             "core": self._core,
             "emulator": self._emulator,
-            "c_type": c_type,
             "initializer": initializer,
         }
         return f"{render(text, **values)}\n".encode()
 
     def _header_and_source(self, stem: str, **values: Any) -> Files:
         return {f"{self._name}_{file}": self.render(file, **values) for file in (f"{stem}.h", f"{stem}.c")}
+
+    def _fill_inputs(self) -> str:
+        """The statements that both examples start with."""
+        return self.render("fill_inputs.c").decode().rstrip() + "\n"
+
+    def example(self) -> bytes:
+        scaling = output_scaling(self._program.outputs[0])
+        has_channel_scales = isinstance(scaling, ChannelScales)
+        return self.render(
+            "main.c", fill_inputs=self._fill_inputs(), scaling=scaling, has_channel_scales=has_channel_scales
+        )
 
     def self_test(self, inputs: Sequence[Array]) -> Files:
         call_bytes = sum(port.tensor.nbytes for port in (*self._program.inputs, *self._program.outputs))
@@ -93,7 +104,9 @@ class _Packager:
         files = {f"src/{file}": content for file, content in (sources | self_test).items()}
         files["library.properties"] = self.render("library.properties")
         files["library.json"] = self.render("library.json")
-        files[f"examples/{name}_example/{name}_example.ino"] = self.render("example.ino")
+        files[f"examples/{name}_example/{name}_example.ino"] = self.render(
+            "example.ino", fill_inputs=self._fill_inputs()
+        )
         return {f"arduino/{name}/{file}": content for file, content in files.items()}
 
     def cmake(self) -> Files:

@@ -11,6 +11,7 @@ from qonnx_tools.lower.rings import use_rings
 from qonnx_tools.lower.state import move_to_state, state_values, write_state
 from qonnx_tools.ops.embedding import casts_to_indices, index_encoding
 from qonnx_tools.ops.lowering import FloatInput, Lowering, Mapped, RefusalError, Scaled, Stored, View, compress
+from qonnx_tools.ops.lowering.provenance import Grid
 from qonnx_tools.ops.lowering.sources import UNBOUNDED
 from qonnx_tools.ops.operator import is_float
 from qonnx_tools.ops.quantizers import integer_encoding
@@ -35,6 +36,7 @@ def _bind_codes(value: Value, encoding: Encoding, lowering: Lowering) -> None:
     tensor = Tensor.new(value.name, shape_of(value), encoding)
     lowering.ports[value.name] = Port(value.name, tensor, is_integer=True)
     lowering.bind(value, View.of(Stored(tensor)))
+    lowering.provenance.start(lowering.view(value), value.name)
 
 
 def program_of(lowering: Lowering) -> Program:
@@ -45,24 +47,30 @@ def program_of(lowering: Lowering) -> Program:
     fed = {pair.output.name for pair in pairs}
     changing = {port.tensor.buffer for name, port in lowering.ports.items() if name in held}
     shown = [value for value in model.outputs if value.name not in fed] or model.outputs
-    outputs = _output_ports(shown, changing, lowering)
+    following = {pair.input.name: lowering.view(pair.output) for pair in pairs}
+    outputs = _output_ports(shown, changing, following, lowering)
     write_state(pairs, lowering)
-    inputs = tuple(_input_port(value, lowering) for value in model.inputs if value.name not in held)
+    inputs = tuple(_input_port(value, following, lowering) for value in model.inputs if value.name not in held)
     program = Program(inputs, outputs, tuple(lowering.steps))
     return use_rings(move_to_state(program, pairs, lowering))
 
 
-def _input_port(value: Value, lowering: Lowering) -> Port:
+def _input_port(value: Value, following: dict[str, View], lowering: Lowering) -> Port:
     unread = Port(value.name, Tensor.new(value.name, shape_of(value), Encoding.of(1.0, 0, np.int8)))
-    return _with_real_scale(lowering.ports.get(value.name, unread), lowering)
+    return _with_real_scale(
+        lowering.ports.get(value.name, unread), lowering.provenance.input_grids(value.name, following)
+    )
 
 
-def _output_ports(values: list[Value], state: set[Buffer], lowering: Lowering) -> tuple[Port, ...]:
+def _output_ports(
+    values: list[Value], state: set[Buffer], following: dict[str, View], lowering: Lowering
+) -> tuple[Port, ...]:
     ports = []
     for value in values:
         lowering.name = value.name
+        grids = lowering.provenance.output_grids(lowering.view(value), following)
         try:
-            ports.append(_with_real_scale(_output_port(value, state, lowering), lowering))
+            ports.append(_with_real_scale(_output_port(value, state, lowering), grids))
         except RefusalError as refusal:
             raise QonnxError(f'the output "{value.name}": {refusal}.') from refusal
     return tuple(ports)
@@ -92,10 +100,12 @@ def _as_shown(array: Array, source: Scaled, view: View) -> Array:
     return compress(np.broadcast_to(array, source.layout).ravel()[view.index]).astype(np.float32)
 
 
-def _with_real_scale(port: Port, lowering: Lowering) -> Port:
+def _with_real_scale(port: Port, grids: set[Grid]) -> Port:
     """An integer port's codes mean what their quantizer says, and firmware needs that scale and zero point."""
-    known = lowering.quantizers.get(port.tensor.buffer)
-    if not port.is_integer or known is None:
+    if not port.is_integer or not grids:
         return port
-    encoding = replace(port.tensor.encoding, scale=known.scale, zero_point=known.zero_point)
+    if len(grids) > 1:
+        return replace(port, has_several_scales=True)
+    (grid,) = grids
+    encoding = replace(port.tensor.encoding, scale=grid.scale, zero_point=grid.zero_point)
     return replace(port, tensor=replace(port.tensor, type=encoding))

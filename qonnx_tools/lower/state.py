@@ -49,7 +49,7 @@ def write_state(pairs: list[StatePair], lowering: Lowering) -> None:
 
 def _as_input(port: Port, source: Value, lowering: Lowering) -> View:
     view = lowering.view(source).reshape(*port.tensor.shape)
-    if (port.gain == 1).all() and not port.offset.any():
+    if not port.is_scaled:
         return view
     return View.of(Scaled(lowering.tensor(view), port.gain.astype(np.float64), port.offset.astype(np.float64)))
 

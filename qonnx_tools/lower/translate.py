@@ -3,14 +3,15 @@
 import numpy as np
 import onnx
 
-from qonnx_tools.graph import Model, Node, evaluate_node
+from qonnx_tools.graph import Model, Node, evaluate_node, is_op, present
 from qonnx_tools.lower.ports import bind_input, program_of
 from qonnx_tools.ops import Role, operator_for, unsupported_error
 from qonnx_tools.ops.affine import fold_affine, is_affine
 from qonnx_tools.ops.elementwise import is_elementwise, lower_elementwise
 from qonnx_tools.ops.lowering import Constant, Lowering, RefusalError, View
-from qonnx_tools.ops.operator import activations
-from qonnx_tools.ops.registry import why_unsupported
+from qonnx_tools.ops.lowering.provenance import AS_INTEGERS
+from qonnx_tools.ops.operator import activations, is_constant, is_float
+from qonnx_tools.ops.registry import role_of, why_unsupported
 from qonnx_tools.program import Program, verify
 
 
@@ -34,6 +35,7 @@ def _lower_nodes(nodes: list[Node], lowering: Lowering) -> None:
             if all(map(lowering.knows, node.inputs)):
                 for value, view in zip(node.outputs, _lower_node(node, lowering), strict=False):
                     lowering.bind(value, view)
+                _trace_codes(node, lowering)
             elif not is_elementwise(node) and (reason := why_unsupported(node)):
                 raise RefusalError(reason)
         except RefusalError as refusal:
@@ -60,3 +62,22 @@ def _fold(node: Node, lowering: Lowering) -> list[View]:
     """Arithmetic on quantized constants, which loading a model leaves alone."""
     results = evaluate_node(node, [lowering.constant(value) for value in node.inputs])
     return [View.of(Constant(result.astype(np.float64))) for result in results]
+
+
+def _trace_codes(node: Node, lowering: Lowering) -> None:
+    """For a node that was just lowered. Quantizers, loops and branches have traced their own results."""
+    givens = [lowering.view(value) for value in present(node.inputs) if not is_float(value) and not is_constant(value)]
+    if not givens:
+        return
+    if is_op(node, "Cast") and is_float(node.outputs[0]):
+        lowering.provenance.read(givens[0], AS_INTEGERS)
+    elif _keeps_codes(node):
+        for result in present(node.outputs):
+            lowering.provenance.inherit(lowering.view(result), givens)
+
+
+def _keeps_codes(node: Node) -> bool:
+    """Whether each integer that the node gives is one that it was given, or a constant."""
+    if is_op(node, "Cast"):
+        return np.can_cast(node.inputs[0].dtype, node.outputs[0].dtype)
+    return role_of(node) is Role.MOVE or is_op(node, "Clip", "Max", "Min", "Relu")

@@ -118,10 +118,11 @@ class Branch(Operator):
             views = [lowering.quantize(view, target.encoding) for view, target in zip(ends, targets, strict=True)]
             update_together(list(zip(targets, views, strict=True)), lowering)
         lowering.steps.append(If(node.name, flag, tuple(steps)))
-        return [
-            View.of(Stored(_holding(target, view))).reshape(*view.shape)
-            for target, view in zip(targets, views, strict=True)
-        ]
+        results = []
+        for target, view, end in zip(targets, views, ends, strict=True):
+            results.append(View.of(Stored(_holding(target, view))).reshape(*view.shape))
+            lowering.provenance.inherit(results[-1], [end])
+        return results
 
 
 def _target(previous: Value, result: Value, lowering: Lowering) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from qonnx_tools.graph import Node, Value, input_at, shape_of
 from qonnx_tools.ops.description import axis_of
 from qonnx_tools.ops.elementwise import clamp_of
 from qonnx_tools.ops.lowering import Constant, Lowering, RefusalError, Source, Stored, View
+from qonnx_tools.ops.lowering.provenance import AS_INTEGERS, Grid
 from qonnx_tools.ops.operator import Operator, Role, evaluate_constant, why_not_constant
 from qonnx_tools.ops.registry import register
 
@@ -20,16 +21,6 @@ _SUB_BYTE_ENCODINGS = {
     "int2": Encoding(1.0, 0, np.dtype(np.int8), low=-2, high=1),
     "uint2": Encoding(1.0, 0, np.dtype(np.uint8), low=0, high=3),
 }
-
-
-class _Labels(NamedTuple):
-    """What codes are read with."""
-
-    scale: float
-    zero_point: int
-
-
-_AS_INTEGERS = _Labels(scale=1.0, zero_point=0)
 
 
 def integer_encoding(value: Value) -> Encoding:
@@ -69,10 +60,10 @@ class QuantizerParameters:
         if self.is_blocked:
             raise RefusalError("it quantizes in blocks. Use one scale per channel or per tensor")
 
-    def per_tensor(self) -> tuple[float, int]:
+    def per_tensor(self) -> Grid:
         if np.ptp(self.scale) or np.ptp(self.zero_point):
             raise RefusalError("it has a scale per channel on an activation. Use one per tensor; see `align_scales`")
-        return float(self.scale.flat[0]), int(self.zero_point.flat[0])
+        return Grid(float(self.scale.flat[0]), int(self.zero_point.flat[0]))
 
 
 def codes_of(node: Node) -> Value:
@@ -91,7 +82,7 @@ def encoding_of(node: Node) -> Encoding | None:
     return replace(integer_encoding(codes), scale=float(parameters.scale), zero_point=int(parameters.zero_point))
 
 
-def _relabelled(view: View, old: _Labels, new: _Labels) -> View:
+def _relabelled(view: View, old: Grid, new: Grid) -> View:
     """The same codes, read with a new scale and zero point."""
 
     def relabel(source: Source) -> Source:
@@ -135,12 +126,11 @@ class Quantize(_Quantizer):
             return [View.of(Constant(np.clip(steps + parameters.zero_point, codes.low, codes.high)))]
         if (following := lowering.model.only_reader(node.outputs[0])) and (limits := clamp_of(following)):
             codes = codes.clamped(*limits)
-        step, zero = parameters.per_tensor()
-        stored = lowering.quantize(view, replace(codes, scale=step, zero_point=zero))
-        for source in stored.sources:
-            if isinstance(source, Stored):
-                lowering.quantizers[source.tensor.buffer] = source.tensor.encoding
-        return [_relabelled(stored, old=_Labels(step, zero), new=_AS_INTEGERS)]
+        grid = parameters.per_tensor()
+        stored = lowering.quantize(view, replace(codes, scale=grid.scale, zero_point=grid.zero_point))
+        result = _relabelled(stored, old=grid, new=AS_INTEGERS)
+        lowering.provenance.start(result, grid)
+        return [result]
 
 
 @register
@@ -159,9 +149,6 @@ class Dequantize(_Quantizer):
         parameters.require_lowerable()
         if view.is_constant:
             return [View.of(Constant((view.constants() - parameters.zero_point) * parameters.scale, parameters.scale))]
-        step, zero = parameters.per_tensor()
-        stored = lowering.quantize(view, codes)
-        for source in stored.sources:
-            if isinstance(source, Stored):
-                lowering.quantizers.setdefault(source.tensor.buffer, replace(codes, scale=step, zero_point=zero))
-        return [_relabelled(stored, old=_AS_INTEGERS, new=_Labels(step, zero))]
+        grid = parameters.per_tensor()
+        lowering.provenance.read(view, grid)
+        return [_relabelled(lowering.quantize(view, codes), old=AS_INTEGERS, new=grid)]

@@ -171,9 +171,11 @@ def _loop(
             states[place] = Tensor.new(value.name, view.shape, _state_encoding(value))
             lowering.write(view, states[place])
             lowering.bind(value, View.of(Stored(states[place])))
+            lowering.provenance.inherit(lowering.view(value), [view])
     for value, sequence in zip(body.inputs[len(initial) :], sequences, strict=True):
         if body.is_used(value):
             lowering.bind(value, _moving(sequence, _encoding_ahead(value), lowering))
+            lowering.provenance.inherit(lowering.view(value), [sequence])
     with lowering.block() as inner:
         ends = lower_body(body, lowering)
         results = [_collect(view, steps, lowering) for view in ends[len(initial) :]]
@@ -182,7 +184,10 @@ def _loop(
                 states[place] = Tensor.new(node.name, end.shape, lowering.tensor(end).encoding)
         update_together([(state, ends[place]) for place, state in states.items()], lowering)
     lowering.steps.append(Loop(node.name, steps, tuple(inner)))
-    return [View.of(Stored(states[place])) for place in range(len(initial))], results
+    finals = [View.of(Stored(states[place])) for place in range(len(initial))]
+    for result, end in zip([*finals, *results], ends, strict=True):
+        lowering.provenance.inherit(result, [end])
+    return finals, results
 
 
 def _encoding_ahead(value: Value) -> Encoding | None:

@@ -26,6 +26,12 @@ class Port:
     """Whether the ONNX model itself takes or gives the codes."""
     gain: Array = field(default_factory=lambda: np.ones((), np.float32))
     offset: Array = field(default_factory=lambda: np.zeros((), np.float32))
+    has_several_scales: bool = False
+    """Whether the model quantizes parts of an integer port differently, so that no one scale is true of it."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool((self.gain != 1).any() or self.offset.any())
 
     @property
     def conversion(self) -> Encoding:

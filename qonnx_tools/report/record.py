@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from qonnx_tools.fixedpoint import Array, signed_bits
 from qonnx_tools.program import Op, Program, Simulator, Tensor, all_ops
+from qonnx_tools.program.scaling import ChannelScales
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,27 @@ class LayerRecord:
     shift: int | None
     """The result is `(accumulator * multiplier + half) >> shift`, plus the zero point."""
     accumulator_bits: int | None
+
+
+@dataclass(frozen=True)
+class OutputRecord:
+    """Element `i` is `scales[c] * code + offsets[c]`, where `c` is `i // channel_stride % len(scales)`."""
+
+    number: int
+    name: str
+    scales: list[float]
+    offsets: list[float]
+    channel_stride: int
+
+
+def record_scaled_outputs(program: Program) -> list[OutputRecord]:
+    """The outputs that `net_get_output` scales further, so that their last layer's format is not the whole story."""
+    records = []
+    for number, port in enumerate(program.outputs):
+        if port.is_scaled:
+            found = ChannelScales.of(port)
+            records.append(OutputRecord(number, port.name, found.scales.tolist(), found.offsets.tolist(), found.stride))
+    return records
 
 
 def record_layers(program: Program) -> list[LayerRecord]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qonnx_tools.report.accuracy import Evaluation, Timings
 from qonnx_tools.report.classes import ClassScores
-from qonnx_tools.report.record import LayerRecord
+from qonnx_tools.report.record import LayerRecord, OutputRecord
 from qonnx_tools.report.report import Report
 from qonnx_tools.report.resources import LayerCost, Resources
 from qonnx_tools.report.sqnr import MAX_DECIBELS
@@ -152,9 +152,13 @@ def profile_text(counted: Profile, input_name: str, used: Resources, wait_states
     return f"{table(header, rows)}\n\n{labelled(lines)}"
 
 
-def record_table(layers: Iterable[LayerRecord]) -> str:
+def record_table(layers: Iterable[LayerRecord], scaled_outputs: Iterable[OutputRecord]) -> str:
     header = ["", "layer", "op", "output", "scale", "zero", "fraction bits", "multipliers", "shift", "sum bits"]
-    return table(header, [_record_row(layer) for layer in layers])
+    notes = [
+        f'The output "{output.name}" is scaled again after its last layer. `--json` gives its real scales and offsets.'
+        for output in scaled_outputs
+    ]
+    return "\n\n".join([table(header, [_record_row(layer) for layer in layers]), *notes])
 
 
 def _record_row(layer: LayerRecord) -> list[object]:

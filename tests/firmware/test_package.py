@@ -83,12 +83,14 @@ int main(void) {
 """
 
 
-def test_the_test_data_gives_the_reported_accuracy_in_c(tmp_path):
-    outcome = convert(write_project(tmp_path, evaluation="test.npz", firmware="test_data"))
+@pytest.mark.parametrize("bits", [8, 16])
+def test_the_test_data_gives_the_reported_accuracy_in_c(tmp_path, bits):
+    passes = ["calibrate", {"insert_qdq": {"activation_bits": bits}}]
+    outcome = convert(write_project(tmp_path, evaluation="test.npz", firmware="test_data", passes=passes))
     (outcome.folder / "main.c").write_text(SCORING, "ascii")
     run(outcome.folder, "gcc", *WARNINGS, "main.c", "net.c", "net_test_data.c", "-o", "scoring")
     assert int(run(outcome.folder, "scoring")) / 40 == outcome.report.evaluation.classes.quantized.top_1
-    assert (outcome.folder / "net_test_data.bin").stat().st_size == 128 + 40 * 72
+    assert (outcome.folder / "net_test_data.bin").stat().st_size == 128 + 40 * 72 * bits // 8
 
 
 def test_the_stream_has_a_padded_block_of_labels_before_each_128_samples():

@@ -8,11 +8,20 @@ import numpy as np
 
 from qonnx_tools.codegen.build import Build, state_bytes, state_offsets
 from qonnx_tools.codegen.emit.body import Body
-from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text, float_literal, render, string_literal
+from qonnx_tools.codegen.emit.unit import (
+    TranslationUnit,
+    c_type,
+    comment_text,
+    float_literal,
+    initializer,
+    render,
+    string_literal,
+)
 from qonnx_tools.codegen.portable.expressions import ROUND_TO_EVEN, Loops
-from qonnx_tools.fixedpoint import Array
+from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program import Buffer, Port, all_ops
 from qonnx_tools.program.cadence import Cadence
+from qonnx_tools.program.scaling import ChannelScales, input_scaling, output_scaling
 
 
 @dataclass(frozen=True)
@@ -36,10 +45,12 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Gener
         "core": builds[0].core,
         "cadence": cadence,
         "variants": [_variant(name, build) for build in builds],
-        "inputs": [_port(port, conversions) for port in program.inputs],
-        "outputs": [_port(port, conversions) for port in program.outputs],
+        "inputs": [_port(port, input_scaling(port), conversions) for port in program.inputs],
+        "outputs": [_port(port, output_scaling(port), conversions) for port in program.outputs],
         "state_bytes": max(state_bytes(build.program) for build in builds),
         "has_floats": any(op.has_floats for op, _ in all_ops(program.steps)),
+        "float_literal": float_literal,
+        "initializer": initializer,
         "round_to_even": ROUND_TO_EVEN,
         "conversion_tables": conversions.constants,
     }
@@ -70,7 +81,7 @@ def _reset(buffer: Buffer, offset: int, unit: TranslationUnit) -> str:
     return f"for (int32_t i = 0; i < {buffer.size}; i++) ((uint8_t *)state)[{offset} + i] = {value};"
 
 
-def _port(port: Port, unit: TranslationUnit) -> dict[str, Any]:
+def _port(port: Port, scaling: Encoding | ChannelScales | None, unit: TranslationUnit) -> dict[str, Any]:
     tensor = port.tensor
     loops = Loops(tensor.shape, port.gain.shape, port.offset.shape)
 
@@ -79,15 +90,14 @@ def _port(port: Port, unit: TranslationUnit) -> dict[str, Any]:
             return float_literal(array.item())
         return f"{unit.constant(hint, array.astype(np.float32))}[{loops.index(array.shape)}]"
 
-    is_scaled = (port.gain != 1).any() or port.offset.any()
     return {
         "name": comment_text(port.name),
         "type": c_type(tensor.dtype),
         "tensor": tensor,
-        "scale": float_literal(tensor.encoding.scale),
+        "encoding": scaling if isinstance(scaling, Encoding) else None,
+        "channels": scaling if isinstance(scaling, ChannelScales) else None,
         "conversion": port.conversion,
-        "conversion_scale": float_literal(port.conversion.scale),
         "loops": loops,
-        "gain": element("gain", port.gain) if is_scaled else None,
-        "offset": element("offset", port.offset) if is_scaled else None,
+        "gain": element("gain", port.gain) if port.is_scaled else None,
+        "offset": element("offset", port.offset) if port.is_scaled else None,
     }

@@ -10,10 +10,11 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Model, Node, Value, constant_of
+from qonnx_tools.ops.lowering.provenance import Provenance
 from qonnx_tools.ops.lowering.requantize import affine_op, table_ops
 from qonnx_tools.ops.lowering.sources import Computed, Constant, FloatInput, Mapped, Scaled, Source, Stored
 from qonnx_tools.ops.lowering.view import View
-from qonnx_tools.program import Buffer, Port, Step, Tensor
+from qonnx_tools.program import Port, Step, Tensor
 from qonnx_tools.program.ops import Rearrange
 
 _ON_GRID_TOLERANCE = 0.01
@@ -34,8 +35,7 @@ class Lowering:
         self.steps: list[Step] = []
         self.model = model
         self.ports: dict[str, Port] = {}
-        self.quantizers: dict[Buffer, Encoding] = {}
-        """What the codes of each buffer stand for."""
+        self.provenance = Provenance()
         self.name = ""
         """The node being lowered, after which ops and buffers that arise on the way are named."""
         self._lower_nodes = lower_nodes
