@@ -1,6 +1,8 @@
 """The places where generated C can be built and run."""
 
 import importlib.util
+import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from qonnx_tools.errors import QonnxError
@@ -17,6 +20,8 @@ from qonnx_tools.targets import Board, Core, Toolchain
 SUPPORT = Path(__file__).parent / "board"
 _TIMEOUT_SECONDS = 600
 _MAX_QUOTED_CHARACTERS = 3000
+
+Command = tuple[str, ...]
 
 
 class MissingToolError(QonnxError):
@@ -64,12 +69,53 @@ class Machine(ABC):
 
 
 def host_compiler() -> list[str]:
-    for name in ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return [path]
+    """The command in `CC`, or else the first of the usual compilers, that builds programs for this machine."""
+    candidates = _stated_compiler()
+    candidates += [(path,) for name in ("cc", "gcc", "clang") if (path := shutil.which(name))]
     if importlib.util.find_spec("ziglang"):
-        return [sys.executable, "-m", "ziglang", "cc"]
-    raise MissingToolError("there is no C compiler. Install gcc or clang, or run `pip install ziglang`.")
+        candidates.append((sys.executable, "-m", "ziglang", "cc"))
+    for command in candidates:
+        if not _fault_of(command, runs=True):
+            return list(command)
+    cause = "there is no C compiler."
+    if candidates:
+        cause = f"no C compiler works on this machine: {_fault_of(candidates[0], runs=True)}"
+    raise MissingToolError(f"{cause} Install gcc or clang, or run `pip install ziglang`.")
+
+
+def _stated_compiler() -> list[Command]:
+    """That of `CC`, if it is set. A firmware's build may well have set it to a cross compiler, so that is no fault."""
+    stated = os.environ.get("CC", "").strip()
+    if not stated:
+        return []
+    try:
+        name, *arguments = [stated] if shutil.which(stated) else shlex.split(stated)
+    except ValueError as error:
+        raise MissingToolError(f"CC={stated}: {error}. Correct or unset CC.") from error
+    path = shutil.which(name)
+    if path is None:
+        raise MissingToolError(f'CC={stated}: there is no program "{name}". Correct or unset CC.')
+    command = (str(Path(path).absolute()), *arguments)  # It is run in another folder.
+    if fault := _fault_of(command, runs=False):
+        raise MissingToolError(f"CC={stated} cannot compile: {fault} Correct or unset CC.")
+    return [command]
+
+
+@cache
+def _fault_of(compiler: Command, runs: bool) -> str | None:
+    """Why it cannot compile the least of programs or, if `runs`, build one that runs here. None if it can."""
+    with build_folder() as folder:
+        include = "#include <stdio.h>\n" if runs else ""
+        (folder / "probe.c").write_text(f"{include}int main(void) {{ return 0; }}\n", "ascii")
+        try:
+            if runs:
+                call([*compiler, "probe.c", "-o", "probe.exe"], folder)
+                call([folder / "probe.exe"], folder)
+            else:
+                call([*compiler, "-c", "probe.c"], folder)
+        except QonnxError as error:
+            return " ".join(str(error).split()).removesuffix(".") + "."
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
