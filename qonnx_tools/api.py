@@ -53,7 +53,7 @@ def quantize(
         "ram": ram,
     }
     settings, steps = make_settings(keys)
-    conversion = prepare(load_model(model, example_inputs), settings, calibration)
+    conversion = prepare(load_model(model, example_inputs), settings, calibration, passes=steps)
     conversion.run(steps)
     _warn(conversion.warnings)
     return conversion.model.export(mixes_axis)

@@ -4,7 +4,7 @@ An alias is a field's key in saved files.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Flag, auto
 from functools import cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.bins import Bins
+from qonnx_tools.calibrate.extents import Extent
 from qonnx_tools.calibrate.stored import StoredArray
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
@@ -154,6 +155,8 @@ class Statistics:
     version: Literal[1] = 1
     revision: int = 1
     """That of the rewrites before they were gathered. Files of the first revision do not name it."""
+    inputs: dict[str, Extent] = field(default_factory=dict)
+    """In a saved file, all that those rewrites knew of the data. Files of release 0.1.0 have none."""
 
     def of(self, names: Iterable[str]) -> list[TensorStatistics]:
         """Those of the tensors that were observed. One that is only moved was not."""
@@ -172,7 +175,9 @@ class Statistics:
         if other.model != self.model or other.tensors.keys() != self.tensors.keys():
             raise QonnxError("statistics of different models cannot be merged. Gather all of them on one model.")
         merged = {name: tensor + other.tensors[name] for name, tensor in self.tensors.items()}
-        return type(self)(self.model, merged, revision=min(self.revision, other.revision))
+        # Both led the rewrites to this model, which their union might not.
+        inputs = self.inputs or other.inputs
+        return type(self)(self.model, merged, revision=min(self.revision, other.revision), inputs=inputs)
 
     def save(self, path: Path) -> None:
         try:

@@ -12,6 +12,7 @@ import onnx
 from pydantic import BaseModel, ConfigDict
 
 from qonnx_tools.calibrate.dataset import Dataset
+from qonnx_tools.calibrate.extents import Extent
 from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
@@ -54,6 +55,8 @@ class Context:
     ram: int | None = None
     revision: int = LATEST_REVISION
     """That of the float rewrites. Stored statistics need the one that they were gathered after."""
+    extents: dict[str, Extent] = field(default_factory=dict)
+    """Those of the inputs, as statistics are saved or were saved with. Rewrites go by them, and not by the data."""
     plan: Plan = field(default_factory=Plan)
     dataset: Dataset | None = None
     """The samples as the quantizing passes last prepared them."""

@@ -1,17 +1,21 @@
 """Gathering statistics, and saying how ranges follow from them."""
 
 import operator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 
 from qonnx_tools.calibrate.collect import Collector
+from qonnx_tools.calibrate.extents import Extent
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Statistics
+from qonnx_tools.data.inputs import Input
+from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
-from qonnx_tools.passes.base import Context
+from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.quantizer.encodings import choose_encodings
@@ -34,10 +38,17 @@ class Calibrate(QuantizingPass, RangeOptions):
 
     def announce(self, context: Context) -> None:
         context.plan.keep_outliers = self.keep_outliers
+        for statistics in self.saved(context.folder):
+            context.revision = min(context.revision, statistics.revision)
+            context.extents = context.extents or statistics.inputs
+        if self.save and not context.extents:
+            context.extents = Extent.measure(context.samples)
+
+    def saved(self, folder: Path) -> Iterator[Statistics]:
+        """Those of `load` that can be read. An earlier pass may yet write the others, and else `apply` reports them."""
         for path in self._files:
-            # An earlier pass may yet write the file, and `apply` reports one that stays unreadable.
             with suppress(QonnxError):
-                context.revision = min(context.revision, Statistics.load(context.folder / path).revision)
+                yield Statistics.load(folder / path)
 
     def apply(self, model: Model, context: Context) -> None:
         network = network_of(model, context)
@@ -50,7 +61,7 @@ class Calibrate(QuantizingPass, RangeOptions):
         else:
             plan.statistics = replace(self._gathered(network, context), revision=context.revision)
         if self.save:
-            plan.statistics.save(context.folder / self.save)
+            replace(plan.statistics, inputs=context.extents).save(context.folder / self.save)
         count = max((tensor.extremes.samples for tensor in plan.statistics.tensors.values()), default=0)
         context.log.changed(f"{len(network.tensors)} tensors", f"{plan.ranges.method} ranges from {count} samples")
 
@@ -78,6 +89,13 @@ class Calibrate(QuantizingPass, RangeOptions):
         else:
             context.log.changed("output-aware ranges", comparison(before, after))
         return fitted + collector.collect(dataset.batches("Calibrating", held_out=True))
+
+
+def saved_shapes(passes: Iterable[Pass], inputs: Iterable[Input], folder: Path) -> dict[str, Shape]:
+    """For the inputs with dynamic sizes, the shapes of the data behind the statistics that the passes load."""
+    dynamic = {each.name for each in inputs if each.sizes is None or None in each.sizes}
+    saved = (each for step in passes if isinstance(step, Calibrate) for each in step.saved(folder))
+    return {name: extent.low.shape for each in saved for name, extent in each.inputs.items() if name in dynamic}
 
 
 def _loaded(path: Path, network: Network, context: Context) -> Statistics:

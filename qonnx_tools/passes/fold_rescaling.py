@@ -2,14 +2,15 @@
 
 from pydantic import Field
 
-from qonnx_tools.graph import Model, Value, is_op, readers
+from qonnx_tools.calibrate.extents import Extent
+from qonnx_tools.graph import Model, Value, is_op, readers, shape_of
 from qonnx_tools.ops import is_float
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.rules.affine import Affine
 from qonnx_tools.passes.rules.carrying import Carry
 from qonnx_tools.passes.rules.driver import rewrite
-from qonnx_tools.passes.rules.input_ranges import Extent, Normalization
+from qonnx_tools.passes.rules.input_ranges import Normalization, assumed_extent, loss_if_raw
 from qonnx_tools.passes.rules.input_rescaling import Rescaling, insert_behind, join_over_parts, split_over_concat
 from qonnx_tools.passes.rules.sets import FIND_LAYERS
 
@@ -31,20 +32,23 @@ class FoldRescaling(Pass):
             context.log.kept("the model", "it is already quantized, and folding would change its encodings")
             return
         rewrite(model, [*FIND_LAYERS, split_over_concat], context.log)
-        extents = Extent.measure(context.samples)
+        extents = context.extents or Extent.measure(context.samples)
         for value in model.inputs:
+            extent = extents.get(value.name)
+            if extent and extent.low.shape != shape_of(value):  # Saved for another model, which `calibrate` reports.
+                extent = None
             for source in _as_float(model, value):
                 if join_over_parts(model, source):
                     context.log.changed(f'the rescalings of parts of "{value.name}"', "joined into one")
-                self._fold(model, source, extents.get(value.name), context.log)
-                if value.name in extents and not Rescaling.behind(model, source).nodes:
-                    self._normalize(model, source, extents[value.name], context.log)
+                self._fold(model, source, extent, context.log)
+                if extent and not Rescaling.behind(model, source).nodes:
+                    self._normalize(model, source, extent, context.log)
 
     def _fold(self, model: Model, source: Value, extent: Extent | None, log: PassLog) -> None:
         rescaling = Rescaling.behind(model, source)
         carry = Carry(model)
         carry.follow(source, Affine.identity(source))
-        loss = (extent or Extent.assume(rescaling.affine)).loss_if_raw(rescaling.affine, carry.fills)
+        loss = loss_if_raw(extent or assumed_extent(rescaling.affine), rescaling.affine, carry.fills)
         if not rescaling.nodes or (carry.layers and loss <= self.max_loss_db):
             _commit(carry, source, log)
             return

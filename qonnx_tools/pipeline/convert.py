@@ -10,6 +10,7 @@ import onnx
 
 from qonnx_tools.config import Job, Settings
 from qonnx_tools.data import Data, Samples, open_samples, scale_mismatches
+from qonnx_tools.data.inputs import model_inputs
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
 from qonnx_tools.graph import Model, has_shape
@@ -19,6 +20,7 @@ from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.base import Context, Pass, run_passes
+from qonnx_tools.passes.calibrate import saved_shapes
 from qonnx_tools.pipeline.compiled import measure
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.verify.streaming import compare_streamed
@@ -76,6 +78,7 @@ def prepare(
     calibration: Data | None = None,
     evaluation: Data | None = None,
     folder: Path = Path(),
+    passes: Sequence[Pass] = (),
 ) -> Conversion:
     """Reads and checks everything, so that a fault shows before the work starts."""
     state = recorded_state(proto) | settings.state
@@ -89,7 +92,7 @@ def prepare(
         _require_same_shapes(calibration_samples, evaluation_samples)
         warnings += scale_mismatches(calibration_samples, evaluation_samples)
 
-    data_shapes = given[0].shapes if given else {}
+    data_shapes = given[0].shapes if given else saved_shapes(passes, model_inputs(proto, {}, set(state)), folder)
     outputs = None
     if settings.outputs:  # A model that is cut short still has to compute its next state.
         outputs = list(dict.fromkeys([*settings.outputs, *state.values()]))
@@ -116,7 +119,7 @@ def prepare(
 def prepare_job(job: Job) -> Conversion:
     config = job.config
     proto = load_model(job.path(config.model))
-    return prepare(proto, config, calibration=config.calibration, evaluation=config.evaluation, folder=job.folder)
+    return prepare(proto, config, config.calibration, config.evaluation, job.folder, job.passes)
 
 
 def _require_small_activations(model: Model) -> None:

@@ -1,73 +1,52 @@
 """Whether the raw values of an input share a range, and giving them one where they do not."""
 
 from dataclasses import dataclass
-from itertools import islice
 from typing import Self, SupportsFloat
 
 import numpy as np
 
-from qonnx_tools.data import Samples
+from qonnx_tools.calibrate.extents import Extent
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Value
 from qonnx_tools.passes.rules.affine import Affine
 from qonnx_tools.passes.rules.carrying import Carry
 
-_SAMPLES_READ = 256
-"""How many samples an input's extent is measured on."""
 _STEPS_IN_A_BYTE = 255
 _ASSUMED_MAX_ABS = 3.0
 """Without data, rescaled values are taken to lie this far from zero, as standardized ones do."""
 
 
-@dataclass(frozen=True)
-class Extent:
-    """The least and the greatest value of each element of an input."""
+def assumed_extent(affine: Affine) -> Extent:
+    """The raw values that `affine` would standardize."""
+    scale = np.where(affine.scale == 0, np.inf, affine.scale)
+    return Extent((-_ASSUMED_MAX_ABS - affine.shift) / scale, (_ASSUMED_MAX_ABS - affine.shift) / scale)
 
-    low: Array
-    high: Array
-    is_whole: bool = False
-    """Whether all values are whole numbers."""
 
-    @classmethod
-    def measure(cls, samples: Samples | None) -> dict[str, Self]:
-        found: dict[str, Self] = {}
-        for feed in islice(samples or (), _SAMPLES_READ):
-            for name, given in feed.items():
-                array = given.astype(np.float32)
-                old = found.get(name) or cls(array, array, is_whole=True)
-                is_whole = old.is_whole and bool((array == np.round(array)).all())
-                found[name] = cls(np.minimum(old.low, array), np.maximum(old.high, array), is_whole)
-        return found
+def loss_if_raw(extent: Extent, affine: Affine, fills: list[Array]) -> float:
+    """How many dB more noise quantizing brings if `affine` is folded. Input and weights count alike."""
+    width = _width([extent.low, extent.high, *fills])
+    rescaled = _width([affine.scale * bound + affine.shift for bound in (extent.low, extent.high)])
+    spans = extent.high.astype(np.float64) - extent.low
+    # The largest scale sets the step of the weights, and each channel's spread multiplies their error.
+    in_weights = _decibels(np.abs(affine.scale).max() * _rms(spans), _rms(affine.scale * spans))
+    in_input = -np.inf if _is_lossless(extent, fills) else _decibels(width * _rms(affine.scale), rescaled)
+    mean_power = (10 ** (in_weights / 10) + 10 ** (in_input / 10)) / 2
+    return float(10 * np.log10(mean_power))
 
-    @classmethod
-    def assume(cls, affine: Affine) -> Self:
-        """The raw values that `affine` would standardize."""
-        scale = np.where(affine.scale == 0, np.inf, affine.scale)
-        return cls((-_ASSUMED_MAX_ABS - affine.shift) / scale, (_ASSUMED_MAX_ABS - affine.shift) / scale)
 
-    def is_lossless(self, fills: list[Array]) -> bool:
-        """Whether 8 bits hold every value as it is, with these border values in their range."""
-        return self.is_whole and _width([self.low, self.high, *fills]) <= _STEPS_IN_A_BYTE
+def _is_lossless(extent: Extent, fills: list[Array]) -> bool:
+    """Whether 8 bits hold every value as it is, with these border values in their range."""
+    return extent.is_whole and _width([extent.low, extent.high, *fills]) <= _STEPS_IN_A_BYTE
 
-    def loss_if_raw(self, affine: Affine, fills: list[Array]) -> float:
-        """How many dB more noise quantizing brings if `affine` is folded. Input and weights count alike."""
-        width = _width([self.low, self.high, *fills])
-        rescaled = _width([affine.scale * bound + affine.shift for bound in (self.low, self.high)])
-        spans = self.high.astype(np.float64) - self.low
-        # The largest scale sets the step of the weights, and each channel's spread multiplies their error.
-        in_weights = _decibels(np.abs(affine.scale).max() * _rms(spans), _rms(affine.scale * spans))
-        in_input = -np.inf if self.is_lossless(fills) else _decibels(width * _rms(affine.scale), rescaled)
-        mean_power = (10 ** (in_weights / 10) + 10 ** (in_input / 10)) / 2
-        return float(10 * np.log10(mean_power))
 
-    def from_unit_range(self, axis: int) -> Affine:
-        """From -1..1 to the range of each channel along an axis. One that never varies takes the widest."""
-        others = tuple(other for other in range(self.low.ndim) if other != axis)
-        low = self.low.min(others, keepdims=True).astype(np.float64)
-        high = self.high.max(others, keepdims=True)
-        half_width = (high - low) / 2
-        scale = np.where(half_width > 0, half_width, half_width.max() or 1)
-        return Affine.make(scale, shift=(high + low) / 2, rank=low.ndim)
+def _from_unit_range(extent: Extent, axis: int) -> Affine:
+    """From -1..1 to the range of each channel along an axis. One that never varies takes the widest."""
+    others = tuple(other for other in range(extent.low.ndim) if other != axis)
+    low = extent.low.min(others, keepdims=True).astype(np.float64)
+    high = extent.high.max(others, keepdims=True)
+    half_width = (high - low) / 2
+    scale = np.where(half_width > 0, half_width, half_width.max() or 1)
+    return Affine.make(scale, shift=(high + low) / 2, rank=low.ndim)
 
 
 @dataclass(frozen=True)
@@ -83,14 +62,14 @@ class Normalization:
     def best(cls, model: Model, source: Value, extent: Extent) -> Self | None:
         """Tries the channels on axis 1 and on the last axis."""
         rank = extent.low.ndim
-        if rank < 2 or extent.is_lossless(fills=[]):
+        if rank < 2 or _is_lossless(extent, fills=[]):
             return None
         options = [cls._along(model, source, extent, axis) for axis in sorted({1, rank - 1})]
         return max(filter(None, options), key=lambda option: option.gain, default=None)
 
     @classmethod
     def _along(cls, model: Model, source: Value, extent: Extent, axis: int) -> Self | None:
-        undo = extent.from_unit_range(axis)
+        undo = _from_unit_range(extent, axis)
         carry = Carry(model)
         carry.follow(source, undo)
         if not carry.layers or carry.stops or carry.dropped:
