@@ -101,8 +101,10 @@ class Config(Settings):
     """Python files or modules to import first, which define passes, operators and cores of your own."""
 
     @property
+    def model_name(self) -> str:
+        """That of its file, less the suffixes. A model keeps it when it is exported or quantized."""
+        return name_text(self.model.stem).removesuffix(".qdq").removesuffix(".opt")
+
+    @property
     def prefix(self) -> str:
-        if self.name:
-            return self.name
-        stem = name_text(self.model.stem).removesuffix(".qdq").removesuffix(".opt")
-        return c_name(stem)
+        return self.name or c_name(self.model_name)

@@ -1,43 +1,35 @@
-"""Writing the output folder so that nothing is lost: all of the files or none, and never over the user's own."""
+"""Writing the output folder so that nothing is lost: never over the user's own files, or over another model's."""
 
-import hashlib
-import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from qonnx_tools.errors import QonnxError
-
-MANIFEST = ".qonnx_tools.json"
-"""For each model in the folder, the digests of its files. A file that does not match is the user's."""
-
-_Manifest = dict[str, dict[str, str]]
-"""The digest of each file, by its owner and its path below the folder."""
+from qonnx_tools.pipeline.manifest import Manifest, digest_of, digest_of_file
+from qonnx_tools.pipeline.replacing import replace_files
 
 
-class _Rename(NamedTuple):
-    source: Path
-    destination: Path
+def write_folder(
+    folder: Path, owner: str, files: Mapping[str, bytes], inputs: Sequence[Path] = (), origin: str | None = None
+) -> list[str]:
+    """Puts `files` in the place of those that `owner` wrote before. Returns a warning for each file set aside.
 
-
-def write_folder(folder: Path, owner: str, files: Mapping[str, bytes], inputs: Sequence[Path] = ()) -> list[str]:
-    """Puts `files` in the place of those that `owner` wrote before. Returns a warning for each file set aside."""
+    An owner's first word is the name of its model. `origin` is the name of the model's file, for `require_own_name`.
+    """
     try:
         require_free(folder, files, inputs)
-        manifest = _read_manifest(folder)
-        digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-        no_longer_written = {name: digest for name, digest in manifest.get(owner, {}).items() if name not in files}
+        manifest = Manifest.read(folder)
+        digests = {name: digest_of(content) for name, content in files.items()}
+        no_longer_written = {name: old for name, old in manifest.files.get(owner, {}).items() if name not in files}
         stale = [path for path in _unchanged_files(folder, no_longer_written) if not _is_among(path, inputs)]
-        backups = {path: _backup_name(path) for path in _users_files(folder, digests, manifest)}
-        new_manifest = json.dumps(manifest | {owner: digests}, indent=1, sort_keys=True).encode()
-        _replace(folder, {**files, MANIFEST: new_manifest}, stale, backups)
+        moved, warnings = _set_aside(folder, owner, digests, manifest)
+        manifest.files[owner] = digests
+        if origin is not None:
+            manifest.origins[owner] = digest_of(origin.encode())
+        replace_files(folder / f".staging-{owner}", files, manifest.to_bytes(), stale=stale, moved=moved)
     except OSError as error:
         raise QonnxError(f"{folder}: cannot write there: {error.strerror}. Its files are as they were.") from error
-    return [f"{path} was not as we wrote it, so it is kept as {new.name}." for path, new in backups.items()]
+    return warnings
 
 
 def require_free(folder: Path, names: Iterable[str], inputs: Sequence[Path]) -> None:
@@ -51,100 +43,63 @@ def require_free(folder: Path, names: Iterable[str], inputs: Sequence[Path]) -> 
             raise QonnxError(f"{path}: a folder, where a file has to go. Move it, or choose another `output:`.")
 
 
-def _unchanged_files(folder: Path, digests: Mapping[str, str]) -> list[Path]:
-    return [folder / name for name, digest in digests.items() if _digest_of(folder / name) == digest]
+def require_own_name(folder: Path, name: str, origin: str) -> None:
+    """For a name that was made from `origin`, as the names of different files may reduce to the same one."""
+    manifest = Manifest.read(folder)
+    is_of_another = manifest.origins.get(name) not in (None, digest_of(origin.encode()))
+    if is_of_another and _unchanged_files(folder, manifest.files.get(name, {})):
+        raise QonnxError(
+            f'{folder}: holds another model under the name "{name}", which "{origin}" would get too. Give this one'
+            f" a `name:` or an `output:` of its own, or replace the other with `name: {name}`."
+        )
 
 
-def _users_files(folder: Path, new_digests: Mapping[str, str], manifest: _Manifest) -> list[Path]:
-    """Those in the way of a new file, whose content is neither the new one nor one that we wrote for any owner."""
-    paths = []
+def _set_aside(
+    folder: Path, owner: str, new_digests: Mapping[str, str], manifest: Manifest
+) -> tuple[dict[Path, Path], list[str]]:
+    """A new path and a warning for each file in the way that is the user's, or another model's, such as its report.
+
+    The latter stays that model's in the manifest, so its next run clears it away.
+    """
+    moved = {}
+    warnings = []
     for name, new_digest in new_digests.items():
         path = folder / name
-        ours = {new_digest} | {digests[name] for digests in manifest.values() if name in digests}
-        if os.path.lexists(path) and _digest_of(path) not in ours:
-            paths.append(path)
-    return paths
+        digest = digest_of_file(path)
+        if digest == new_digest or not os.path.lexists(path):
+            continue
+        writers = manifest.owners_of(name, digest)
+        others = [writer for writer in writers if _model_of(writer) != _model_of(owner)]
+        if not writers:
+            moved[path] = _unused(path.with_name(f"{path.name}.orig"))
+            warnings.append(f"{path} was not as we wrote it, so it is kept as {moved[path].name}.")
+        elif others:
+            model = _model_of(others[0])
+            moved[path] = _unused(path.with_name(f"{model}.{path.name}"))
+            listed = manifest.files[others[0]]
+            listed[moved[path].relative_to(folder).as_posix()] = listed.pop(name)
+            warnings.append(f'{path} was that of the model "{model}", so it is kept as {moved[path].name}.')
+    return moved, warnings
+
+
+def _model_of(owner: str) -> str:
+    """It becomes part of a file's name, so a manifest that was edited must not make a path of it."""
+    return Path(owner.partition(" ")[0]).name
+
+
+def _unchanged_files(folder: Path, digests: Mapping[str, str]) -> list[Path]:
+    return [folder / name for name, digest in digests.items() if digest_of_file(folder / name) == digest]
 
 
 def _is_among(path: Path, others: Sequence[Path]) -> bool:
     return path.exists() and any(other.exists() and path.samefile(other) for other in others)
 
 
-def _digest_of(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _read_manifest(folder: Path) -> _Manifest:
-    """A damaged one counts as empty, which errs towards keeping files. Paths that leave the folder are dropped."""
-    try:
-        listed = json.loads((folder / MANIFEST).read_bytes())
-        manifest = {}
-        for owner, digests in listed.items():
-            manifest[owner] = {name: str(digest) for name, digest in digests.items() if _stays_inside(folder, name)}
-    except (FileNotFoundError, ValueError, AttributeError):
-        return {}
-    return manifest
-
-
-def _stays_inside(folder: Path, name: str) -> bool:
-    root = folder.resolve()
-    return root in (root / name).resolve().parents
-
-
-def _backup_name(path: Path) -> Path:
-    backup = path.with_name(f"{path.name}.orig")
+def _unused(path: Path) -> Path:
+    """The path itself, or with the first number after it that no file has."""
+    candidate = path
     number = 0
-    while os.path.lexists(backup):
+    while os.path.lexists(candidate):
         number += 1
-        backup = path.with_name(f"{path.name}.orig{number}")
-    return backup
-
-
-def _replace(folder: Path, files: Mapping[str, bytes], stale: Sequence[Path], backups: Mapping[Path, Path]) -> None:
-    """Everything is on the disk before the first rename, and any fault or interrupt undoes the renames."""
-    parents = {parent for name in files for parent in (folder / name).parents}
-    missing = sorted(parent for parent in parents if not parent.exists())
-    begun: list[_Rename] = []
-    staging = None
-    try:
-        for parent in missing:
-            parent.mkdir(exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=".staging", dir=folder))
-        planned = [_Rename(path, staging / f"stale{number}") for number, path in enumerate(stale)]
-        for number, (name, content) in enumerate(files.items()):
-            path = folder / name
-            staged = staging / f"new{number}"
-            _write(staged, content)
-            if os.path.lexists(path):
-                planned.append(_Rename(path, backups.get(path, staging / f"old{number}")))
-            planned.append(_Rename(staged, path))
-        for rename in planned:
-            begun.append(rename)  # First, as an interrupt may come just after the rename.
-            rename.source.rename(rename.destination)
-    except BaseException:
-        for rename in reversed(begun):
-            if not os.path.lexists(rename.source):
-                rename.destination.rename(rename.source)
-        _clean_up(staging, missing)
-        raise
-    stale_folders = [parent for path in stale for parent in path.parents if folder in parent.parents]
-    _clean_up(staging, stale_folders)
-
-
-def _write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())  # Some file systems report a full disk only here.
-
-
-def _clean_up(staging: Path | None, folders: Iterable[Path]) -> None:
-    """Of `folders`, only the empty ones go."""
-    if staging:
-        shutil.rmtree(staging, ignore_errors=True)
-    for folder in sorted(set(folders), reverse=True):
-        with suppress(OSError):
-            folder.rmdir()
+        candidate = path.with_name(f"{path.name}{number}")
+    return candidate

@@ -12,7 +12,7 @@ from qonnx_tools.firmware.test_data import require_byte_labels
 from qonnx_tools.pipeline.assess import evaluator_for, findings_of, noise_of
 from qonnx_tools.pipeline.compiled import Compiled, compile_qdq
 from qonnx_tools.pipeline.convert import Conversion, prepare_job
-from qonnx_tools.pipeline.folder import require_free, write_folder
+from qonnx_tools.pipeline.folder import require_free, require_own_name, write_folder
 from qonnx_tools.progress import activity
 from qonnx_tools.report.classes import class_output
 from qonnx_tools.report.page import plotted_layers, render_page, unmatched_patterns
@@ -56,7 +56,7 @@ def run_job(job: Job) -> Outcome:
     files |= _report_files(report, compiled, config.plots)
 
     folder = job.path(config.output)
-    set_aside = write_folder(folder, config.prefix, files, _input_files(job))
+    set_aside = write_folder(folder, config.prefix, files, _input_files(job), origin=config.model_name)
     warnings = [*conversion.warnings, *unmatched_patterns(report, config.plots), *set_aside]
     return Outcome(replace(report, warnings=warnings), folder, list(files))
 
@@ -66,6 +66,8 @@ def _fail_early(job: Job, conversion: Conversion) -> None:
     config = job.config
     quantizes = conversion.model.is_quantized or any(step.quantizes for step in job.passes)
     require_free(job.path(config.output), [_model_file(config, quantizes)], _input_files(job))
+    if not config.name:
+        require_own_name(job.path(config.output), config.prefix, config.model_name)
     if conversion.evaluation:
         class_output(conversion.model.outputs, conversion.evaluation)  # Raises if the labels suit no output.
     if "test_data" in config.firmware:

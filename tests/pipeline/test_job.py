@@ -28,8 +28,8 @@ def test_equal_runs_give_equal_files_in_any_folder_locale_and_process(tmp_path):
         data = random_data(classifier(), 32)
         data["x"][3, 0, 0, 0] = 1e4
         np.savez(config.parent / "calibration.npz", **data)
-    (second.parent / "net.onnx").rename(second.parent / native_path("nét.onnx"))
-    second.write_text(second.read_text("utf-8").replace("net.onnx", "nét.onnx"), "utf-8")
+        (config.parent / "net.onnx").rename(config.parent / native_path("nét.onnx"))
+        config.write_text(config.read_text("utf-8").replace("net.onnx", "nét.onnx"), "utf-8")
     with pytest.warns(UserWarning, match="outlier"):
         outcome = convert(first)
     settings = {"PYTHONHASHSEED": "7", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -56,6 +56,7 @@ def test_a_failed_self_check_leaves_the_earlier_files(tmp_path, monkeypatch):
 
 
 def test_without_a_compiler_the_run_says_how_to_get_one(tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(machines.shutil, "which", lambda _: None)
     monkeypatch.setitem(sys.modules, "ziglang", None)
     report = convert(write_project(tmp_path, self_check=True)).report
