@@ -29,14 +29,27 @@ C_TOLERANCE = 0.35
 SLACK = 25
 """Cycles. They matter only to kernels that do next to nothing."""
 SIZE = Size(rows=8, columns=10, channels=16, outputs=16)
-WIDE_LAYERS = ["pointwise", "add", "multiply", "table", "softmax", "layer normalization"]
+WIDE_LAYERS = [
+    "pointwise",
+    "matrix product",
+    "add",
+    "maximum",
+    "PRelu",
+    "multiply",
+    "table",
+    "softmax",
+    "layer normalization",
+]
+WIDE_WEIGHTS = ["pointwise", "3x3", "depthwise 3x3", "dense"]
 
 
 @cache
 def layers():
     graphs = WITH_WEIGHTS | WITHOUT_WEIGHTS
     narrow = [Case(kind, "int8", lowered(layer, SIZE)) for kind, layer in graphs.items()]
-    return narrow + [Case(kind, "int16", lowered(graphs[kind], SIZE, activation_bits=16)) for kind in WIDE_LAYERS]
+    wide = [Case(kind, "int16", lowered(graphs[kind], SIZE, activation_bits=16)) for kind in WIDE_LAYERS]
+    wide_weights = [Case(kind, "int16 weights", lowered(graphs[kind], SIZE, weight_bits=16)) for kind in WIDE_WEIGHTS]
+    return narrow + wide + wide_weights
 
 
 def other_ops(dtype):
@@ -66,12 +79,12 @@ def other_ops(dtype):
 
 
 def one_of_each_kind(core):
-    """The first kernel of each class, method and width of input."""
+    """The first kernel of each class, method, and width of input and of weights."""
     program = side_by_side(layers(), signed=core.activation_dtype is np.int8)
     found = {}
     for op in [*(op for op, _ in all_ops(program.steps)), *other_ops(core.activation_dtype)]:
         for number, kernel in enumerate(kernels_for(op, core)):
-            key = type(kernel), kernel.method, op.inputs[0].dtype.itemsize
+            key = type(kernel), kernel.method, op.inputs[0].dtype.itemsize, getattr(op, "weight_bits", 0) > 8
             if key not in found:
                 found[key] = kernels_for(with_own_buffers(op), core)[number]
     return list(found.values())

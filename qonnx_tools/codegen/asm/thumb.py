@@ -163,6 +163,12 @@ class Thumb(Assembler):
             self.emit("str", source, place)
         return place
 
+    def add_to_local(self, local: Mem, amount: int, spare: Reg) -> None:
+        """Moves a pointer that is kept on the stack."""
+        self.emit("ldr", spare, local)
+        self.add(spare, amount)
+        self.emit("str", spare, local)
+
     def set(self, register: Reg, value: int) -> None:
         self.extend(constant(register, value))
 

@@ -14,7 +14,7 @@ Adjacent loads pipeline, so the register allocator places loads in runs.
     dwconv*                   depthwise convolution, in three ways
     pool, window_loops        pools, and the loops over their windows
     elementwise*, lookup      element-wise kernels, and their loops
-    matmul, copy              products of two tensors, and rearrangements
+    matmul*, copy             products of two tensors, and rearrangements
 
 Three words recur. A *step* is one word of a patch, so two taps: what one SMLAD takes. A *panel* is the `nr` output
 channels that a GEMM microkernel computes together. A *code* is a quantized value as memory holds it.

@@ -24,12 +24,6 @@ class Armv7em(Thumb):
         """A word that is two bytes off a word boundary takes two bus cycles, and one at an odd address three."""
         self.charge(Work(unaligned=words * _EXTRA_BUS_CYCLES[alignment]))
 
-    def add_to_local(self, local: Mem, amount: int, spare: Reg) -> None:
-        """Moves a pointer that is kept on the stack."""
-        self.emit("ldr", spare, local)
-        self.add(spare, amount)
-        self.emit("str", spare, local)
-
 
 def word(base: Reg, offset: int, tag: Hashable = None) -> Value:
     """A word of memory as an operand. The register allocator adds its load."""

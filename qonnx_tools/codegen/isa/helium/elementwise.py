@@ -12,10 +12,11 @@ One vector of an add of two int8 tensors:
     vstrb.32     y, [r2]
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -27,8 +28,8 @@ from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, Vecto
 from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorElementwise
 from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, saturating_high_word
 from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.fixedpoint import Array
-from qonnx_tools.program import Op
+from qonnx_tools.fixedpoint import Array, Integers
+from qonnx_tools.program import Op, Tensor
 from qonnx_tools.program.ops import Add, Affine, Maximum, Multiply
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Operand
@@ -44,6 +45,47 @@ def _fits_word(op: Op, bound: int, shift: int) -> bool:
 
 def _centred(builder: VectorBuilder, op: Op, values: Sequence[Operand]) -> list[Operand]:
     return [builder.add_constant(value, -x.encoding.zero_point) for value, x in zip(values, op.inputs, strict=True)]
+
+
+class _Long(NamedTuple):
+    """Four 64-bit values."""
+
+    high: Operand
+    low: Operand
+
+
+def _high_word_shift(shift: int) -> int:
+    """What is left of a shift for the high word. If it is positive, the low word cannot change the rounding."""
+    return shift + _LEFT_SHIFT - 32
+
+
+def _needs_high_words(op: Add | Maximum) -> bool:
+    """Whether its products pass 32 bits, and their high words decide the result."""
+    shift = op.multipliers.shift
+    return has_short_codes(op) and not _fits_word(op, op.bound, shift) and 0 < _high_word_shift(shift) <= 32
+
+
+def _at_top(builder: VectorBuilder, codes: Operand, x: Tensor) -> Operand:
+    """Their centred values, shifted left by `_LEFT_SHIFT`."""
+    zero_point = x.encoding.zero_point
+    if not zero_point:
+        return builder.update("vshl.i32", codes, codes, _LEFT_SHIFT)
+    # One instruction for both, on the unit that has less to do.
+    unit = builder.broadcast(1 << _LEFT_SHIFT)
+    return builder.update("vmlas.s32", codes, unit, builder.scalar(-zero_point << _LEFT_SHIFT))
+
+
+def _long_product(builder: VectorBuilder, values: Operand, factors: Operand) -> _Long:
+    high = builder.new("vmulh.s32", values, factors)
+    return _Long(high, builder.update("vmul.i32", values, values, factors))
+
+
+def _high_word_of_sum(builder: VectorBuilder, first: _Long, second: _Long) -> Operand:
+    # A halving addition keeps the carry, as its top bit.
+    half_low = builder.update("vhadd.u32", first.low, first.low, second.low)
+    total = builder.update("vadd.i32", first.high, first.high, second.high)
+    carry = builder.update("vshr.u32", half_low, half_low, 31)
+    return builder.update("vadd.i32", total, total, carry)
 
 
 @implements(Add, ISA)
@@ -77,30 +119,17 @@ class LongWeightedSum(VectorElementwise[Add]):
 
     @classmethod
     def candidates(cls, op: Add, core: Core) -> Iterator[Self]:
-        needs_64_bits = not _fits_word(op, op.bound, op.multipliers.shift)
-        if has_short_codes(op) and needs_64_bits and 0 < _high_word_shift(op) <= 32:
+        if _needs_high_words(op):
             yield cls(op, core)
 
     def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
         op = self.op
-        highs = []
-        lows = []
-        for value, x, multiplier in zip(values, op.inputs, op.multipliers.values.tolist(), strict=True):
-            centred = builder.add_constant(value, -x.encoding.zero_point)
-            shifted = builder.update("vshl.i32", centred, centred, _LEFT_SHIFT)
-            highs.append(builder.new("vmulh.s32", shifted, builder.broadcast(multiplier)))
-            lows.append(builder.update("vmul.i32", shifted, shifted, builder.scalar(multiplier)))
-        # A halving addition keeps the carry, as its top bit.
-        half_low = builder.update("vhadd.u32", lows[0], *lows)
-        total = builder.update("vadd.i32", highs[0], *highs)
-        carry = builder.update("vshr.u32", half_low, half_low, 31)
-        total = builder.update("vadd.i32", total, total, carry)
-        return builder.encode(total, op.output.encoding, _high_word_shift(op))
-
-
-def _high_word_shift(op: Add) -> int:
-    """What is left of the shift for the high word. If it is positive, the low word cannot change the rounding."""
-    return op.multipliers.shift + _LEFT_SHIFT - 32
+        products = [
+            _long_product(builder, _at_top(builder, value, x), builder.broadcast(multiplier))
+            for value, x, multiplier in zip(values, op.inputs, op.multipliers.values.tolist(), strict=True)
+        ]
+        total = _high_word_of_sum(builder, *products)
+        return builder.encode(total, op.output.encoding, _high_word_shift(op.multipliers.shift))
 
 
 @implements(Maximum, ISA)
@@ -125,6 +154,29 @@ class MinMax(VectorElementwise[Maximum]):
             scaled.append(builder.update("vmlas.s32", value, builder.broadcast(multiplier), zero_points))
         winner = builder.update("vmin.s32" if op.least else "vmax.s32", scaled[0], *scaled)
         return builder.saturate(winner, y, shift)
+
+
+@implements(Maximum, ISA)
+@dataclass(frozen=True, eq=False)
+class LongMinMax(VectorElementwise[Maximum]):
+    """Compares the high words of two 64-bit products."""
+
+    algorithm = "maximum"
+    variant = "64-bit products"
+
+    @classmethod
+    def candidates(cls, op: Maximum, core: Core) -> Iterator[Self]:
+        if _needs_high_words(op):
+            yield cls(op, core)
+
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        highs = [
+            builder.new("vmulh.s32", _at_top(builder, value, x), builder.broadcast(multiplier))
+            for value, x, multiplier in zip(values, op.inputs, op.multipliers.values.tolist(), strict=True)
+        ]
+        winner = builder.update("vmin.s32" if op.least else "vmax.s32", highs[0], *highs)
+        return builder.encode(winner, op.output.encoding, _high_word_shift(op.multipliers.shift))
 
 
 @implements(Multiply, ISA)
@@ -175,28 +227,21 @@ class HalfwordMultiplication(VectorElementwise[Multiply]):
         return even
 
 
-@implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
-class ScaleAndShift(VectorElementwise[Affine]):
-    """Its table has rows of int32: the gains, the offsets, and for a PRelu, what the gains below zero have more."""
+class _AffineKernel(VectorElementwise[Affine]):
+    """Its table has rows of int32: its `rows`, and then for a PRelu, what the gains below zero have more."""
 
     algorithm = "scale and shift"
 
-    @classmethod
-    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
-        if has_short_codes(op) and op.bound < 1 << 31:
-            yield cls(op, core)
+    @property
+    @abstractmethod
+    def rows(self) -> Sequence[Integers]: ...
 
     @cached_property
     def tables(self) -> Sequence[Array]:
         op = self.op
-        offsets = op.offsets
-        if self._folds_zero_point:
-            offsets = offsets + (op.output.encoding.zero_point << op.shift)
-        rows = [op.gains, offsets]
-        if op.is_prelu:
-            rows.append(op.negative_gains - op.gains)
-        return [np.stack(np.broadcast_arrays(*rows)).astype(np.int32)]
+        extra_gains = [op.negative_gains - op.gains] if op.is_prelu else []
+        return [np.stack(np.broadcast_arrays(*self.rows, *extra_gains)).astype(np.int32)]
 
     @property
     def streams(self) -> Sequence[Stream]:
@@ -207,6 +252,22 @@ class ScaleAndShift(VectorElementwise[Affine]):
     def arrays(self) -> Sequence[InputArray]:
         rows = (InputArray(SECOND, row.dtype, number * row.nbytes) for number, row in enumerate(self.tables[0]))
         return [*super().arrays, *rows]
+
+
+@implements(Affine, ISA)
+@dataclass(frozen=True, eq=False)
+class ScaleAndShift(_AffineKernel):
+    @classmethod
+    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
+        if has_short_codes(op) and op.bound < 1 << 31:
+            yield cls(op, core)
+
+    @property
+    def rows(self) -> Sequence[Integers]:
+        op = self.op
+        if self._folds_zero_point:
+            return op.gains, op.offsets + (op.output.encoding.zero_point << op.shift)
+        return op.gains, op.offsets
 
     def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
         op = self.op
@@ -227,3 +288,33 @@ class ScaleAndShift(VectorElementwise[Affine]):
     def _folds_zero_point(self) -> bool:
         """Whether the offsets have room for the output's."""
         return _fits_word(self.op, self.op.bound, self.op.shift)
+
+
+@implements(Affine, ISA)
+@dataclass(frozen=True, eq=False)
+class LongScaleAndShift(_AffineKernel):
+    """Takes the high word of a 64-bit product and a 64-bit offset, as from one 16-bit scale to another."""
+
+    variant = "64-bit products"
+
+    @classmethod
+    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
+        needs_64_bits = 1 << 31 <= op.bound < 1 << (63 - _LEFT_SHIFT)
+        if has_short_codes(op) and needs_64_bits and 0 < _high_word_shift(op.shift) <= 32:
+            yield cls(op, core)
+
+    @property
+    def rows(self) -> Sequence[Integers]:
+        offsets = self.op.offsets << _LEFT_SHIFT
+        return self.op.gains, offsets >> 32, offsets
+
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        codes, gain, offset_high, offset_low = values[:4]
+        x = _at_top(builder, codes, op.inputs[0])
+        if op.is_prelu:  # The sign, spread over a word, masks the extra gain.
+            chosen = builder.new("vshr.s32", x, 31)
+            builder.update("vand", chosen, chosen, values[4])
+            gain = builder.update("vadd.i32", chosen, chosen, gain)
+        total = _high_word_of_sum(builder, _long_product(builder, x, gain), _Long(offset_high, offset_low))
+        return builder.encode(total, op.output.encoding, _high_word_shift(op.shift))

@@ -206,8 +206,7 @@ def _layout(op: Conv, tap_order: Integers, least_lane_bits: int) -> Layout | Non
     if not epilogue or max(x.bits, op.weight_bits) > 16:
         return None
     panel = _panel_for(op, len(tap_order), max(least_lane_bits, x.bits))
-    # VMLADAV takes both vectors as signed, so unsigned codes that fill their lanes have to be moved down.
-    origin = 1 << (x.bits - 1) if x.bits == panel.lane_bits and not x.signed else 0
+    origin = panel.origin_for(x)
 
     channels = len(op.weights) // op.groups
     weight_vectors = round_up(channels, 4) * panel.steps

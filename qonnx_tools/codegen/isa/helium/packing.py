@@ -17,7 +17,7 @@ from qonnx_tools.codegen.drivers.packing import Words, packed, unpacked, words
 from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.helium.assembler import WORD_LANES, lanes_of
 from qonnx_tools.codegen.isa.helium.epilogue import EPILOGUE_CHANNELS, even_then_odd
-from qonnx_tools.fixedpoint import Integers, divide_up, round_up
+from qonnx_tools.fixedpoint import Encoding, Integers, divide_up, round_up
 
 _PANELS_IN_CHUNK = 16
 
@@ -45,6 +45,10 @@ class Panel:
     def first_tap(self, step: int) -> int:
         """The last step overlaps the one before, so as to end with the patch. Taps that it repeats have no weight."""
         return min(step * self.kr, max(self.kc - self.kr, 0))
+
+    def origin_for(self, x: Encoding) -> int:
+        """Dot products take both vectors as signed, so unsigned codes that fill their lanes have to be moved down."""
+        return 1 << (x.bits - 1) if x.bits == self.lane_bits and not x.signed else 0
 
     @property
     def bias_bytes(self) -> int:
@@ -212,3 +216,29 @@ class UnrolledWeights(_PanelWeights):
     def unpack(self, table: Words) -> Integers:
         by_panel = self.panel.unpack(table[: self.multipliers_offset // 4])
         return by_panel[np.argsort(np.ravel(self.pairs))][: self.channels]
+
+
+@dataclass(frozen=True)
+class LongWeights(_PanelWeights):
+    """For `gemm_long`. A panel's biases are int64, and its int32 multipliers follow its steps."""
+
+    @property
+    def panels(self) -> int:
+        return divide_up(self.channels, self.panel.nr)
+
+    @property
+    def nbytes(self) -> int:
+        return self.panels * (self.panel.nbytes + 8 * self.panel.nr)
+
+    def pack(self, weights: Integers, bias: Integers, constants: Integers) -> Words:
+        nr = self.panel.nr
+        order = np.arange(self.panels * nr)
+        steps = self._pack_panels(weights, bias, order)[:, nr:]
+        channels = order.clip(0, self.channels - 1)
+        long_bias = np.stack([bias, bias >> 32], axis=-1)[channels]
+        return words([np.hstack([long_bias.reshape(-1, 2 * nr), steps, constants[channels].reshape(-1, nr)])])
+
+    def unpack(self, table: Words) -> Integers:
+        nr = self.panel.nr
+        # Less the first half of its biases and its multipliers, it is a plain panel.
+        return self.panel.unpack(table.reshape(self.panels, -1)[:, nr:-nr])[: self.channels]

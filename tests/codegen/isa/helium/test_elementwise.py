@@ -43,7 +43,8 @@ def weighted(kind, seed, types, bits):
 @pytest.mark.parametrize("clang", [None, "clang-19"])
 def test_add_min_and_max_in_32_and_64_bits(clang):
     adds = [*weighted(Add, 0, BYTES, 15), *weighted(Add, 1, [*MIXED, (I16, I16, I16)], 31)]
-    min_max = [replace(op, least=number % 2 == 0) for number, op in enumerate(weighted(Maximum, 2, BYTES, 15))]
+    maxima = [*weighted(Maximum, 2, BYTES, 15), *weighted(Maximum, 3, [*MIXED, (I16, I16, I16)], 31)]
+    min_max = [replace(op, least=number % 2 == 0) for number, op in enumerate(maxima)]
     ops = [*adds, *min_max, *map(unaligned, adds[5:8])]
     assert "64-bit products" in variants(check(ops, machine_for(TARGET, clang=clang)))
 
@@ -57,16 +58,17 @@ def test_multiply():
     assert "8 lanes" in variants(check(ops))
 
 
-def test_scale_and_shift_with_and_without_prelu():
+@pytest.mark.parametrize("types", [BYTES, [(I8, I16, I16), (I8, U16, I16), (I8, I16, U16), *MIXED]])
+def test_scale_and_shift_with_and_without_prelu(types):
     random = np.random.default_rng(4)
     ops = []
-    for number, ((_, other), y) in enumerate(operands(4, BYTES)):
+    for number, ((_, other), y) in enumerate(operands(4, types)):
         constants_shape = () if number % 4 == 0 else other.shape
         gain, offset = random.normal(size=(2, *constants_shape)) / 2
         x = Tensor.new("x", y.shape, other.encoding)
         slope = cycled((1, 0.2), number)
         ops.append(affine_op("scale", x, y, gain, offset, slope))
-    check(ops)
+    assert ("64-bit products" in variants(check(ops))) == (types != BYTES)
 
 
 def test_tables_softmax_and_copies_under_clang():

@@ -7,7 +7,7 @@ import pytest
 from qonnx_tools.fixedpoint import Multipliers, round_up
 from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.program.ops import MatMul
-from tests.codegen.isa.helium.layers import TARGET, check, cycled
+from tests.codegen.isa.helium.layers import TARGET, check, cycled, variants
 from tests.codegen.ops import I8, I16, SAME, U8, U16, unaligned
 from tests.programs import machine_for, own_kernels, random_conv, random_tensor
 
@@ -79,6 +79,24 @@ def test_weights_of_4_and_16_bits():
         ]
     )
     assert {"4-bit weights", "16-bit weights"} <= {method.weights for method in methods}
+
+
+def test_sums_beyond_32_bits():
+    random = np.random.default_rng(9)
+    layers = [
+        ((1, 1, 1200), 9, {"dtypes": (I16, I16)}),
+        ((3, 1, 1101), 3, {"dtypes": (U16, I8)}),
+        ((2, 1, 1025), 4, {"dtypes": (I16, U8), "clamp": True}),
+        ((3, 3, 130), 5, {"dtypes": (I16, I16), **SAME, "fill": True}),
+        ((3, 4, 260), 6, {"dtypes": (I16, U16), **SAME, "groups": 2, "stride": (1, 2)}),
+        ((7, 1, 300), 2, {"dtypes": (I16, I8), "size": (3, 1), "stride": (2, 1)}),
+        ((5, 1, 7), 3, {"dtypes": (I16, I16), "weight_bits": 16}),
+        ((1, 1, 32), 6, {"dtypes": (I16, I16), "weight_bits": 16}),
+        ((2, 1, 9), 2100, {"dtypes": (I16, I16), "weight_bits": 16}),
+        ((4, 1, 700), 1, {"dtypes": (U8, I8), "weight_bits": 16}),
+    ]
+    ops = [random_conv(random, shape, channels, extreme=True, **options) for shape, channels, options in layers]
+    assert variants(check([*ops, unaligned(ops[2])])) == {"64-bit accumulators"}
 
 
 def test_clamps_shared_multipliers_and_every_size_of_multiplier():
