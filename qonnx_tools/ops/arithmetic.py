@@ -21,7 +21,6 @@ _LONGEST_NARROW_SHIFT = 22
 
 
 def _weights(inputs: tuple[Tensor, Tensor], output: Tensor, gains: tuple[float, float]) -> Multipliers:
-    """Those whose sum fits 32 bits, if they are precise enough. Between 16-bit tensors they seldom are."""
     factors = [gain * x.encoding.scale / output.encoding.scale for x, gain in zip(inputs, gains, strict=True)]
     max_codes = np.array([x.encoding.reach for x in inputs])
     # Where one step of an input saturates the output, as a mask's does, more would only cost the other its precision.
@@ -29,16 +28,12 @@ def _weights(inputs: tuple[Tensor, Tensor], output: Tensor, gains: tuple[float, 
     smaller = 1 - larger
     saturating = 2 * output.encoding.reach + abs(factors[smaller]) * max_codes[smaller]
     factors[larger] = float(np.clip(factors[larger], -saturating, saturating))
-    widest = max(x.encoding.bits for x in (*inputs, output))
-    if widest == 8:
-        shift = Multipliers.fitting(factors, _NARROW_MULTIPLIER_BITS).shift
-    else:
-        # Kernels add the output's zero point before they shift, so the sum needs room for a whole range of codes.
-        largest_sum = np.abs(factors) @ max_codes + 2**output.encoding.bits + 1
-        shift = max(31 - int(largest_sum).bit_length(), 0)
-    narrow = Multipliers.at_shift(factors, min(shift, _LONGEST_NARROW_SHIFT))
+    narrow = Multipliers.fitting(factors, _NARROW_MULTIPLIER_BITS)
+    if narrow.shift > _LONGEST_NARROW_SHIFT:
+        narrow = Multipliers.at_shift(factors, _LONGEST_NARROW_SHIFT)
+    is_byte_wide = all(x.encoding.bits == 8 for x in (*inputs, output))
     worst_error = np.abs(narrow.factors - factors) @ max_codes
-    if widest <= 16 and worst_error <= TOLERANCE:
+    if is_byte_wide and worst_error <= TOLERANCE:
         return narrow
     return Multipliers.fitting(factors, min(31, 61 - signed_bits(max_codes.max())))
 
