@@ -14,3 +14,10 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), known, n=1):
         return f'Did you mean "{close[0]}"?'
     return f"Choose from: {', '.join(known)}."
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    """The first few in quotes, and how many more there are."""
+    quoted = [f'"{name}"' for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more

@@ -46,6 +46,7 @@ def write_starter(
         has_dynamic_sizes=any(each.sizes is None or None in each.sizes[1:] for each in inputs),
         targets=target_names(),
         recipes=recipes(),
+        passes=config.passes,
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"{text}\n", "utf-8")

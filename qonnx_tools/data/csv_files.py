@@ -1,45 +1,53 @@
 """CSV files as samples of one input."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
-from qonnx_tools.data.csv_numbers import NumberFormat, looks_numeric
-from qonnx_tools.data.csv_rows import HEAD_LINES, Row, read_rows, split_header, usual_width
+from qonnx_tools.data.csv_columns import Header, select_columns
+from qonnx_tools.data.csv_header import split_header
+from qonnx_tools.data.csv_numbers import NumberFormat, is_missing, looks_numeric
+from qonnx_tools.data.csv_rows import HEAD_LINES, Row, read_rows, usual_width
 from qonnx_tools.data.inputs import Input, only_input
-from qonnx_tools.data.keys import find_name, label_key
+from qonnx_tools.data.samples import Columns
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, Scratch, Spool, Stored, Table
-from qonnx_tools.errors import QonnxError, did_you_mean
+from qonnx_tools.errors import QonnxError
+from qonnx_tools.fixedpoint import Array
 
 
-@dataclass(frozen=True)
-class _Columns:
-    values: list[int]
-    notes: dict[str, int]
-    """The columns of the labels and recordings."""
-
-
-def read_csv(path: Path, inputs: Sequence[Input], source: DataSource, scratch: Scratch) -> Table:
+def read_csv(
+    path: Path, inputs: Sequence[Input], source: DataSource, scratch: Scratch, expected: Columns | None
+) -> Table:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = read_rows(file, source.delimiter, str(path))
-            return _as_table(rows, inputs, source, str(path), scratch)
+            return _as_table(rows, inputs, source, str(path), scratch, expected)
     except UnicodeDecodeError as error:
         raise QonnxError(f'{path}: not UTF-8 text. Save it as "CSV UTF-8".') from error
 
 
-def _as_table(rows: Iterator[Row], inputs: Sequence[Input], source: DataSource, place: str, scratch: Scratch) -> Table:
-    header, head = split_header(list(islice(rows, HEAD_LINES)), source.header, place)
+def _as_table(
+    rows: Iterator[Row],
+    inputs: Sequence[Input],
+    source: DataSource,
+    place: str,
+    scratch: Scratch,
+    expected: Columns | None,
+) -> Table:
+    names, head = split_header(list(islice(rows, HEAD_LINES)), source.header, place)
     width = usual_width(head)
-    columns = _choose_columns(header, width, inputs, source, place)
-    texts = [row.cells[column] for row in head for column in columns.values if column < len(row.cells)]
+    header = Header(names, width, place)
+    columns = select_columns(header, inputs, source, expected)
+    numeric = [*columns.values, *columns.answers]
+    texts = [row.cells[column] for row in head for column in numeric if column < len(row.cells)]
     numbers = NumberFormat.of(texts, source.decimal)
     values = Spool((len(columns.values),), np.float64, scratch)
-    notes: dict[str, list[str]] = {key: [] for key in columns.notes}
+    answer_columns = [] if source.labels is False else columns.answers
+    answers: list[Row] = []
+    recordings: list[str] = []
     for row in chain(head, rows):
         if row.is_comment:
             continue
@@ -50,43 +58,40 @@ def _as_table(rows: Iterator[Row], inputs: Sequence[Input], source: DataSource, 
         if not (source.skip_non_finite or np.isfinite(parsed).all()):
             raise QonnxError(f'{here}: a value is missing, NaN or infinite. Mend it, or set "skip_non_finite".')
         values.extend(parsed[None])
-        for key, column in columns.notes.items():
-            note = row.cells[column].strip()
-            if not note:
-                raise QonnxError(f"{here}: the {key} column is empty. Fill it in, or remove the row.")
-            notes[key].append(note)
+        if answer_columns:
+            answers.append(Row(row.line, [_filled(row, column, header) for column in answer_columns]))
+        if columns.recordings is not None:
+            recordings.append(_filled(row, columns.recordings, header))
     arrays: dict[str, Stored] = {only_input(inputs, place).name: values}
-    for key, names in notes.items():
-        numeric = all(map(looks_numeric, names))
-        stored_as = source.labels if key == LABELS and isinstance(source.labels, str) else key
-        arrays[stored_as] = InMemory(numbers.parse(names, place) if numeric else np.array(names))
-    names_read = tuple(header[column].casefold() for column in columns.values if column < len(header))
-    return Table(place, arrays, flat_rows=True, columns=names_read)
+    if answers:
+        arrays[LABELS] = InMemory(_parse_answers(answers, numbers, source, place))
+    if recordings:
+        arrays[RECORDINGS] = InMemory(np.array(recordings))
+    names_read = header.names_of(columns.values)
+    return Table(
+        place,
+        arrays,
+        flat_rows=True,
+        answer_key=LABELS if answers else None,
+        answer_names=header.names_of(answer_columns),
+        columns=Columns(names_read, place) if names_read else None,
+        unmatched_columns=header.names_of(columns.unmatched),
+    )
 
 
-def _choose_columns(header: list[str], width: int, inputs: Sequence[Input], source: DataSource, place: str) -> _Columns:
-    def position(column: str | int) -> int:
-        if isinstance(column, int):
-            if not -width <= column < width:
-                raise QonnxError(f"{place}: has no column {column}: its {width} columns count from 0.")
-            return column % width
-        name = find_name(column, header)
-        if name is None:
-            advice = did_you_mean(column, header) if header else "It has no header, so give a position."
-            raise QonnxError(f'{place}: has no column "{column}". {advice}')
-        return header.index(name)
+def _filled(row: Row, column: int, header: Header) -> str:
+    cell = row.cells[column].strip()
+    if not cell:
+        (name,) = header.names_of([column]) or (str(column),)
+        raise QonnxError(f'{header.place}:{row.line}: the column "{name}" is empty. Fill it in, or remove the row.')
+    return cell
 
-    # A column "y" is more often an axis of a sensor than a label.
-    unused = [name for name in header if name not in source.columns and name.lower() != "y"]
-    labels = source.labels
-    if labels is None:
-        # The empty name stands for the input's data, which a lone name would be taken for.
-        labels = label_key([*unused, ""], inputs, source, place)
-    recordings = find_name(RECORDINGS, header) or find_name("recording", header)
-    notes = {key: position(name) for key, name in ((LABELS, labels), (RECORDINGS, recordings)) if name is not None}
-    if source.columns:
-        return _Columns([position(column) for column in source.columns], notes)
-    skipped = set(notes.values())
-    if header and not header[0]:  # The row index that pandas writes.
-        skipped.add(0)
-    return _Columns([column for column in range(width) if column not in skipped], notes)
+
+def _parse_answers(rows: list[Row], numbers: NumberFormat, source: DataSource, place: str) -> Array:
+    """Numbers, unless they are names of classes. Among numbers `None` is a missing one, and among names a name."""
+    cells = [cell for row in rows for cell in row.cells]
+    texts = [cell for cell in cells if not looks_numeric(cell)]
+    are_names = len(texts) == len(cells) or not all(map(is_missing, texts)) or {*cells} <= {*source.classes}
+    if are_names and not source.targets:
+        return np.array(cells)
+    return np.array([numbers.parse(row.cells, f"{place}:{row.line}") for row in rows])

@@ -19,6 +19,10 @@ def looks_numeric(cell: str) -> bool:
     return _NUMERIC.fullmatch(cell) is not None
 
 
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
 @dataclass(frozen=True)
 class NumberFormat:
     decimal: str
@@ -42,7 +46,7 @@ class NumberFormat:
         return np.array([self._parse_cell(cell.strip(), place) for cell in cells])
 
     def _parse_cell(self, cell: str, place: str) -> float:
-        if cell.lower() in _MISSING:
+        if is_missing(cell):
             return np.nan
         other_mark = "." if self.decimal == "," else ","
         if looks_numeric(cell) and (other_mark in cell or cell.count(self.decimal) > 1):
@@ -54,6 +58,6 @@ class NumberFormat:
             return float(cell.replace(self.decimal, ".").replace("\N{MINUS SIGN}", "-"))
         except ValueError:
             raise QonnxError(
-                f'{place}: "{cell}" is not a number. Correct it, name its column with "labels", or leave that out '
-                'of "columns".'
+                f'{place}: "{cell}" is not a number. Correct it, name its column with "labels", leave that out of '
+                '"columns", or set "header" if the row holds names.'
             ) from None

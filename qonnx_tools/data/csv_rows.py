@@ -1,4 +1,4 @@
-"""The rows of a CSV file, and which of them are titles, comments and the header."""
+"""The rows of a CSV file, and their cells."""
 
 import csv
 import re
@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from qonnx_tools.data.csv_numbers import looks_numeric
 from qonnx_tools.errors import QonnxError
 
 HEAD_LINES = 64
@@ -63,37 +62,3 @@ def usual_width(rows: list[Row]) -> int:
     """In a tie, that of the last rows, as titles come first."""
     widths = Counter(row.width for row in reversed(rows))
     return max(widths, key=widths.__getitem__)
-
-
-def split_header(rows: list[Row], has_header: bool | None, place: str) -> tuple[list[str], list[Row]]:
-    """The column names, if any, and the rows of data. Titles above them are dropped."""
-    if not any(looks_numeric(cell) for row in rows for cell in row.cells):
-        raise QonnxError(f'{place}: holds no rows of numbers. If it should, say what parts them with "delimiter".')
-    width = usual_width(rows)
-    while len(rows) > 1 and _is_title(rows[0], width):
-        rows = rows[1:]
-    names = [cell.strip().removeprefix("#").strip() for cell in rows[0].cells[:width]]
-    if has_header is None:
-        has_header = _is_header(names, f"{place}:{rows[0].line}")
-    if not has_header:
-        return [], rows
-    if len(rows) == 1:
-        raise QonnxError(f"{place}: holds no rows of numbers.")
-    return names, rows[1:]
-
-
-def _is_header(names: list[str], place: str) -> bool:
-    numbers = [name for name in names if looks_numeric(name)]
-    # What pandas writes for columns that have no names.
-    counts_from_zero = len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
-    if counts_from_zero and len(numbers) == len(names):
-        raise QonnxError(f'{place}: 0, 1, 2... may be column names or data. Set "header" to true or false.')
-    return counts_from_zero or not numbers
-
-
-def _is_title(row: Row, width: int) -> bool:
-    """Text with too few cells to be a header. A row that starts with a number is data, however short."""
-    if row.is_comment:
-        return row.width != width
-    short = row.width < width and sum(map(looks_numeric, row.cells)) <= 1
-    return short and not looks_numeric(row.cells[0])

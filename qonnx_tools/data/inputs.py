@@ -1,7 +1,7 @@
 """What a model takes, and how the shape of an array is read as samples of it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,17 @@ def model_inputs(proto: onnx.ModelProto, shapes: Mapping[str, Sequence[int]], st
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         inputs.append(Input(name, dtype, sizes, is_state=name in state))
     return inputs
+
+
+def output_sizes(proto: onnx.ModelProto, state_outputs: Collection[str]) -> list[int | None]:
+    """How many floats each output has for a sample. None for one that gives integers, or does not state its shape."""
+    sizes = []
+    for tensor in (value.type.tensor_type for value in proto.graph.output if value.name not in state_outputs):
+        is_float = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).kind == "f"
+        stated = [size.dim_value for size in tensor.shape.dim]
+        is_known = tensor.HasField("shape") and all(size > 0 for size in stated[1:])
+        sizes.append(math.prod(max(size, 1) for size in stated) if is_float and is_known else None)
+    return sizes
 
 
 def only_input(inputs: Sequence[Input], place: str) -> Input:
@@ -110,7 +121,7 @@ def _advice(stored: Shape, sizes: Sizes, flat_rows: bool) -> str:
     if order := _transposition(stored, sizes[1:]):
         return f"The layout looks transposed: save array.transpose{order} instead."
     if flat_rows:
-        return 'A row is one sample, or the file is. Name a column of labels with "labels", or choose "columns".'
+        return 'A row is one sample, or the file is. Name a column with "labels" or "targets", or choose "columns".'
     return "Axis 0 should count samples, and the other axes match the input."
 
 

@@ -7,28 +7,42 @@ from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import LABELS, RECORDINGS
 from qonnx_tools.errors import QonnxError, did_you_mean
 
-_LABEL_NAMES = (LABELS, "label", "class", "target", "y")
+_LABEL_NAMES = (LABELS, "label", "class")
+_ANSWER_NAMES = (*_LABEL_NAMES, "target", "targets", "y")
 
 
-def label_key(names: Collection[str], inputs: Sequence[Input], source: DataSource, place: str) -> str | None:
-    if isinstance(source.labels, str):
-        if (key := find_name(source.labels, names)) is None:
-            raise QonnxError(f'{place}: no labels named "{source.labels}". {did_you_mean(source.labels, names)}')
+def answer_key(names: Collection[str], inputs: Sequence[Input], source: DataSource, place: str) -> str | None:
+    """That of the labels or the targets."""
+    if source.answer_keys:
+        stated = str(source.answer_keys[0])
+        if (key := find_name(stated, names)) is None:
+            option = "targets" if source.targets else "labels"
+            raise QonnxError(f'{place}: no {option} named "{stated}". {did_you_mean(stated, names)}')
         return key
     if len(names) == 1:  # A lone array is the input's, whatever its name.
         return None
+    return usual_answer_key(names, inputs, source)
+
+
+def usual_answer_key(names: Collection[str], inputs: Sequence[Input], source: DataSource) -> str | None:
     taken = {source.keys.get(wanted.name, wanted.name) for wanted in inputs}
     free = [name for name in names if name not in taken]
-    for usual in _LABEL_NAMES:
+    for usual in _ANSWER_NAMES:
         if key := find_name(usual, free):
             return key
     return None
 
 
-def input_keys(names: Collection[str], inputs: Sequence[Input], source: DataSource, place: str) -> dict[str, str]:
-    """The key of each input's data. Only state inputs may have none."""
+def names_classes(key: str) -> bool:
+    return plain_name(key) in _LABEL_NAMES
+
+
+def input_keys(
+    names: Collection[str], inputs: Sequence[Input], source: DataSource, answers: str | None, place: str
+) -> dict[str, str]:
+    """The key of each input's data. Only state inputs may have none. `answers` is the key of the labels or targets."""
     found = {wanted.name: find_name(source.keys.get(wanted.name, wanted.name), names) for wanted in inputs}
-    used = {*found.values(), label_key(names, inputs, source, place), RECORDINGS}
+    used = {*found.values(), answers, RECORDINGS}
     spare = [name for name in names if name not in used]
     required = [wanted.name for wanted in inputs if not wanted.is_state or wanted.name in source.keys]
     for name in required:
@@ -47,9 +61,9 @@ def find_name(wanted: str, names: Collection[str]) -> str | None:
     """The name itself, or the only one that differs just in letter case or in TensorFlow's `:0`."""
     if wanted in names:
         return wanted
-    close = [name for name in names if _plain(name) == _plain(wanted)]
+    close = [name for name in names if plain_name(name) == plain_name(wanted)]
     return close[0] if len(close) == 1 else None
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.strip().casefold().removesuffix(":0")

@@ -6,43 +6,21 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from qonnx_tools.data.tables import PIECE_VALUES, Stored
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Array
-
-_ONE_HOT_TOLERANCE = 0.01
-"""How far from 1 a row may sum, as rounded probabilities do."""
-
-
-def read_labels(stored: Stored, count: int) -> Array | None:
-    """A class index or name for each sample, from indices, names or one-hot rows. None if it is none of these."""
-    width, rest = divmod(stored.size, count)
-    if rest or not width:
-        return None
-    if (count > 1 and stored.shape[0] != count) or (width > 1 and stored.shape[-1] != width):
-        return None
-    pieces = (piece.reshape(-1, width) for piece in stored.pieces(max(1, PIECE_VALUES // width) * width))
-    if stored.dtype.kind in "SU":
-        return np.concatenate(list(pieces))[:, 0].astype(str) if width == 1 else None
-    indices = []
-    for rows in pieces:
-        if not (np.isfinite(rows).all() and (rows >= 0).all()):
-            return None
-        if width == 1 and (rows == np.round(rows.astype(np.float64))).all():
-            indices.append(rows[:, 0].astype(np.int64))
-        elif width > 1 and np.isclose(rows.sum(axis=1), 1, atol=_ONE_HOT_TOLERANCE).all():
-            indices.append(rows.argmax(axis=1))
-        else:
-            return None
-    return np.concatenate(indices)
 
 
 def number_classes(
     labels: Array, seen: Collection[str], classes: Sequence[str], place: str
 ) -> tuple[Array, tuple[str, ...]]:
-    """Class indices and names. Names are numbered in sorted order, as Keras, torchvision and scikit-learn do."""
+    """Class indices and names. Names are numbered in sorted order, as Keras, torchvision and scikit-learn do.
+
+    Whole numbers are indices, unless `classes` lists them, as it does for labels that count from 1.
+    """
     if labels.dtype.kind != "U":
-        return labels, tuple(classes)
+        if not set(map(str, np.unique(labels).tolist())) <= set(classes):
+            return labels, tuple(classes)
+        labels = labels.astype(str)
     unique, positions = np.unique(labels, return_inverse=True)
     used: list[str] = unique.tolist()
     found = sorted({*used, *seen})

@@ -1,6 +1,6 @@
 """From whatever the user has to samples that fit a model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,12 +8,13 @@ from typing import Any, Protocol
 import onnx
 
 from qonnx_tools.data.files import read_path
-from qonnx_tools.data.inputs import model_inputs
+from qonnx_tools.data.inputs import model_inputs, output_sizes
 from qonnx_tools.data.python_objects import import_generator, read_object
 from qonnx_tools.data.samples import Samples
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.table_samples import TableSamples
-from qonnx_tools.errors import QonnxError, did_you_mean
+from qonnx_tools.data.tables import Table
+from qonnx_tools.errors import QonnxError
 
 
 class DataReader(Protocol):
@@ -33,12 +34,15 @@ def open_samples(
     base: Path = Path(),
     inputs: Mapping[str, Sequence[int]] | None = None,
     state: Iterable[str] = (),
+    state_outputs: Collection[str] = (),
     role: str = "calibration",
+    like: Samples | None = None,
 ) -> Samples:
     """Check the data against the model's inputs, and give it in their shapes and types.
 
     Relative paths start at `base`. `inputs` overrides the shapes that the model declares. The inputs named in `state`
     may be absent from the data, and then from the feeds. `role` is the config key that messages refer to.
+    Columns and classes are matched by name to those of the samples `like`.
     """
     if isinstance(data, Samples):
         return data
@@ -47,19 +51,13 @@ def open_samples(
         raise QonnxError(f"the model has no input that the {role} data could feed.")
     if isinstance(data, str | PathLike):
         data = DataSource(path=Path(data))
-    if not isinstance(data, DataSource):
-        defaults = DataSource.model_construct()
-        place = f"the {role} data"
-        table = read_object(data, wanted, defaults, place)
-        return TableSamples(place, [table], wanted, defaults, role)
-    source = data.resolved(base)
-    names = [each.name for each in wanted]
-    if unknown := source.keys.keys() - names:
-        name = min(unknown)
-        raise QonnxError(f'{role}.keys: the model has no input "{name}". {did_you_mean(name, names)}')
+    source = data.resolved(base) if isinstance(data, DataSource) else DataSource.model_construct()
+    source.require_known_inputs(wanted, role)
+    place = str(source.path or source.generator or f"the {role} data")
+    tables: Iterable[Table]
     if source.path is not None:
-        tables = read_path(source.path, wanted, source)
-        return TableSamples(str(source.path), tables, wanted, source, role)
-    place = str(source.generator)
-    table = read_object(import_generator(place), wanted, source, place)
-    return TableSamples(place, [table], wanted, source, role)
+        tables = read_path(source.path, wanted, source, like.columns if like else None)
+    else:
+        source.require_options_for("Python", place)
+        tables = [read_object(import_generator(place) if source.generator else data, wanted, source, place)]
+    return TableSamples(place, tables, wanted, source, role, output_sizes(proto, state_outputs), like)

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from qonnx_tools.data.answers import Answers, folder_answers, read_answers
+from qonnx_tools.data.images import is_picture
 from qonnx_tools.data.inputs import Input, show_shape
-from qonnx_tools.data.keys import input_keys, label_key
-from qonnx_tools.data.labels import read_labels
+from qonnx_tools.data.keys import answer_key, input_keys
 from qonnx_tools.data.samples import Feed
 from qonnx_tools.data.source import DataSource
-from qonnx_tools.data.tables import LABELS, PIECE_VALUES, RECORDINGS, Stored, Table
+from qonnx_tools.data.tables import PIECE_VALUES, RECORDINGS, Stored, Table
 from qonnx_tools.data.values import cast, rescale
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
@@ -24,10 +25,11 @@ class Part:
 
     def __init__(self, table: Table, inputs: Sequence[Input], source: DataSource, role: str, limit: int | None) -> None:
         self.place = table.place
-        self._table = table
+        self.table = table
         self._source = source
         self._role = role
-        keys = input_keys(table.arrays, inputs, source, self.place)
+        answers = table.answer_key or answer_key(table.arrays, inputs, source, self.place)
+        keys = input_keys(table.arrays, inputs, source, answers, self.place)
         self._arrays = {wanted: self._stored(keys[wanted.name]) for wanted in inputs if wanted.name in keys}
         self.shapes = {
             wanted.name: wanted.sample_shape(stored.shape, self.place, table.flat_rows)
@@ -35,9 +37,9 @@ class Part:
         }
         self._count = self._count_samples()
         self.kept, self.skipped = self._scan(limit or self._count)
-        self.classes = set(table.known_classes)
-        """The class names seen, whether or not a sample of theirs is kept."""
-        self.labels = self._labels(label_key(table.arrays, inputs, source, self.place))
+        self.answers = None if source.labels is False else self._answers(answers)
+        """Those of all samples, kept or not."""
+        self.pixels = [wanted for wanted in self._arrays if self._holds_pixels(keys[wanted.name], wanted)]
         self.recordings = self._recordings()
 
     def __iter__(self) -> Iterator[Feed]:
@@ -52,7 +54,7 @@ class Part:
                 return
 
     def _stored(self, key: str, kinds: str = "biuf") -> Stored:
-        stored = self._table.arrays[key]
+        stored = self.table.arrays[key]
         if stored.dtype.hasobject:
             raise QonnxError(
                 f'{self.place}: "{key}" holds Python objects, which are never loaded, as unpickling can run code. '
@@ -79,7 +81,7 @@ class Part:
             block = {}
             for wanted, reader in readers.items():
                 feeds = next(reader).reshape(-1, *self.shapes[wanted.name])
-                block[wanted] = feeds if wanted.is_state else rescale(feeds, self._source, self.place)
+                block[wanted] = rescale(feeds, self._source.preprocessing(wanted), self.place)
             yield start, block
 
     def _scan(self, limit: int) -> tuple[Array, list[int]]:
@@ -120,26 +122,18 @@ class Part:
             f"Remove it, or set {self._role}.skip_non_finite."
         )
 
-    def _labels(self, key: str | None) -> Array | None:
+    def _answers(self, key: str | None) -> Answers | None:
         if key is None:
-            name = self._table.folder_class
-            return None if name is None else np.full(len(self.kept), name)
-        labels = read_labels(self._stored(key, "biufSU"), self._count)
-        # A key such as "y" is only a guess: it may as well hold the targets of a regression.
-        if labels is None and (key == LABELS or self._source.labels is not None):
-            raise QonnxError(
-                f'{self.place}: "{key}", of the shape {show_shape(self._table.arrays[key].shape)}, is not a class for '
-                f"each of the {self._count} samples. Give indices from 0, names or one-hot rows."
-            )
-        if labels is None:
-            return None
-        if labels.dtype.kind == "U":
-            self.classes.update(labels.tolist())
-        return np.asarray(labels[self.kept])
+            return folder_answers(self.table, self._count)
+        return read_answers(self._stored(key, "biufSU"), key, self._count, self.table, self._source)
+
+    def _holds_pixels(self, key: str, wanted: Input) -> bool:
+        is_bytes = self.table.arrays[key].dtype == np.uint8 or key in self.table.byte_keys
+        return self.table.is_image or (is_bytes and is_picture(self.shapes[wanted.name]))
 
     def _recordings(self) -> Array | None:
         """The recording of each sample, counted from 0."""
-        if RECORDINGS not in self._table.arrays:
+        if RECORDINGS not in self.table.arrays:
             return None
         stored = self._stored(RECORDINGS, "biufSU")
         if stored.size != self._count:

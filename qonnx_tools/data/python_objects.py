@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qonnx_tools.data.inputs import Input, show_shape
-from qonnx_tools.data.keys import input_keys, label_key
+from qonnx_tools.data.keys import answer_key, input_keys
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, Spool, Stored, Table
 from qonnx_tools.errors import QonnxError
@@ -50,7 +50,7 @@ def read_object(data: Any, inputs: Sequence[Input], source: DataSource, place: s
             break
     if not stream.count:
         raise QonnxError(f"{place}: yields no samples. A generator or reader that was used before is spent.")
-    return Table(place, stream.arrays())
+    return Table(place, stream.arrays(), byte_keys=frozenset(stream.byte_keys))
 
 
 def _is_one_of_each(data: Any, inputs: Sequence[Input]) -> bool:
@@ -95,17 +95,19 @@ class _Stream:
         self._source = source
         self._spools: dict[str, Spool] = {}
         self._notes: dict[str, list[Array]] = {}
-        """The labels and recordings of each item."""
+        """The labels or targets, and the recordings, of each item."""
+        self.byte_keys: set[str] = set()
         self.count = 0
 
     def add(self, item: Mapping[str, Array], place: str) -> None:
-        keys = input_keys(item, self._inputs, self._source, place)
+        answers = answer_key(item, self._inputs, self._source, place)
+        keys = input_keys(item, self._inputs, self._source, answers, place)
         counts = {self._spool(keys[each.name], item, each, place) for each in self._inputs if each.name in keys}
         if len(counts) > 1:
             raise QonnxError(f"{place}: every input needs the same number of samples.")
         count = counts.pop()
         self.count += count
-        for key in (label_key(item, self._inputs, self._source, place), RECORDINGS):
+        for key in (answers, RECORDINGS):
             if key is not None and key in item and count:
                 note = np.repeat(item[key], count) if item[key].size == 1 else item[key]
                 # A size that does not fit is reported when the labels are read.
@@ -117,6 +119,8 @@ class _Stream:
         if array.dtype.kind not in "biuf" or not array.size:
             raise QonnxError(f'{place}: input "{wanted.name}" needs an array of real numbers.')
         shape = wanted.sample_shape(array.shape, place)
+        if array.dtype == np.uint8:
+            self.byte_keys.add(key)
         if key not in self._spools:
             # Not the first item's type, which may be too narrow for later ones.
             self._spools[key] = Spool(shape, np.float32 if wanted.dtype == np.float32 else np.float64)

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 from qonnx_tools.fixedpoint import Array
 
@@ -9,6 +11,13 @@ Feed = dict[str, Array]
 """One sample: for each input of the model, a finite array of its shape and type. State inputs may be absent."""
 
 Shape = tuple[int, ...]
+
+
+class Columns(NamedTuple):
+    """The names of the CSV columns that feed the model, in order, and the file that has them."""
+
+    names: tuple[str, ...]
+    place: str
 
 
 class Samples(ABC):
@@ -19,6 +28,17 @@ class Samples(ABC):
 
     class_names: tuple[str, ...] = ()
     """What the labels stand for, where the data says so."""
+
+    class_count: int | None = None
+    """How many classes the data has, where the labels are right only if the model has no others."""
+
+    target_names: tuple[str, ...] = ()
+    """Those of the columns of the targets, where the data has any."""
+
+    columns: Columns | None = None
+
+    unscaled_pixels: Mapping[str, str] = MappingProxyType({})
+    """The float inputs that get pixels of no stated scale, each with a sentence on how to state it."""
 
     warnings: tuple[str, ...] = ()
     """What was left out while reading, for the user."""
@@ -37,6 +57,11 @@ class Samples(ABC):
     @property
     def labels(self) -> Array | None:
         """The class index of each sample."""
+        return None
+
+    @property
+    def targets(self) -> Array | None:
+        """A row of real values for each sample, which a regression should give. NaN is a value that is not known."""
         return None
 
     @property

@@ -1,25 +1,36 @@
 """The samples of any number of tables, in order."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
 
+from qonnx_tools.data.answers import Answers, are_quantities
 from qonnx_tools.data.inputs import Input, show_shape
 from qonnx_tools.data.labels import number_classes
 from qonnx_tools.data.part import Part
 from qonnx_tools.data.samples import Feed, Samples, Shape
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import Table
-from qonnx_tools.errors import QonnxError
+from qonnx_tools.errors import QonnxError, some_of
 from qonnx_tools.fixedpoint import Array
 
 _NAMED_SAMPLES = 10
 
 
 class TableSamples(Samples):
+    """`output_sizes` are those of the model's float outputs, and None for any other. `like` is data read before."""
+
     def __init__(
-        self, place: str, tables: Iterable[Table], inputs: Sequence[Input], source: DataSource, role: str
+        self,
+        place: str,
+        tables: Iterable[Table],
+        inputs: Sequence[Input],
+        source: DataSource,
+        role: str,
+        output_sizes: Sequence[int | None],
+        like: Samples | None,
     ) -> None:
         self.source = place
         self._inputs = inputs
@@ -32,15 +43,55 @@ class TableSamples(Samples):
                 break
         if not self._count:
             raise QonnxError(f"{place}: holds no usable samples.")
+        self.columns = next((part.table.columns for part in self._parts if part.table.columns), None)
         self.warnings = tuple(_skipped(part) for part in self._parts if part.skipped)
-        self._labels = None
-        labels = [part.labels for part in self._parts if part.labels is not None]
-        if len(labels) == len(self._parts):
-            seen = set().union(*(part.classes for part in self._parts))
-            self._labels, self.class_names = number_classes(np.concatenate(labels), seen, source.classes, place)
-        elif labels:
-            lacking = [part.place for part in self._parts if part.labels is None]
-            raise QonnxError(f"{lacking[0]}: has no labels, unlike other files in {place}. Label all or none.")
+        if unmatched := dict.fromkeys(name for part in self._parts for name in part.table.unmatched_columns):
+            self.warnings += (f"{place}: left out the columns that earlier data lacks: {some_of(unmatched)}.",)
+        pixels = {each for part in self._parts for each in part.pixels if each.dtype.kind == "f" and not each.is_state}
+        self.unscaled_pixels = {
+            each.name: _how_to_scale(each, inputs, source, role)
+            for each in pixels
+            if not source.states_pixel_scale(each)
+        }
+        self.class_names = source.classes
+        self._labels: Array | None = None
+        self._answers = self._consistent_answers()
+        if self._answers:
+            self._read_labels(source, output_sizes, like)
+
+    def _consistent_answers(self) -> list[tuple[Answers, Array]]:
+        """Those of each part, with the indices of its kept samples."""
+        found = [(part.answers, part.kept) for part in self._parts if part.answers]
+        lacking = [part.place for part in self._parts if not part.answers]
+        if found and lacking:
+            raise QonnxError(f"{lacking[0]}: has no labels, unlike other files in {self.source}. Label all or none.")
+        return found
+
+    def _read_labels(self, source: DataSource, output_sizes: Sequence[int | None], like: Samples | None) -> None:
+        """Leaves none if the answers are targets. That is settled for all files at once."""
+        widths = {answers.width for answers, _ in self._answers}
+        seen = {name for answers, _ in self._answers for name in answers.classes}
+        per_part = [answers.labels[kept] for answers, kept in self._answers if answers.labels is not None]
+        if len(widths) > 1 or (seen and len(per_part) < len(self._answers)):
+            raise QonnxError(f"{self.source}: its files have labels or targets of different kinds. Give them one form.")
+        (width,) = widths
+        labels = np.concatenate(per_part) if len(per_part) == len(self._answers) else None
+        if labels is None or (width == 1 and not source.classes and are_quantities(labels, output_sizes)):
+            self.target_names = self._parts[0].table.answer_names
+            return
+        if width > 1:
+            self._labels = labels
+            self.class_count = None if source.classes else width
+            return
+        classes = source.classes
+        if like and not classes:
+            if like.class_count is None:  # Its names, if it has any, were stated.
+                classes = like.class_names
+            elif seen and seen <= set(like.class_names):
+                seen = set(like.class_names)
+        self._labels, self.class_names = number_classes(labels, seen, classes, self.source)
+        if seen and not classes:
+            self.class_count = len(self.class_names)
 
     def _add(self, part: Part) -> None:
         if self._parts and part.shapes != self._parts[0].shapes:
@@ -67,6 +118,14 @@ class TableSamples(Samples):
     def labels(self) -> Array | None:
         return self._labels
 
+    @cached_property
+    def targets(self) -> Array | None:
+        """They are read only when they are wanted, since they may be as large as the samples."""
+        if self._labels is not None or not self._answers:
+            return None
+        rows = np.concatenate([answers.targets()[kept] for answers, kept in self._answers])
+        return rows if rows.dtype.kind == "f" else rows.astype(np.float64)
+
     @property
     def recordings(self) -> Array | None:
         # Files of one sample each are frames of one recording, not recordings of one frame.
@@ -79,6 +138,18 @@ class TableSamples(Samples):
             numbered.append(first + own)
             first += own.max(initial=-1) + 1
         return np.concatenate(numbered)
+
+
+def _how_to_scale(wanted: Input, inputs: Sequence[Input], source: DataSource, role: str) -> str:
+    if source.path is None and source.generator is None:
+        return "Give them as floats, scaled as they were in training."
+    is_alone = sum(not each.is_state for each in inputs) == 1
+    unit, raw = (scale if is_alone else f'{{"{wanted.name}": {scale}}}' for scale in ("1/255", "1"))
+    where = "path" if source.path else "generator"
+    return (
+        f"State how training scaled them, as in `{role}: {{{where}: ..., scale: {unit}}}` for 0 to 1, or"
+        f" `scale: {raw}` if it did not."
+    )
 
 
 def _describe(part: Part) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.data.samples import Shape
+from qonnx_tools.data.samples import Columns, Shape
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 
@@ -42,8 +42,16 @@ class Table:
     arrays: dict[str, Stored]
     flat_rows: bool = False
     """Whether a row may hold a whole sample in row-major order, as in a CSV file."""
-    columns: tuple[str, ...] = ()
-    """The names of the CSV columns that were read."""
+    is_image: bool = False
+    byte_keys: frozenset[str] = frozenset()
+    """The arrays that came as uint8, and are stored in a wider type."""
+    answer_key: str | None = None
+    """That of the labels or targets, where the reader has chosen them."""
+    answer_names: tuple[str, ...] = ()
+    """The names of their columns."""
+    columns: Columns | None = None
+    unmatched_columns: tuple[str, ...] = ()
+    """Those that were not read, because the data before has none of their names."""
     folder_class: str | None = None
     """The name of the class folder that the file is in."""
     known_classes: tuple[str, ...] = ()

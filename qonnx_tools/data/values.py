@@ -3,17 +3,16 @@
 import numpy as np
 
 from qonnx_tools.data.inputs import Input, show_shape
-from qonnx_tools.data.source import DataSource
+from qonnx_tools.data.source import Preprocessing
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 
 
-def rescale(feeds: Array, source: DataSource, place: str) -> Array:
-    """Apply the source's scale, offset, mean and std to a stack of feeds."""
-    factors = source.scale, source.offset, source.mean, source.std
-    if factors == ((1,), (0,), (0,), (1,)):
+def rescale(feeds: Array, steps: Preprocessing, place: str) -> Array:
+    """Apply the scale, offset, mean and std to a stack of feeds."""
+    if not steps.changes_values:
         return feeds
-    scale, offset, mean, std = (_along_channels(values, feeds.shape[1:], source, place) for values in factors)
+    scale, offset, mean, std = (_along_channels(each, feeds.shape[1:], steps.layout, place) for each in steps.factors)
     result: Array = (feeds * scale + offset - mean) / std
     return result
 
@@ -32,11 +31,11 @@ def cast(feeds: Array, wanted: Input, place: str) -> Array:
     return result
 
 
-def _along_channels(values: tuple[float, ...], shape: tuple[int, ...], source: DataSource, place: str) -> Array:
+def _along_channels(values: tuple[float, ...], shape: tuple[int, ...], layout: str | None, place: str) -> Array:
     if len(values) == 1:
         return np.array(values)
     ends = {"channels_first": 1, "channels_last": len(shape) - 1}
-    axes = {axis for name, axis in ends.items() if source.layout in (None, name) and shape[axis:][:1] == (len(values),)}
+    axes = {axis for name, axis in ends.items() if layout in (None, name) and shape[axis:][:1] == (len(values),)}
     if len(axes) != 1:
         remedy = 'Say where its channels are with "layout".' if axes else "Give one number, or one for each channel."
         raise QonnxError(f"{place}: {len(values)} numbers to scale an input of the shape {show_shape(shape)}. {remedy}")

@@ -11,6 +11,7 @@ import onnx
 from qonnx_tools.config import Job, Settings
 from qonnx_tools.data import Data, Samples, open_samples, scale_mismatches
 from qonnx_tools.data.inputs import model_inputs
+from qonnx_tools.data.pixels import require_pixel_scale
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
 from qonnx_tools.graph import Model, has_shape
@@ -23,6 +24,7 @@ from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes
 from qonnx_tools.pipeline.compiled import measure
 from qonnx_tools.program.cadence import Cadence
+from qonnx_tools.report.answers import check_answers
 from qonnx_tools.verify.streaming import compare_streamed
 
 
@@ -83,9 +85,13 @@ def prepare(
     """Reads and checks everything, so that a fault shows before the work starts."""
     state = recorded_state(proto) | settings.state
     _check_state(proto, state, settings.outputs)
-    open_data = partial(open_samples, proto=proto, base=folder, inputs=settings.inputs, state=state)
+    open_data = partial(
+        open_samples, proto=proto, base=folder, inputs=settings.inputs, state=state, state_outputs=state.values()
+    )
     calibration_samples = None if calibration is None else open_data(calibration, role="calibration")
-    evaluation_samples = None if evaluation is None else open_data(evaluation, role="evaluation")
+    evaluation_samples = None
+    if evaluation is not None:
+        evaluation_samples = open_data(evaluation, role="evaluation", like=calibration_samples)
     given = [samples for samples in (calibration_samples, evaluation_samples) if samples is not None]
     warnings = [warning for samples in given for warning in samples.warnings]
     if calibration_samples and evaluation_samples:
@@ -101,6 +107,11 @@ def prepare(
         _require_small_activations(model)
         warnings += _rename_passthrough_outputs(model, state.values())
     record_state(model.metadata, state)
+    for samples in given:
+        require_pixel_scale(model, samples)
+    if evaluation_samples:
+        results = [value for value in model.outputs if value.name not in state.values()]
+        warnings += check_answers(results, evaluation_samples)
 
     context = Context(
         samples=calibration_samples,

@@ -14,7 +14,6 @@ from qonnx_tools.pipeline.compiled import Compiled, compile_qdq
 from qonnx_tools.pipeline.convert import Conversion, prepare_job
 from qonnx_tools.pipeline.folder import require_free, require_own_name, write_folder
 from qonnx_tools.progress import activity
-from qonnx_tools.report.classes import class_output
 from qonnx_tools.report.page import plotted_layers, render_page, unmatched_patterns
 from qonnx_tools.report.report import Report, join_layers, to_json
 from qonnx_tools.report.resources import layer_costs
@@ -68,8 +67,6 @@ def _fail_early(job: Job, conversion: Conversion) -> None:
     require_free(job.path(config.output), [_model_file(config, quantizes)], _input_files(job))
     if not config.name:
         require_own_name(job.path(config.output), config.prefix, config.model_name)
-    if conversion.evaluation:
-        class_output(conversion.model.outputs, conversion.evaluation)  # Raises if the labels suit no output.
     if "test_data" in config.firmware:
         require_byte_labels(conversion.evaluation)
 

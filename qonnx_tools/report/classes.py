@@ -9,9 +9,9 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.data import Samples
-from qonnx_tools.errors import QonnxError
+from qonnx_tools.errors import QonnxError, some_of
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Value, producer, shape_of
+from qonnx_tools.graph import Model, Node, Value, producer, shape_of
 
 MAX_CONFUSION_CLASSES = 100
 _CLASSIFIER_ENDINGS = ("Softmax", "LogSoftmax", "ArgMax")
@@ -38,11 +38,17 @@ class ClassScores:
     """Of the quantized model: a row for each label, a column for each choice. None for very many classes."""
 
 
-def _last_operator(value: Value) -> str:
-    """The one that computes the value, behind any that only convert or reshape it. Empty for an input."""
+def _last_node(value: Value) -> Node | None:
+    """The one that computes the value, behind any that only convert or reshape it."""
     node = producer(value)
     while node and node.op in _PASS_THROUGH:
         node = producer(node.inputs[0])
+    return node
+
+
+def _last_operator(value: Value) -> str:
+    """Empty for an input."""
+    node = _last_node(value)
     return str(node.op) if node else ""
 
 
@@ -52,21 +58,56 @@ def _is_vector(value: Value) -> bool:
     return math.prod(shape) == max(shape, default=1)
 
 
+def _class_count(value: Value) -> int:
+    """How many classes an output chooses between. A single score chooses between two."""
+    node = _last_node(value)
+    if node and node.op == "ArgMax":
+        return shape_of(node.inputs[0])[int(node.attrs.get("axis", 0))]
+    return max(math.prod(shape_of(value)), 2)
+
+
+def _suits_labels(value: Value, samples: Samples) -> bool:
+    labels = samples.labels
+    if labels is None or not _is_vector(value):
+        return False
+    count = _class_count(value)
+    return bool(labels.min() >= 0 and labels.max() < count and samples.class_count in (None, count))
+
+
+def _likeliest_first(outputs: Sequence[Value]) -> list[Value]:
+    vectors = filter(_is_vector, outputs)
+    return sorted(vectors, key=lambda value: _last_operator(value) not in _CLASSIFIER_ENDINGS)
+
+
 def class_output(outputs: Sequence[Value], samples: Samples) -> Value | None:
-    """The output that the labels speak of. Without labels, only a final Softmax or ArgMax shows a classifier."""
-    vectors = [value for value in outputs if _is_vector(value)]
-    preferred = [value for value in vectors if _last_operator(value) in _CLASSIFIER_ENDINGS]
-    if samples.labels is None:
-        return preferred[0] if preferred else None
-    others = [value for value in vectors if _last_operator(value) not in _CLASSIFIER_ENDINGS]
-    highest = int(samples.labels.max())
-    for value in (*preferred, *others):
-        classes = max(math.prod(shape_of(value)), 2)  # A single score chooses between two classes.
-        if highest < classes or _last_operator(value) == "ArgMax":
-            return value
+    """The output that the labels speak of. Without such labels, only a final Softmax or ArgMax shows a classifier."""
+    vectors = _likeliest_first(outputs)
+    labelled = [value for value in vectors if _suits_labels(value, samples)]
+    evident = [value for value in vectors if _last_operator(value) in _CLASSIFIER_ENDINGS]
+    return next(iter(labelled + evident), None)
+
+
+def require_suitable_labels(outputs: Sequence[Value], samples: Samples) -> None:
+    labels = samples.labels
+    if labels is None or any(_suits_labels(value, samples) for value in outputs):
+        return
+    vectors = _likeliest_first(outputs)
+    if samples.class_count and vectors:
+        chosen = f'"{vectors[0].name}" chooses between {_class_count(vectors[0])}'
+        if not samples.class_names:
+            raise QonnxError(
+                f"{samples.source}: its one-hot labels have {samples.class_count} classes, but {chosen}. Give a"
+                " column for each class of the model, or indices."
+            )
+        raise QonnxError(
+            f"{samples.source}: it has {samples.class_count} classes, {some_of(samples.class_names)}, but {chosen}, so"
+            " their numbers are not known. List the model's in its order with `classes:`, or set `labels: false`."
+        )
+    reach = labels.min() if labels.min() < 0 else labels.max()
     raise QonnxError(
-        f"{samples.source}: the labels reach {highest}, but no output of the model is a list of so many scores."
-        " Number the classes from 0 in the order of the output, list them with `classes:`, or remove the labels."
+        f"{samples.source}: the labels reach {reach}, but no output of the model is a list of scores with that index."
+        " Number the classes from 0 in the order of the output, or list them with `classes:`. For a regression, name"
+        " the values with `targets:`. For neither, set `labels: false`."
     )
 
 
@@ -76,6 +117,7 @@ class Classifier:
     def __init__(self, value: Value, samples: Samples, k: int) -> None:
         self.output = value.name
         self._samples = samples
+        self._labels = samples.labels if _suits_labels(value, samples) else None
         self._k = k
         self._operator = _last_operator(value)
         self._width = math.prod(shape_of(value))
@@ -106,7 +148,7 @@ class Classifier:
         quantized = np.concatenate(self._quantized_rankings)
         agreement = float(np.mean(original[:, 0] == quantized[:, 0]))
         scores = ClassScores(self.output, agreement, self._k, original=None, quantized=None, names=[], confusion=None)
-        labels = self._samples.labels
+        labels = self._labels
         if labels is None:
             return scores
         scores = replace(scores, original=self._accuracy(original, labels), quantized=self._accuracy(quantized, labels))

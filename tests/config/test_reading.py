@@ -38,8 +38,8 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     job = load(tmp_path, TEXT.replace("\n", newline).encode(encoding))
     config = job.config
     assert job.path(config.model) == tmp_path / native_path("mes modèles/réseau 1.onnx")
-    assert (config.calibration.path, config.calibration.scale) == (Path("2024-01-31"), (1 / 255,))
-    assert config.calibration.offset == (0.001,)
+    assert (config.calibration.path, *config.calibration.scale.values()) == (Path("2024-01-31"), (1 / 255,))
+    assert tuple(*config.calibration.offset.values()) == (0.001,)
     assert (config.target, config.flash, config.ram) == ("cortex-m0plus", 1536 * 1024, 65536)
     assert (config.prefix, config.firmware, job.passes[1].percentile) == ("no", ("cmake",), 99.9)
 

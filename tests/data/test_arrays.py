@@ -50,10 +50,6 @@ def test_labels_become_indices(npz, read, labels, key):
     assert read(npz(data=X, **{key: labels}), (1, 4, 5))[0].labels.tolist() == [2, 0, 1, 1, 0, 2]
 
 
-def test_regression_targets_are_not_labels(npz, read):
-    assert read(npz(x=X, y=X[:, 0, 0]), (1, 4, 5))[0].labels is None
-
-
 def test_limit_keeps_the_numbering_of_classes(npz, read):
     samples, values = read(npz(x=X, labels=list("cbaaaa")), (1, 4, 5), limit=2)
     assert (samples.labels.tolist(), len(values)) == ([2, 1], 2)
@@ -182,3 +178,40 @@ def test_a_mark_for_missing_data_counts_as_not_finite(npz, read):
     x[2, 0, 0] = np.finfo(np.float32).min
     with pytest.raises(QonnxError, match=r"sample 2 contains a value too large .*3\.4e\+38"):
         read(npz(x=x), (1, 4, 5))
+
+
+def test_each_input_has_its_own_preprocessing(npz, model_of):
+    model = model_of(image=(1, 4, 5), sensors=(1, 4, 5), h=(1, 4, 5))
+    path = npz(image=X, sensors=X, h=X)
+    options = {"scale": {"image": "1/4"}, "mean": {"sensors": [0, 1, 2, 3, 4]}, "layout": {"sensors": "Channels_Last"}}
+    feed = next(iter(open_samples(DataSource(path=path, **options), model, state=["h"])))
+    np.testing.assert_allclose(
+        [feed[name][0] for name in ("image", "sensors", "h")], [X[0] / 4, X[0] - range(5), X[0]], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"scale": 0.5}, r'calibration.scale: .* inputs "a", "b".* `scale: {"a": 0.5}`'),
+        ({"std": [1, 2, 3, 4]}, "calibration.std: .* Say which"),
+        ({"offset": {"c": 1}}, 'calibration.offset: the model has no input "c"'),
+    ],
+)
+def test_preprocessing_must_say_which_of_several_inputs_it_is_for(npz, model_of, options, message):
+    with pytest.raises(QonnxError, match=message):
+        open_samples(DataSource(path=npz(a=X, b=X), **options), model_of(a=(1, 4, 5), b=(1, 4, 5)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"channel_order": "bgr"}, '"channel_order" is for image files'),
+        ({"resize": [2, 2]}, '"resize" is for image files'),
+        ({"columns": [1, 0]}, '"columns" is for CSV files'),
+        ({"labels": -1}, "only a CSV file has columns"),
+    ],
+)
+def test_options_that_would_do_nothing_to_an_array_are_refused(npz, read, options, message):
+    with pytest.raises(QonnxError, match=message):
+        read(npz(x=X), (1, 4, 5), **options)

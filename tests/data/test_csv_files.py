@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from qonnx_tools.data import DataSource
+from qonnx_tools.data import DataSource, open_samples
 from qonnx_tools.data.paths import native_path
 from qonnx_tools.errors import QonnxError
 
@@ -71,7 +71,7 @@ def test_a_sample_is_a_row_or_the_whole_file(csv, read):
         ("1,234;5;6\n", ':1: "1,234" is not a number with the decimal mark'),
         ("0,1,2\n" + ROWS, ":1: 0, 1, 2... may be column names or data"),
         ("x,y,z\n", "no rows of numbers"),
-        ("1,2,3,4\n", 'Name a column of labels with "labels"'),
+        ("1,2,3,4\n", 'Name a column with "labels"'),
         ("a,b,c,label\n1,2,3,Run\n1,2,3,run", "look like one class"),
         (ROWS.encode("utf-16"), "not UTF-8"),
     ],
@@ -81,12 +81,81 @@ def test_doubtful_files_are_refused_with_line_and_cause(csv, read, text, message
         read(csv(text), (1, 3))
 
 
-def test_files_of_a_folder_must_agree_on_the_order_of_columns(csv, read, tmp_path):
+def test_files_of_a_folder_are_matched_by_their_column_names(csv, read, tmp_path):
+    csv("1,2,3", "0.csv")
     csv("a,b,c\n1,2,3", "1.csv")
-    csv("c,b,a\n3,2,1", "2.csv")
-    with pytest.raises(QonnxError, match="not in the order"):
-        read(tmp_path, (1, 3))
-    assert read(tmp_path, (1, 3), columns=["a", "b", "c"])[1].tolist() == [[1, 2, 3]] * 2
+    csv("C, b, a\n3,2,1", "2.txt")
+    assert read(tmp_path, (1, 3))[1].tolist() == [[1, 2, 3]] * 3
+    with pytest.raises(QonnxError, match=r'another order .* `columns: \["a", "b", "c"\]`'):
+        read(tmp_path, (1, 3), columns=[0, 1, 2])
+
+
+@pytest.fixture
+def after(csv, model_of):
+    """Opens evaluation data after calibration data whose columns x, y and z hold 1, 2 and 3."""
+
+    def after(text, **options):
+        model = model_of(data=(1, 3))
+        source = DataSource(path=csv("z,time,x,y\n3,9:00,1,2", "first.csv"), columns=["x", "y", "z"])
+        return open_samples(DataSource(path=csv(text), **options), model, like=open_samples(source, model))
+
+    return after
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("y,label,Z,x\n2,0,3,1", {}),
+        (",z,y,x\n0,3,2,1", {}),
+        ("1,2,3", {}),
+        ("0,1,2\n1,2,3", {"header": True}),
+        ("w,v,u\n3,2,1", {"columns": ["u", "v", "w"]}),
+    ],
+)
+def test_evaluation_columns_follow_those_of_the_calibration(after, text, options):
+    samples = after(text, **options)
+    assert [feed["data"].tolist() for feed in samples] == [[[1, 2, 3]]]
+    assert not samples.warnings
+
+
+def test_a_column_that_the_calibration_lacks_is_left_out_and_named(after):
+    samples = after("z,temperature,y,x\n3,20,2,1")
+    assert next(iter(samples))["data"].tolist() == [[1, 2, 3]]
+    assert '"temperature"' in samples.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("x,y,temperature\n1,2,20", r'lacks columns that .*first\.csv has: "z"'), ("x,z,y,z\n1,3,2,4", 'called "z"')],
+)
+def test_columns_that_cannot_be_matched_are_refused(after, text, message):
+    with pytest.raises(QonnxError, match=message):
+        after(text)
+
+
+def table_text(rows):
+    return "".join(",".join(f"{value:g}" for value in row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [[0, 1], [1, 2, 3], range(1, 40), range(400, 700, 50), [450, 500, 570], np.geomspace(0.1, 0.9, 12).round(3)],
+)
+def test_numbers_that_may_name_the_columns_are_asked_about(csv, read, names):
+    values = np.random.default_rng(0).uniform(size=(20, len(names))).round(3)
+    path = csv(table_text([names, *values]))
+    with pytest.raises(QonnxError, match=r':1: .* may be column names or data\. Set "header"'):
+        read(path, (1, len(names)))
+    np.testing.assert_allclose(read(path, (1, len(names)), header=True)[1], values, rtol=1e-6)
+    assert len(read(path, (1, len(names)), header=False)[0]) == 21
+
+
+@pytest.mark.parametrize("width", [2, 3, 6, 12])
+def test_the_first_rows_of_sensor_logs_are_not_doubted(csv, read, tmp_path, width):
+    logs = np.random.default_rng(0).integers(-30, 30, (100, 10, width))
+    for number, log in enumerate(logs):
+        csv(table_text(log), f"{number}.csv")
+    np.testing.assert_array_equal(read(tmp_path, (1, 10, width))[1], logs)
 
 
 @pytest.mark.parametrize("delimiter", [":", "\t", " ", "\N{BROKEN BAR}"])
