@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveInt, WithJsonSchema
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
-_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?) *(?:(?P<unit>[km])i?)?(?:b|bytes)?")
+_SIZE = re.compile(r"(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<unit>[km])i?)?(?:b|bytes)?")
 
 
 def _parse_size(value: Any) -> Any:

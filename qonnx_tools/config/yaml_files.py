@@ -21,6 +21,8 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 _HINTS = {
     "'\\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove the lines of ``` that came with the text.",
+    "alias": 'Put quotes round a pattern that starts with *, as in "*.json".',
     "escape": "Write a Windows path with / or in single quotes.",
     "mapping values": 'Check the indentation, and put quotes round a value with ": " in it.',
     "could not find expected ':'": "Write `key: value`, with a space after the colon.",

@@ -39,7 +39,7 @@ def _as_table(
 ) -> Table:
     names, head = split_header(list(islice(rows, HEAD_LINES)), source.header, place)
     width = usual_width(head)
-    header = Header(names, width, place)
+    header = Header(names[:width], width, place)
     columns = select_columns(header, inputs, source, expected)
     numeric = [*columns.values, *columns.answers]
     texts = [row.cells[column] for row in head for column in numeric if column < len(row.cells)]
@@ -75,7 +75,7 @@ def _as_table(
         answer_key=LABELS if answers else None,
         answer_names=header.names_of(answer_columns),
         columns=Columns(names_read, place) if names_read else None,
-        unmatched_columns=header.names_of(columns.unmatched),
+        unread_columns=(*header.names_of(columns.unmatched), *names[width:]),
     )
 
 

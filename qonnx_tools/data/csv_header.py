@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qonnx_tools.data.csv_numbers import looks_numeric
+from qonnx_tools.data.csv_numbers import is_missing, looks_numeric
 from qonnx_tools.data.csv_rows import Row, usual_width
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
@@ -17,20 +17,21 @@ _LEAST_ROWS_FOR_A_RANGE = 8
 
 
 def split_header(rows: list[Row], has_header: bool | None, place: str) -> tuple[list[str], list[Row]]:
-    """The column names, if any, and the rows of data. Titles above them are dropped."""
+    """The column names, if any, and the rows of data. Titles above them and units below them are dropped."""
     if not any(looks_numeric(cell) for row in rows for cell in row.cells):
         raise QonnxError(f'{place}: holds no rows of numbers. If it should, say what parts them with "delimiter".')
     width = usual_width(rows)
     while len(rows) > 1 and _is_title(rows[0], width):
         rows = rows[1:]
-    names = [cell.strip().removeprefix("#").strip() for cell in rows[0].cells[:width]]
+    names = [cell.strip().removeprefix("#").strip() for cell in rows[0].cells[: max(width, rows[0].width)]]
     if has_header is None:
-        has_header = len(names) == width and _is_header(names, rows[1:], f"{place}:{rows[0].line}")
+        has_header = len(names) >= width and _is_header(names[:width], rows[1:], f"{place}:{rows[0].line}")
     if not has_header:
         return [], rows
-    if len(rows) == 1:
+    data = rows[2:] if len(rows) > 1 and _holds_units(rows[1]) else rows[1:]
+    if not data:
         raise QonnxError(f"{place}: holds no rows of numbers.")
-    return names, rows[1:]
+    return names, data
 
 
 def counts_columns(names: Sequence[str]) -> bool:
@@ -44,6 +45,12 @@ def _is_title(row: Row, width: int) -> bool:
         return row.width != width
     short = row.width < width and sum(map(looks_numeric, row.cells)) <= 1
     return short and not looks_numeric(row.cells[0])
+
+
+def _holds_units(row: Row) -> bool:
+    """A row of data whose values are missing may have no numbers either, but it has hardly more text than its label."""
+    texts = [cell for cell in row.cells if not is_missing(cell) and not cell.startswith("#")]
+    return len(texts) > 1 and not any(map(looks_numeric, row.cells))
 
 
 def _is_header(names: list[str], below: list[Row], place: str) -> bool:

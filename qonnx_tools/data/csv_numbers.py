@@ -12,11 +12,16 @@ from qonnx_tools.fixedpoint import Array
 
 _NUMERIC = re.compile(r"\s*[-+\N{MINUS SIGN}]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)\s*", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}(,\d{3})+\s*")
+_GROUPED = {
+    ".": re.compile(r"\s*[-+\N{MINUS SIGN}]?[1-9]\d{0,2}([,'\s]\d{3})+(?P<fraction>\.\d+)?\s*"),
+    ",": re.compile(r"\s*[-+\N{MINUS SIGN}]?[1-9]\d{0,2}([.'\s]\d{3})+(?P<fraction>,\d+)?\s*"),
+}
+"""Numbers with thousands separators, by their decimal mark. One that has a fraction too has only one reading."""
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 
 
 def looks_numeric(cell: str) -> bool:
-    return _NUMERIC.fullmatch(cell) is not None
+    return _NUMERIC.fullmatch(cell) is not None or any(form.fullmatch(cell) for form in _GROUPED.values())
 
 
 def is_missing(cell: str) -> bool:
@@ -26,10 +31,15 @@ def is_missing(cell: str) -> bool:
 @dataclass(frozen=True)
 class NumberFormat:
     decimal: str
+    is_grouped: bool = False
+    """Whether the file has shown how it separates thousands."""
 
     @classmethod
     def of(cls, cells: Sequence[str], stated: str | None) -> Self:
         """The decimal mark is a comma if some number has one that cannot group thousands, and none has a point."""
+        for decimal, form in _GROUPED.items():
+            if stated in (None, decimal) and any(found["fraction"] for found in map(form.fullmatch, cells) if found):
+                return cls(decimal, is_grouped=True)
         if stated:
             return cls(stated)
         numbers = [cell for cell in cells if ("," in cell or "." in cell) and looks_numeric(cell)]
@@ -48,6 +58,8 @@ class NumberFormat:
     def _parse_cell(self, cell: str, place: str) -> float:
         if is_missing(cell):
             return np.nan
+        if self.is_grouped and _GROUPED[self.decimal].fullmatch(cell):
+            cell = re.sub(rf"(?!{re.escape(self.decimal)})[.,'\s]", "", cell)
         other_mark = "." if self.decimal == "," else ","
         if looks_numeric(cell) and (other_mark in cell or cell.count(self.decimal) > 1):
             raise QonnxError(

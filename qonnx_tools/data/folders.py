@@ -23,6 +23,7 @@ _HIDDEN = (".*", "~$*", "*~", "__macosx", "__pycache__", "thumbs.db", "desktop.i
 """What systems and editors leave behind. These patterns, like all here, are in lower case."""
 _NO_DATA = ("*.md", "*.rst", "*.pdf", "*.html", "*.py", "*.ipynb", "*.yaml", "*.yml", "*.onnx")
 _NOTE = re.compile(r"(readme|licen[cs]e|copying|notes)(\.txt)?", re.IGNORECASE)
+_LABEL_FILE = re.compile(r"(y|labels|targets|classes)(_(train|val|test))?", re.IGNORECASE)
 
 
 class Listing(NamedTuple):
@@ -41,6 +42,7 @@ def list_folder(folder: Path, source: DataSource) -> Listing:
     ignored = [*_HIDDEN, *(pattern.replace("\\", "/").rstrip("/").lower() for pattern in source.ignore)]
     files = sorted((file for file in _walk(folder, ignored) if not _is_no_data(file)), key=_natural)
     _require_one_kind(folder, files)
+    _refuse_label_files(folder, files)
     classes = {file: name_text(file.parts[0]) for file in files if len(file.parts) > 1}
     if source.labels is False or len(set(classes.values())) < (1 if source.classes else 2):
         return Listing(dict.fromkeys(files))
@@ -69,6 +71,16 @@ def _require_one_kind(folder: Path, files: Sequence[Path]) -> None:
         raise QonnxError(
             f"{folder}: a folder is read as one kind of file, so beside its {usual} files these would be ignored:"
             f" {_listed(others)}. Convert or move them, or set `ignore: {json.dumps(list(patterns))}`."
+        )
+
+
+def _refuse_label_files(folder: Path, files: Sequence[Path]) -> None:
+    """Beside other files, they would be read as further samples wherever their shape allows."""
+    found = [file for file in files if kind_of(file) != "image" and _LABEL_FILE.fullmatch(file.stem)]
+    if found and len(files) > 1:
+        raise QonnxError(
+            f"{folder}: each file of a folder holds samples, but {_listed(found)} may hold labels. Put labels in the"
+            ' file of their samples, as a column or an array "labels". Then rename the file, or name it in "ignore".'
         )
 
 

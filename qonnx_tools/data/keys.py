@@ -1,5 +1,6 @@
 """Which array of a table belongs to which input."""
 
+import unicodedata
 from collections.abc import Collection, Sequence
 
 from qonnx_tools.data.inputs import Input
@@ -66,4 +67,4 @@ def find_name(wanted: str, names: Collection[str]) -> str | None:
 
 
 def plain_name(name: str) -> str:
-    return name.strip().casefold().removesuffix(":0")
+    return unicodedata.normalize("NFKC", name).strip().casefold().removesuffix(":0")

@@ -22,15 +22,21 @@ def number_classes(
             return labels, tuple(classes)
         labels = labels.astype(str)
     unique, positions = np.unique(labels, return_inverse=True)
-    used: list[str] = unique.tolist()
-    found = sorted({*used, *seen})
+    used = list(map(_composed, unique.tolist()))
+    # They are sorted as they are stored, since a framework's loader did so.
+    found = list(dict.fromkeys(map(_composed, sorted({*unique.tolist(), *seen}))))
     if not classes:
         _refuse_doubtful_order(found, place)
-    index = {name: position for position, name in enumerate(classes or found)}
+    index = {_composed(name): position for position, name in enumerate(classes or found)}
     for name in used:
         if name not in index:
             raise QonnxError(f'{place}: the class "{name}" is not in "classes". {did_you_mean(name, index)}')
-    return np.array([index[name] for name in used])[positions], tuple(index)
+    return np.array([index[name] for name in used])[positions], tuple(classes or found)
+
+
+def _composed(name: str) -> str:
+    """macOS stores an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _refuse_doubtful_order(names: list[str], place: str) -> None:

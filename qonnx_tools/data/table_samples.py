@@ -45,8 +45,10 @@ class TableSamples(Samples):
             raise QonnxError(f"{place}: holds no usable samples.")
         self.columns = next((part.table.columns for part in self._parts if part.table.columns), None)
         self.warnings = tuple(_skipped(part) for part in self._parts if part.skipped)
-        if unmatched := dict.fromkeys(name for part in self._parts for name in part.table.unmatched_columns):
-            self.warnings += (f"{place}: left out the columns that earlier data lacks: {some_of(unmatched)}.",)
+        if unread := dict.fromkeys(name for part in self._parts for name in part.table.unread_columns):
+            self.warnings += (
+                f"{place}: left out columns that are empty, or that earlier data lacks: {some_of(unread)}.",
+            )
         pixels = {each for part in self._parts for each in part.pixels if each.dtype.kind == "f" and not each.is_state}
         self.unscaled_pixels = {
             each.name: _how_to_scale(each, inputs, source, role)
@@ -90,7 +92,9 @@ class TableSamples(Samples):
             elif seen and seen <= set(like.class_names):
                 seen = set(like.class_names)
         self._labels, self.class_names = number_classes(labels, seen, classes, self.source)
-        if seen and not classes:
+        # Single digits sort as they count, so folders 0, 1 and 2 keep their numbers whichever come after them.
+        are_digits = all(map(str.isdecimal, seen)) and all(size and size <= 10 for size in output_sizes)
+        if seen and not classes and not are_digits:
             self.class_count = len(self.class_names)
 
     def _add(self, part: Part) -> None:

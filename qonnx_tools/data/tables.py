@@ -50,8 +50,8 @@ class Table:
     answer_names: tuple[str, ...] = ()
     """The names of their columns."""
     columns: Columns | None = None
-    unmatched_columns: tuple[str, ...] = ()
-    """Those that were not read, because the data before has none of their names."""
+    unread_columns: tuple[str, ...] = ()
+    """Those that are empty, or whose names the data before lacks."""
     folder_class: str | None = None
     """The name of the class folder that the file is in."""
     known_classes: tuple[str, ...] = ()

@@ -111,7 +111,7 @@ def prepare(
         require_pixel_scale(model, samples)
     if evaluation_samples:
         results = [value for value in model.outputs if value.name not in state.values()]
-        warnings += check_answers(results, evaluation_samples)
+        warnings += check_answers(results, evaluation_samples, calibration_samples)
 
     context = Context(
         samples=calibration_samples,

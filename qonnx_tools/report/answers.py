@@ -9,9 +9,11 @@ from qonnx_tools.report.classes import class_output, require_suitable_labels
 from qonnx_tools.report.regression import target_output
 
 
-def check_answers(outputs: Sequence[Value], samples: Samples) -> list[str]:
+def check_answers(outputs: Sequence[Value], samples: Samples, calibration: Samples | None) -> list[str]:
     """Raises where the figures would be wrong or a label is, and returns a warning where there will be no figures."""
     require_suitable_labels(outputs, samples)
+    if calibration and _may_count_from_one(samples) and _may_count_from_one(calibration):
+        require_suitable_labels(outputs, calibration)  # Only data that has the last class shows that they do.
     targets = samples.targets
     if targets is None or target_output(outputs, samples):
         return []
@@ -25,3 +27,7 @@ def check_answers(outputs: Sequence[Value], samples: Samples) -> list[str]:
         f"{samples.source}: a sample has {targets.shape[1]} target(s), but no single output has as many values, so"
         " there are no errors against them."
     ]
+
+
+def _may_count_from_one(samples: Samples) -> bool:
+    return samples.labels is not None and not samples.class_names and bool(samples.labels.min() > 0)

@@ -69,6 +69,11 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
         ('model: "C:\\models\\a.onnx"', r":1: not valid YAML: .* Windows path"),
         ("model: !!python/object/apply:os.getcwd []", r":1: not valid YAML"),
         ("# Pasted.\nmodel:\xa0a\ntarget: rv32", r":2: a no-break space"),
+        ("```yaml\nmodel: a\n```", r":1: not valid YAML: .* Remove the lines of ```"),
+        ("model: a\ncalibration:\n  path: b\n  ignore: *.json", r":4: not valid YAML: .* Put quotes round a pattern"),
+        ("model: a\ncalibration: {path: b, labels: true}", r":2: calibration\.labels: give the name or the position"),
+        ("model: a\ncalibration: {path: b, scale: half}", r":2: calibration\.scale: expected a valid number"),
+        ("model: a\ncalibration:\n  path: b\n  scale:\n    x: 1/0", r":5: calibration\.scale\.x: .1/0. is not a"),
         ("model: &a [*a]", r"holds itself"),
         ("a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12)), r"the limit"),
         ("- simplify", r"expected lines such as"),
@@ -88,6 +93,10 @@ def test_an_override_keeps_the_other_keys_of_a_source_and_is_not_blamed_on_the_f
     assert (job.config.calibration.path, job.config.calibration.limit) == (Path("b.npz"), 3)
     with pytest.raises(QonnxError, match=r"^target: unknown value"):
         load(tmp_path, "model: a\ntarget: rv32", target="z80")
+
+
+def test_a_size_may_have_a_no_break_space(tmp_path):
+    assert load(tmp_path, "model: a\nram: 16\xa0KB").config.ram == 16384
 
 
 @pytest.mark.parametrize(

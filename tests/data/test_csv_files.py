@@ -33,6 +33,10 @@ def csv(tmp_path):
         ROWS.replace(",", "  "),
         ROWS.replace(",", " , ").replace("\n", ",\n"),
         '"0,5","-1","1013,25"\n"0,001","2","7"\n',
+        "x,y,p\ng,-,hPa\n" + ROWS,
+        '0.5,-1,"1,013.25"\n0.001,2,7\n',
+        "0,5;-1;1.013,25\n0,001;2;7\n",
+        "0,5;-1;1\N{NO-BREAK SPACE}013,25\n0,001;2;7\n",
         ",0,1,2\n0,0.5,-1,1013.25\n1,0.001,2,7\n",
     ],
 )
@@ -70,6 +74,8 @@ def test_a_sample_is_a_row_or_the_whole_file(csv, read):
         (ROWS + "1,,2\n", ":3: a value is missing"),
         ("1,234;5;6\n", ':1: "1,234" is not a number with the decimal mark'),
         ("0,1,2\n" + ROWS, ":1: 0, 1, 2... may be column names or data"),
+        ("x,y,z,label\nn/a,n/a,,run\n1,2,3,run", ":2: a value is missing"),
+        ('"1,013.25",2,3\n"0,5",2,3\n', ':2: "0,5" is not a number with the decimal mark'),
         ("x,y,z\n", "no rows of numbers"),
         ("1,2,3,4\n", 'Name a column with "labels"'),
         ("a,b,c,label\n1,2,3,Run\n1,2,3,run", "look like one class"),
@@ -131,6 +137,18 @@ def test_a_column_that_the_calibration_lacks_is_left_out_and_named(after):
 def test_columns_that_cannot_be_matched_are_refused(after, text, message):
     with pytest.raises(QonnxError, match=message):
         after(text)
+
+
+def test_a_column_of_labels_that_is_empty_is_named(csv, read):
+    samples, _ = read(csv("a,b,c,label\n" + ROWS.replace("\n", ",\n")), (1, 3))
+    assert samples.labels is None
+    assert '"label"' in samples.warnings[0]
+
+
+def test_an_accent_may_be_stored_apart_from_its_letter(csv, read):
+    path = csv("a,label\n1,caf\u00e9\n2,cafe\u0301\n3,tea")
+    assert read(path, (1, 1))[0].labels.tolist() == [0, 0, 1]
+    assert read(path, (1, 1), classes=["tea", "caf\u00e9"])[0].labels.tolist() == [1, 1, 0]
 
 
 def table_text(rows):

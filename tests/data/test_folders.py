@@ -43,6 +43,11 @@ def test_a_folder_of_other_files_names_them(folder_of, read):
         read(folder_of(*(f"{number}.wav" for number in range(1, 8))), (1, 1))
 
 
+def test_a_file_of_labels_is_not_read_as_samples(folder_of, read):
+    with pytest.raises(QonnxError, match=r'"y_test\.npy" may hold labels'):
+        read(folder_of("x_test.npy", "y_test.npy"), (1, 1))
+
+
 def test_files_beside_subfolders_are_not_dropped_for_classes(folder_of, read):
     folder = folder_of("1.npy", "blurred/1.npy", "dark/1.npy")
     with pytest.raises(QonnxError, match=r'"blurred", "dark" look like classes.* beside them: "1\.npy"'):

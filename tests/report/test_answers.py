@@ -56,6 +56,23 @@ def test_other_counts_of_names_are_refused_too(table, model, names):
     assert prepared(model, table("class", names, labels=False)).evaluation.labels is None
 
 
+def test_labels_from_one_are_noticed_when_the_evaluation_lacks_the_last_class(table):
+    lacking = table("label", [2, 1])
+    with pytest.raises(QonnxError, match=r"all\.csv: the labels reach 3"):
+        prepared(dense(3), lacking, table("label", [1, 2, 3], "all.csv"))
+    listed = table("label", [1, 2, 3], "all.csv", classes=[1, 2, 3])
+    assert prepared(dense(3), lacking, listed).evaluation.labels.tolist() == [1, 0]
+
+
+def test_folders_of_the_first_digits_keep_their_numbers(tmp_path):
+    for digit in "012":
+        (tmp_path / digit).mkdir()
+        np.save(tmp_path / digit / "x.npy", X[:1])
+    assert prepared(dense(10), tmp_path).evaluation.labels.tolist() == [0, 1, 2]
+    with pytest.raises(QonnxError, match="numbers are not known"):
+        prepared(dense(11), tmp_path)
+
+
 def test_one_hot_rows_need_a_column_for_every_class():
     with pytest.raises(QonnxError, match="one-hot labels have 2 classes"):
         prepared(dense(3), (X, np.eye(2)[[0, 1, 1, 0]]))
