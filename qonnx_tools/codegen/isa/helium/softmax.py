@@ -46,15 +46,20 @@ from qonnx_tools.targets import Core, Work
 from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg
 
 _PARAMETERS = ("const void *x", "void *y", "const void *table", "int32_t rows")
-_X, _Y, _TABLE, _ROWS = R[:4]
-_SUM = _RECIPROCAL = R[4]
-_CURSOR = R[5]
-_MAXIMUM = R[6]
-_LENGTH = R[7]
+X, Y, TABLE, _ROWS = R[:4]
+SUM = _RECIPROCAL = R[4]
+CURSOR = R[5]
+MAXIMUM = R[6]
+LENGTH = R[7]
 _CONSTANTS = R[8:12]
 _TEMPORARIES = 4
 """More would have to be saved on the stack."""
 _ENTRY_BYTES = 2
+
+
+def is_narrow(op: Softmax) -> bool:
+    fits_words = op.exponentials.bits < 16 and op.numerator < 1 << 31 and op.shift < 32
+    return fits_words and op.inputs[0].encoding.bits == op.output.encoding.bits == 8
 
 
 @implements(Softmax, ISA)
@@ -64,8 +69,7 @@ class RowSoftmax(Tuned[Softmax]):
 
     @classmethod
     def candidates(cls, op: Softmax, core: Core) -> Iterator[Self]:
-        fits_words = op.exponentials.bits < 16 and op.numerator < 1 << 31 and op.shift < 32
-        if fits_words and op.inputs[0].encoding.bits == op.output.encoding.bits == 8:
+        if is_narrow(op):
             yield cls(op, core)
 
     @cached_property
@@ -74,7 +78,7 @@ class RowSoftmax(Tuned[Softmax]):
 
     @cached_property
     def routines(self) -> Sequence[Routine]:
-        return [_SoftmaxLoops(self.op).routine()]
+        return [_NarrowLoops(self.op).routine()]
 
     @property
     def work(self) -> Work:
@@ -89,7 +93,9 @@ class RowSoftmax(Tuned[Softmax]):
         return f"{self.routines[0].add_to(unit)}({call.inputs[0]}, {call.output}, {table}, {rows});"
 
 
-class _SoftmaxLoops(Helium):
+class RowLoops(Helium):
+    """The loops along a row that both softmax kernels have."""
+
     def __init__(self, op: Softmax) -> None:
         super().__init__()
         self._op = op
@@ -97,58 +103,64 @@ class _SoftmaxLoops(Helium):
         self._length = op.output.shape[1]
         self._builder = VectorBuilder(_CONSTANTS)
 
-    def routine(self) -> Routine:
-        # The bodies come first, since they decide which constants there are to set.
-        maximum_body = self._maximum_body()
-        sum_body = self._sum_body()
-        output_body = self._output_body()
-        self.reserve(_X, _Y, _TABLE, _ROWS, _MAXIMUM, _LENGTH)
-        self._builder.set_constants(self, spare=_CURSOR)
-        self.set(_LENGTH, self._length)
-
-        with self.count_down(_ROWS):
-            self.set(_MAXIMUM, self._x.low)
-            self.set(_SUM, 0)
-            self.emit("mov", _CURSOR, _X)
-            self._along_row(maximum_body, lane_bits=8)
-            self.emit("mov", _CURSOR, _X)
-            self._along_row(sum_body, lane_bits=16)
-            self.set(_CURSOR, self._op.numerator)
-            self.emit("udiv", _RECIPROCAL, _CURSOR, _SUM)
-            self._along_row(output_body, lane_bits=32)
-            # That loop's last iteration moved the pointers by a whole vector.
-            overshoot = round_up(self._length, WORD_LANES) - self._length
-            self.add(_X, -overshoot)
-            self.add(_Y, -overshoot)
-        return self.finish("softmax", _PARAMETERS)
-
     def _along_row(self, body: list[Instruction], lane_bits: int) -> None:
-        with self.tail_predicated_loop(_LENGTH, self._length, lane_bits):
+        with self.tail_predicated_loop(LENGTH, self._length, lane_bits):
             self.extend_scheduled(body, self._builder.free_vectors[:_TEMPORARIES])
 
     def _maximum_body(self) -> list[Instruction]:
-        codes = self._next_codes(_CURSOR, lane_bits=8)
-        self._builder.emit("vmaxv.s8" if self._x.signed else "vmaxv.u8", _MAXIMUM, codes)
+        bits = self._x.bits
+        codes = self._next_codes(CURSOR, lane_bits=bits)
+        self._builder.emit(f"vmaxv.s{bits}" if self._x.signed else f"vmaxv.u{bits}", MAXIMUM, codes)
         return self._builder.take_code()
 
+    def _next_codes(self, pointer: Reg, lane_bits: int) -> Operand:
+        address = Mem(pointer, lanes_of(lane_bits) * self._x.dtype.itemsize, "after")
+        return self._builder.new(vector_load(self._x.dtype, lane_bits), address)
+
+    def _find_maximum_and_sum(self, sum_body: list[Instruction], lane_bits: int) -> None:
+        self.set(MAXIMUM, self._x.low)
+        self.set(SUM, 0)
+        self.emit("mov", CURSOR, X)
+        self._along_row(self._maximum_body(), self._x.bits)
+        self.emit("mov", CURSOR, X)
+        self._along_row(sum_body, lane_bits)
+
+
+class _NarrowLoops(RowLoops):
+    def routine(self) -> Routine:
+        # The bodies come first, since they decide which constants there are to set.
+        sum_body = self._sum_body()
+        output_body = self._output_body()
+        self.reserve(X, Y, TABLE, _ROWS, MAXIMUM, LENGTH)
+        self._builder.set_constants(self, spare=CURSOR)
+        self.set(LENGTH, self._length)
+
+        with self.count_down(_ROWS):
+            self._find_maximum_and_sum(sum_body, lane_bits=16)
+            self.set(CURSOR, self._op.numerator)
+            self.emit("udiv", _RECIPROCAL, CURSOR, SUM)
+            self._along_row(output_body, lane_bits=32)
+            # That loop's last iteration moved the pointers by a whole vector.
+            overshoot = round_up(self._length, WORD_LANES) - self._length
+            self.add(X, -overshoot)
+            self.add(Y, -overshoot)
+        return self.finish("softmax", _PARAMETERS)
+
     def _sum_body(self) -> list[Instruction]:
-        exponentials = self._next_exponentials(_CURSOR, lane_bits=16)
-        self._builder.emit("vaddva.u16", _SUM, exponentials)
+        exponentials = self._next_exponentials(CURSOR, lane_bits=16)
+        self._builder.emit("vaddva.u16", SUM, exponentials)
         return self._builder.take_code()
 
     def _output_body(self) -> list[Instruction]:
         builder = self._builder
-        exponentials = self._next_exponentials(_X, lane_bits=32)
+        exponentials = self._next_exponentials(X, lane_bits=32)
         shares = builder.new("vmul.i32", exponentials, _RECIPROCAL)
         codes = builder.encode(shares, self._op.output.encoding, self._op.shift)
-        builder.emit(vector_store(8, 32), codes, Mem(_Y, WORD_LANES, "after"))
+        builder.emit(vector_store(8, 32), codes, Mem(Y, WORD_LANES, "after"))
         return builder.take_code()
-
-    def _next_codes(self, pointer: Reg, lane_bits: int) -> Operand:
-        return self._builder.new(vector_load(self._x.dtype, lane_bits), Mem(pointer, lanes_of(lane_bits), "after"))
 
     def _next_exponentials(self, pointer: Reg, lane_bits: int) -> Operand:
         builder = self._builder
-        differences = builder.new(f"vsub.i{lane_bits}", self._next_codes(pointer, lane_bits), _MAXIMUM)
+        differences = builder.new(f"vsub.i{lane_bits}", self._next_codes(pointer, lane_bits), MAXIMUM)
         offsets = builder.new(f"vmul.i{lane_bits}", differences, builder.scalar(-_ENTRY_BYTES))
-        return builder.new(f"vldrh.u{lane_bits}", Mem(_TABLE), offsets)
+        return builder.new(f"vldrh.u{lane_bits}", Mem(TABLE), offsets)

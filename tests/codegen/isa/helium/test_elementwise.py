@@ -124,3 +124,17 @@ def test_lanes_beyond_the_end_look_nothing_up():
 @pytest.mark.parametrize("kind", [tables, softmaxes, copies])
 def test_lengths_below_at_and_above_a_vector(kind):
     check(kind(np.random.default_rng(6)))
+
+
+@pytest.mark.parametrize("clang", [None, "clang-19"])
+def test_softmax_of_wide_codes_long_rows_and_fine_steps(clang):
+    random = np.random.default_rng(7)
+    types = [(I16, I16), (I8, I16), (U16, I8), (U8, U16), (I16, U8)]
+    ops = [_softmax("long", random_tensor(random, (2, 1000)), Tensor.new("y", (2, 1000), Encoding.of(1e-4, -128, I8)))]
+    for number, length in enumerate((1, 2, 3, 4, 5, 7, 8, 10, 17, 33, 300, 1001)):
+        given, wanted = cycled(types, number)
+        limits = np.iinfo(wanted)
+        highest = cycled((1, 1, 0.05), number)
+        y = Tensor.new("y", (3, length), Encoding.of(highest / 2**limits.bits, limits.min * (number % 2), wanted))
+        ops.append(_softmax("softmax", random_tensor(random, y.shape, given), y))
+    assert variants(check([*ops, unaligned(ops[5])], machine_for(TARGET, clang=clang))) == {"64-bit reciprocal"}
