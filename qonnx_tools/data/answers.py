@@ -1,6 +1,5 @@
 """What the data says that the model should give: a class for each sample, or the real values of a regression."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,14 +60,6 @@ def read_answers(stored: Stored, key: str, count: int, table: Table, source: Dat
         return Answers(stored, width, labels=None)
     may_be_soft = names_classes(key) or bool(source.answer_keys)
     return Answers(stored, width, _indices(stored, width, may_be_soft))
-
-
-def are_quantities(labels: Array, output_sizes: Sequence[int | None]) -> bool:
-    """Whether whole numbers, such as ages or counts, are what an output of one value estimates, and no classes."""
-    if labels.dtype.kind == "U" or 1 not in output_sizes or len(np.unique(labels)) <= 2:
-        return False
-    index_scores = labels.min() >= 0 and any(size is None or size > labels.max() for size in output_sizes)
-    return not index_scores
 
 
 def _once_a_sample(stored: Stored, count: int) -> Stored:

@@ -3,14 +3,74 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from qonnx_tools.data.answers import Answers
+from qonnx_tools.data.samples import Samples
+from qonnx_tools.data.source import DataSource
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Array
 
+_DIGITS = 10
 
-def number_classes(
+
+class Labels(NamedTuple):
+    indices: Array
+    names: tuple[str, ...] = ()
+    class_count: int | None = None
+    """How many classes the model must have for the indices to be right, if that matters."""
+
+
+def read_labels(
+    parts: Sequence[tuple[Answers, Array]],
+    source: DataSource,
+    output_sizes: Sequence[int | None],
+    like: Samples | None,
+    place: str,
+) -> Labels | None:
+    """From each file's answers and kept samples. None if they are targets, which is settled for all files at once."""
+    if not parts:
+        return None
+    widths = {answers.width for answers, _ in parts}
+    seen = {name for answers, _ in parts for name in answers.classes}
+    per_part = [answers.labels[kept] for answers, kept in parts if answers.labels is not None]
+    has_targets = len(per_part) < len(parts)
+    if len(widths) > 1 or (seen and has_targets):
+        raise QonnxError(f"{place}: its files have labels or targets of different kinds. Give them one form.")
+    if has_targets:
+        return None
+    labels = np.concatenate(per_part)
+    (width,) = widths
+    if width > 1:
+        return Labels(labels, source.classes, class_count=None if source.classes else width)
+    if not source.classes and _are_quantities(labels, output_sizes):
+        return None
+
+    classes = source.classes
+    if like and not classes:
+        if like.class_count is None:  # Its names, if it has any, were stated.
+            classes = like.class_names
+        elif seen and seen <= set(like.class_names):
+            seen = set(like.class_names)
+    indices, names = _number_classes(labels, seen, classes, place)
+    if classes or not seen:
+        return Labels(indices, names)
+    if all(map(str.isdecimal, names)) and all(size and size <= _DIGITS for size in output_sizes):
+        return Labels(indices)  # Single digits sort as they count, whichever come after them.
+    return Labels(indices, names, class_count=len(names))
+
+
+def _are_quantities(labels: Array, output_sizes: Sequence[int | None]) -> bool:
+    """Whether whole numbers, such as ages or counts, are what an output of one value estimates, and no classes."""
+    if labels.dtype.kind == "U" or 1 not in output_sizes or len(np.unique(labels)) <= 2:
+        return False
+    index_scores = labels.min() >= 0 and any(size is None or size > labels.max() for size in output_sizes)
+    return not index_scores
+
+
+def _number_classes(
     labels: Array, seen: Collection[str], classes: Sequence[str], place: str
 ) -> tuple[Array, tuple[str, ...]]:
     """Class indices and names. Names are numbered in sorted order, as Keras, torchvision and scikit-learn do.

@@ -6,9 +6,9 @@ from itertools import chain
 
 import numpy as np
 
-from qonnx_tools.data.answers import Answers, are_quantities
+from qonnx_tools.data.answers import Answers
 from qonnx_tools.data.inputs import Input, show_shape
-from qonnx_tools.data.labels import number_classes
+from qonnx_tools.data.labels import read_labels
 from qonnx_tools.data.part import Part
 from qonnx_tools.data.samples import Feed, Samples, Shape
 from qonnx_tools.data.source import DataSource
@@ -44,22 +44,20 @@ class TableSamples(Samples):
         if not self._count:
             raise QonnxError(f"{place}: holds no usable samples.")
         self.columns = next((part.table.columns for part in self._parts if part.table.columns), None)
-        self.warnings = tuple(_skipped(part) for part in self._parts if part.skipped)
-        if unread := dict.fromkeys(name for part in self._parts for name in part.table.unread_columns):
-            self.warnings += (
-                f"{place}: left out columns that are empty, or that earlier data lacks: {some_of(unread)}.",
-            )
+        self.warnings = tuple(_warnings(self._parts, place))
         pixels = {each for part in self._parts for each in part.pixels if each.dtype.kind == "f" and not each.is_state}
         self.unscaled_pixels = {
             each.name: _how_to_scale(each, inputs, source, role)
             for each in pixels
             if not source.states_pixel_scale(each)
         }
-        self.class_names = source.classes
         self._labels: Array | None = None
         self._answers = self._consistent_answers()
-        if self._answers:
-            self._read_labels(source, output_sizes, like)
+        if labels := read_labels(self._answers, source, output_sizes, like, place):
+            self._labels, self.class_names, self.class_count = labels
+        else:
+            self.class_names = source.classes
+            self.target_names = self._parts[0].table.answer_names
 
     def _consistent_answers(self) -> list[tuple[Answers, Array]]:
         """Those of each part, with the indices of its kept samples."""
@@ -68,34 +66,6 @@ class TableSamples(Samples):
         if found and lacking:
             raise QonnxError(f"{lacking[0]}: has no labels, unlike other files in {self.source}. Label all or none.")
         return found
-
-    def _read_labels(self, source: DataSource, output_sizes: Sequence[int | None], like: Samples | None) -> None:
-        """Leaves none if the answers are targets. That is settled for all files at once."""
-        widths = {answers.width for answers, _ in self._answers}
-        seen = {name for answers, _ in self._answers for name in answers.classes}
-        per_part = [answers.labels[kept] for answers, kept in self._answers if answers.labels is not None]
-        if len(widths) > 1 or (seen and len(per_part) < len(self._answers)):
-            raise QonnxError(f"{self.source}: its files have labels or targets of different kinds. Give them one form.")
-        (width,) = widths
-        labels = np.concatenate(per_part) if len(per_part) == len(self._answers) else None
-        if labels is None or (width == 1 and not source.classes and are_quantities(labels, output_sizes)):
-            self.target_names = self._parts[0].table.answer_names
-            return
-        if width > 1:
-            self._labels = labels
-            self.class_count = None if source.classes else width
-            return
-        classes = source.classes
-        if like and not classes:
-            if like.class_count is None:  # Its names, if it has any, were stated.
-                classes = like.class_names
-            elif seen and seen <= set(like.class_names):
-                seen = set(like.class_names)
-        self._labels, self.class_names = number_classes(labels, seen, classes, self.source)
-        # Single digits sort as they count, so folders 0, 1 and 2 keep their numbers whichever come after them.
-        are_digits = all(map(str.isdecimal, seen)) and all(size and size <= 10 for size in output_sizes)
-        if seen and not classes and not are_digits:
-            self.class_count = len(self.class_names)
 
     def _add(self, part: Part) -> None:
         if self._parts and part.shapes != self._parts[0].shapes:
@@ -142,6 +112,12 @@ class TableSamples(Samples):
             numbered.append(first + own)
             first += own.max(initial=-1) + 1
         return np.concatenate(numbered)
+
+
+def _warnings(parts: Sequence[Part], place: str) -> Iterator[str]:
+    yield from (_skipped(part) for part in parts if part.skipped)
+    if unread := dict.fromkeys(name for part in parts for name in part.table.unread_columns):
+        yield f"{place}: left out columns that are empty, or that earlier data lacks: {some_of(unread)}."
 
 
 def _how_to_scale(wanted: Input, inputs: Sequence[Input], source: DataSource, role: str) -> str:

@@ -20,7 +20,11 @@ def write_folder(
         require_free(folder, files, inputs)
         manifest = Manifest.read(folder)
         digests = {name: digest_of(content) for name, content in files.items()}
-        no_longer_written = {name: old for name, old in manifest.files.get(owner, {}).items() if name not in files}
+        no_longer_written = {
+            name: old
+            for name, old in manifest.files.get(owner, {}).items()
+            if name not in files and not _other_models(manifest.owners_of(name, old), owner)
+        }
         stale = [path for path in _unchanged_files(folder, no_longer_written) if not _is_among(path, inputs)]
         moved, warnings = _set_aside(folder, owner, digests, manifest)
         manifest.files[owner] = digests
@@ -69,7 +73,7 @@ def _set_aside(
         if digest == new_digest or not os.path.lexists(path):
             continue
         writers = manifest.owners_of(name, digest)
-        others = [writer for writer in writers if _model_of(writer) != _model_of(owner)]
+        others = _other_models(writers, owner)
         if not writers:
             moved[path] = _unused(path.with_name(f"{path.name}.orig"))
             warnings.append(f"{path} was not as we wrote it, so it is kept as {moved[path].name}.")
@@ -80,6 +84,10 @@ def _set_aside(
             listed[moved[path].relative_to(folder).as_posix()] = listed.pop(name)
             warnings.append(f'{path} was that of the model "{model}", so it is kept as {moved[path].name}.')
     return moved, warnings
+
+
+def _other_models(owners: Iterable[str], owner: str) -> list[str]:
+    return [other for other in owners if _model_of(other) != _model_of(owner)]
 
 
 def _model_of(owner: str) -> str:

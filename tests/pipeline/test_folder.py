@@ -37,6 +37,14 @@ def test_a_second_run_removes_only_what_the_first_wrote_for_that_model(folder):
     assert found == NEW | {"more": False, "notes.txt": b"mine", "other.c": b"other"}
 
 
+def test_a_file_that_two_models_wrote_alike_stays_while_one_needs_it(folder):
+    write_folder(folder, "other", {"gone/stale.txt": b"old"})
+    write_folder(folder, "net", NEW)
+    assert (folder / "gone/stale.txt").exists()
+    write_folder(folder, "other", {"other.c": b"other"})
+    assert not (folder / "gone").exists()
+
+
 def test_a_file_that_the_user_changed_or_made_is_kept(folder):
     (folder / "gone/stale.txt").write_bytes(b"edited")
     for number, backup in enumerate(["net.c.orig", "net.c.orig1"]):

@@ -69,6 +69,7 @@ def test_folders_of_the_first_digits_keep_their_numbers(tmp_path):
         (tmp_path / digit).mkdir()
         np.save(tmp_path / digit / "x.npy", X[:1])
     assert prepared(dense(10), tmp_path).evaluation.labels.tolist() == [0, 1, 2]
+    assert prepared(dense(10), (X, np.array(list("3210"))), tmp_path).evaluation.labels.tolist() == [3, 2, 1, 0]
     with pytest.raises(QonnxError, match="numbers are not known"):
         prepared(dense(11), tmp_path)
 
