@@ -57,7 +57,8 @@ class Calibrate(QuantizingPass, RangeOptions):
         plan.ranges = RangeOptions(method=self.method, percentile=self.percentile)
         plan.range_overrides = self.overrides
         if self.load:
-            plan.statistics = reduce(operator.add, (_loaded(path, network, context) for path in self._files))
+            shards = (_loaded(path, network, context, index > 0) for index, path in enumerate(self._files))
+            plan.statistics = reduce(operator.add, shards)
         else:
             plan.statistics = replace(self._gathered(network, context), revision=context.revision)
         if self.save:
@@ -98,13 +99,17 @@ def saved_shapes(passes: Iterable[Pass], inputs: Iterable[Input], folder: Path) 
     return {name: extent.low.shape for each in saved for name, extent in each.inputs.items() if name in dynamic}
 
 
-def _loaded(path: Path, network: Network, context: Context) -> Statistics:
+def _loaded(path: Path, network: Network, context: Context, is_later_shard: bool) -> Statistics:
     shard = Statistics.load(context.folder / path)
     if shard.model != network.fingerprint or shard.tensors.keys() != set(network.observed):
         message = (
             f"{path}: these statistics are of another model, or of this one after other passes. Passes that"
             " rewrite the model to suit the data, such as align_scales, must have seen the same data."
         )
+        if is_later_shard:
+            message += (
+                " For fold_rescaling it is enough to gather each later shard behind a `calibrate` that loads the first."
+            )
         if context.revision < LATEST_REVISION:
             message += (
                 f" Some of the files date from revision {context.revision} of the rewrites. Where the model was"

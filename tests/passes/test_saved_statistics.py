@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qonnx_tools import QonnxError, quantize
-from tests.builder import Builder
+from tests.builder import Builder, run_onnx, sqnr
 
 RANDOM = np.random.default_rng(0)
 
@@ -47,3 +47,16 @@ def test_statistics_of_a_model_with_another_input_are_refused(tmp_path):
     quantize(weather(), READINGS, passes=passes(save=tmp_path / "saved.json"))
     with pytest.raises(QonnxError, match="of another model"):
         quantize(camera(), passes=passes(load=tmp_path / "saved.json"))
+
+
+def test_a_later_shard_can_follow_the_rescaling_that_the_first_led_to(tmp_path):
+    monday, tuesday = tmp_path / "monday.json", tmp_path / "tuesday.json"
+    quantize(weather(), READINGS[:8], passes=passes(save=monday))
+    quantize(weather(), READINGS[8:], passes=passes(save=tuesday))
+    with pytest.raises(QonnxError, match="behind a `calibrate` that loads the first"):
+        quantize(weather(), passes=passes(load=[monday, tuesday]))
+    following = ["optimize", {"calibrate": {"load": monday}}, {"calibrate": {"save": tuesday}}]
+    quantize(weather(), READINGS[8:], passes=following)
+    merged = quantize(weather(), passes=passes(load=[monday, tuesday]))
+    data = {"x": READINGS}
+    assert sqnr(run_onnx(weather(), data)[0], run_onnx(merged, data)[0]) > 35
