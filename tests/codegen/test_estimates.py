@@ -13,6 +13,7 @@ from qonnx_tools.codegen.drivers.strips import ColumnStripGemm, RowStripGemm, St
 from qonnx_tools.codegen.kernel import kernel_classes, kernels_for
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.memory import plan_arena
+from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.program import Float, Tensor, all_ops
 from qonnx_tools.program.ops import Advance, Embed, FromFloat, RingRead, RingWrite, Shift, ToFloat
 from qonnx_tools.targets import CORES
@@ -63,11 +64,13 @@ def other_ops(dtype):
     def position():
         return Tensor.new("position", (1,), Encoding(1.0, 0, np.dtype(np.int32), 0, 7))
 
+    wide = Tensor.new("x", (256,), Encoding.of(1, 0, np.uint16))
     return [
         after_relu(random_conv(random, (6, 6, 32), 32, dtypes=(dtype, dtype))),
         random_conv(random, (2, 1, 600), 8, dtypes=(np.int16, np.int16), extreme=True),
         random_conv(random, (15, 1, 32), 32, size=(15, 1), groups=32, dtypes=(dtype, dtype)),
         random_conv(random, (2, 24, 16), 16, size=(5, 5), pads=(2, 2, 2, 2), groups=16, dtypes=(dtype, dtype)),
+        table_op("log", wide, tensor(256), np.log(np.arange(1, 65537))),
         Embed("embed", (position(),), tensor(1, 64), random.integers(0, 100, (8, 64))),
         Shift("shift", (tensor(8, 64), tensor(64)), tensor(8, 64)),
         RingWrite("write", (tensor(8, 64), position(), tensor(64)), tensor(8, 64)),
@@ -79,12 +82,13 @@ def other_ops(dtype):
 
 
 def one_of_each_kind(core):
-    """The first kernel of each class, method, and width of input and of weights."""
+    """The first kernel of each class, method, width of input and of weights, and form of table."""
     program = side_by_side(layers(), signed=core.activation_dtype is np.int8)
     found = {}
     for op in [*(op for op, _ in all_ops(program.steps)), *other_ops(core.activation_dtype)]:
         for number, kernel in enumerate(kernels_for(op, core)):
             key = type(kernel), kernel.method, op.inputs[0].dtype.itemsize, getattr(op, "weight_bits", 0) > 8
+            key += (getattr(op, "stages", 1),)
             if key not in found:
                 found[key] = kernels_for(with_own_buffers(op), core)[number]
     return list(found.values())

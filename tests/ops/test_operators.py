@@ -17,11 +17,7 @@ converted = converter(CASES)
 @pytest.mark.parametrize("name", CASES)
 def test_simulator_follows_onnxruntime(name, kind):
     model, data, qdq, program = converted(name, kind)
-    # 16-bit tables are interpolated, which rounds their corners.
-    has_table = any(type(op).__name__ == "Interpolate" for op, _ in all_ops(program.steps))
     allowed = 3 if kind == "int16" else 1
-    if has_table:
-        allowed = 64
     assert steps_from_onnxruntime(qdq, data, program) <= allowed + 0.05
     for port, wanted, got in zip(program.outputs, run_onnx(model, data), simulated(program, data), strict=True):
         assert np.mean(wanted == got) > 0.9 if port.is_integer else sqnr(wanted, got) > 24

@@ -3,8 +3,6 @@
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.portable.base import PortableElementwise
 from qonnx_tools.codegen.portable.counts import load_centred, multiply_add, store_requantized, store_shifted
@@ -35,20 +33,25 @@ class PortableInterpolate(PortableElementwise[Interpolate]):
     title = "interpolated table"
     template = """
         for (int32_t i = 0; i < {{y.size}}; i++) {
-            const int32_t place = (int32_t)x[i]{{plus(-x.encoding.low)}};
-            const int32_t left = knots[place >> {{op.spacing}}], right = knots[(place >> {{op.spacing}}) + 1];
-            const int32_t level = left * {{2 ** op.spacing}} + (right - left) * (place & {{2 ** op.spacing - 1}});
-            y[i] = {{saturated(shifted("level", op.spacing + op.fraction) ~ plus(y.encoding.span[0]), "int32_t")}};
+            int32_t value = (int32_t)x[i]{{plus(-x.encoding.low)}};
+        % for stage in range(op.stages)
+            {
+                const int32_t left = table[value >> {{op.spacing}}], right = table[(value >> {{op.spacing}}) + 1];
+                value = left * {{2 ** op.spacing}} + (right - left) * (value & {{2 ** op.spacing - 1}});
+            }
+        % endfor
+            y[i] = {{saturated(shifted("value", op.spacing + op.fraction) ~ plus(y.encoding.span[0]), "int32_t")}};
         }
     """
 
     @property
     def element_work(self) -> Work:
-        return Work(loads=3, operations=6, multiply_adds=1, spills=8) + store_shifted(self.op.output, 0)
+        stage = Work(loads=2, operations=6, multiply_adds=1, spills=4)
+        return Work(loads=1, spills=4) + self.op.stages * stage + store_shifted(self.op.output, 0)
 
     @cached_property
     def tables(self) -> dict[str, Array]:
-        return {"knots": self.op.knots.astype(np.uint16)}
+        return {"table": self.op.table}
 
 
 @implements(Affine)

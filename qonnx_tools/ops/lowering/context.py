@@ -11,8 +11,9 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Model, Node, Value, constant_of
 from qonnx_tools.ops.lowering.provenance import Provenance
-from qonnx_tools.ops.lowering.requantize import affine_op, table_ops
+from qonnx_tools.ops.lowering.requantize import affine_op
 from qonnx_tools.ops.lowering.sources import Computed, Constant, FloatInput, Mapped, Scaled, Source, Stored
+from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.ops.lowering.view import View
 from qonnx_tools.program import Port, Step, Tensor
 from qonnx_tools.program.ops import Rearrange
@@ -183,7 +184,7 @@ class Lowering:
         if given.bits > 8 and (line := source.as_line()):
             return self._store(line, encoding, name)
         output = Tensor.new(name, source.layout, encoding)
-        self.steps += table_ops(name, source.tensor, output, source.values)
+        self.steps.append(table_op(name, source.tensor, output, source.values))
         return output
 
     def _input(self, source: FloatInput, encoding: Encoding) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qonnx_tools.fixedpoint import Integers, round_shift
+from qonnx_tools.fixedpoint import Array, Integers, round_shift
 from qonnx_tools.program.access import Elementwise
 from qonnx_tools.program.interval import Interval
 from qonnx_tools.program.op import Op, bounds_at_corners
@@ -29,22 +29,50 @@ class Lookup(Op):
         return Interval.spanning(np.where(can_occur, self.table[:, None], self.evaluate(low)))
 
 
+def between_knots(knots: Integers, places: Integers, spacing: int) -> Integers:
+    """Straight lines through a knot at every 2**spacing-th place, with `spacing` more fractional bits than they."""
+    segment = places >> spacing
+    left = knots[..., segment]
+    right = knots[..., segment + 1]
+    return (left << spacing) + (right - left) * (places - (segment << spacing))
+
+
 @dataclass(frozen=True, eq=False)
 class Interpolate(Op):
-    """Any function of one 16-bit value, as straight lines between evenly spaced knots."""
+    """Any function of one 16-bit value, as straight lines between knots.
+
+    The input's codes, from `low` on, are cut into blocks of 2**spacing. With no index, each block is one segment. With
+    one, each has its own number of even segments, from none where the function is flat to one a code where it jumps.
+    Interpolating the index then gives a code's place among the knots, so the same arithmetic is done twice.
+    """
 
     knots: Integers
-    """Unsigned 16-bit results above the output's lowest code, for every 2**spacing input codes from `low` on."""
+    """Unsigned 16-bit results above the output's lowest code."""
     spacing: int
     fraction: int
     """The fractional bits of a knot."""
+    index: Integers | None = None
+    """The number of the knot at the start of each block, and at the end of the last."""
 
-    access = Elementwise(shared=("knots",))
+    access = Elementwise(shared=("knots", "index"))
+
+    @property
+    def stages(self) -> int:
+        """How often a value is interpolated in `table`."""
+        return 1 if self.index is None else 2
+
+    @property
+    def table(self) -> Array:
+        """As kernels hold it: any index and then the knots, which the index counts from the start of the whole."""
+        if self.index is None:
+            return self.knots.astype(np.uint16)
+        return np.append(self.index + len(self.index), self.knots).astype(np.uint16)
 
     def evaluate(self, *inputs: Integers) -> Integers:
-        segment, within = np.divmod(inputs[0] - self.inputs[0].encoding.span[0], 1 << self.spacing)
-        left, right = self.knots[segment], self.knots[segment + 1]
-        level = (left << self.spacing) + (right - left) * within
+        places = inputs[0] - self.inputs[0].encoding.span[0]
+        if self.index is not None:
+            places = between_knots(self.index, places, self.spacing)
+        level = between_knots(self.knots, places, self.spacing)
         return self.output.encoding.span[0] + round_shift(level, self.spacing + self.fraction)
 
 

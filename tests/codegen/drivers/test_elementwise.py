@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from qonnx_tools.fixedpoint import Encoding, Multipliers
-from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into, table_op
+from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into
+from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.program import Tensor, Window
 from qonnx_tools.program.ops import Add, MaxPool, Multiply, Rearrange, SumPool
 from tests.codegen.ops import I8, I16, U8, U16, check

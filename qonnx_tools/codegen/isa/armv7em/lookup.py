@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import numpy as np
-
 from qonnx_tools.codegen.asm.thumb import added, load_mnemonic, store_mnemonic
 from qonnx_tools.codegen.drivers.packing import has_short_codes
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA
@@ -50,7 +48,7 @@ class LockstepLookup(LockstepKernel[Lookup]):
 @implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
 class LockstepInterpolate(LockstepKernel[Interpolate]):
-    """In flash: the knots, as unsigned halfwords. A code's upper bits choose a segment, and its lower a position."""
+    """In flash: `Interpolate.table`. A code's upper bits choose a segment, and its lower a position."""
 
     clamp: Clamp
     addend: int
@@ -71,7 +69,7 @@ class LockstepInterpolate(LockstepKernel[Interpolate]):
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        return [self.op.knots.astype(np.uint16)]
+        return [self.op.table]
 
     def bodies(self, prologue: Prologue) -> list[Body]:
         x = self.op.inputs[0].encoding
@@ -84,20 +82,29 @@ class LockstepInterpolate(LockstepKernel[Interpolate]):
         prologue.asm.add(TABLE, -2 * first_segment)
         prologue.asm.add(next_knots, 2, source=TABLE)
 
-        def code(addresses: Addresses, registers: Sequence[Reg]) -> list[Instruction]:
+        # A place that the index gives gets those whole segments too, so that the same addresses serve it.
+        addends = [addend] if self.op.index is None else [prologue.constant(first_segment << spacing), addend]
+
+        def interpolated(registers: Sequence[Reg], plus: Reg) -> list[Instruction]:
             value, left, right = registers
             segment = right
             return [
-                op(load_mnemonic(x.dtype), value, addresses.first),
-                *added(value, value, -first_position),
                 op("asr", segment, value, spacing) if spacing else op("mov", segment, value),
                 op("ldrh", left, Mem(TABLE, segment, shift=1)),
                 op("ldrh", right, Mem(next_knots, segment, shift=1)),
                 op("ubfx", value, value, 0, spacing) if spacing else op("mov", value, 0),
-                # position * (right - left) + (left << spacing) + addend
+                # position * (right - left) + (left << spacing) + plus
                 op("sub", right, right, left),
-                op("add", left, addend, left, Shift("lsl", spacing)),
+                op("add", left, plus, left, Shift("lsl", spacing)),
                 op("mla", value, value, right, left),
+            ]
+
+        def code(addresses: Addresses, registers: Sequence[Reg]) -> list[Instruction]:
+            value = registers[0]
+            return [
+                op(load_mnemonic(x.dtype), value, addresses.first),
+                *added(value, value, -first_position),
+                *(line for plus in addends for line in interpolated(registers, plus)),
                 *self.clamp.saturate(value, spacing + self.op.fraction),
                 op(store_mnemonic(self.clamp.dtype), value, addresses.output),
             ]

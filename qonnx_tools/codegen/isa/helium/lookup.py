@@ -66,7 +66,7 @@ class Table(VectorElementwise[Lookup]):
 @implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
 class InterpolatedTable(VectorElementwise[Interpolate]):
-    """For 16-bit inputs. The table is the knots as uint16, and each vector gathers those on both sides of it."""
+    """For 16-bit inputs. The table is `Interpolate.table`, and each vector gathers the entries on both sides."""
 
     algorithm = "interpolated table"
 
@@ -77,15 +77,20 @@ class InterpolatedTable(VectorElementwise[Interpolate]):
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        return [self.op.knots.astype(np.uint16)]
+        return [self.op.table]
 
     def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
         op = self.op
         y = op.output.encoding
-        segment_length = 1 << op.spacing
-        position = builder.add_constant(values[0], -op.inputs[0].encoding.low)
+        value = builder.add_constant(values[0], -op.inputs[0].encoding.low)
+        for _ in range(op.stages):
+            value = self._interpolated(builder, value)
+        above_low = builder.new("vrshr.s32", value, op.spacing + op.fraction)
+        return builder.saturate(builder.add_constant(above_low, y.low), y)
 
-        segment = builder.new("vshr.u32", position, op.spacing)
+    def _interpolated(self, builder: VectorBuilder, position: Operand) -> Operand:
+        segment_length = 1 << self.op.spacing
+        segment = builder.new("vshr.u32", position, self.op.spacing)
         offsets = builder.update("vshl.i32", segment, segment, 1)
         left = builder.new("vldrh.u32", _TABLE, offsets)
         offsets = builder.add_constant(offsets, _KNOT_BYTES)
@@ -95,7 +100,4 @@ class InterpolatedTable(VectorElementwise[Interpolate]):
         within = builder.update("vand", position, position, builder.broadcast(segment_length - 1))
         rise = builder.update("vsub.i32", right, right, left)
         level = builder.update("vmul.i32", rise, rise, within)
-        level = builder.update("vmla.s32", level, left, builder.scalar(segment_length))
-
-        above_low = builder.new("vrshr.s32", level, op.spacing + op.fraction)
-        return builder.saturate(builder.add_constant(above_low, y.low), y)
+        return builder.update("vmla.s32", level, left, builder.scalar(segment_length))

@@ -67,9 +67,9 @@ class ScalarLookup(ScalarElementwise[Lookup | Affine]):
 @implements(Interpolate, ISA)
 @dataclass(frozen=True, eq=False)
 class ScalarInterpolate(ScalarElementwise[Interpolate]):
-    """The table is the knots, as halfwords.
+    """The table is `Interpolate.table`.
 
-    One element, once `value` counts from the lowest code:
+    One element, once `value` counts from the lowest code. With an index, all but the last line comes twice:
 
         lsrs  right, value, #spacing
         lsls  right, right, #1
@@ -93,7 +93,7 @@ class ScalarInterpolate(ScalarElementwise[Interpolate]):
 
     @cached_property
     def tables(self) -> Sequence[Array]:
-        return [self.op.knots.astype(_HALFWORD)]
+        return [self.op.table]
 
     def prepare(self, asm: Scalar, temporaries: Sequence[Reg]) -> ComputeElement:
         x = self.op.inputs[0].encoding
@@ -101,10 +101,7 @@ class ScalarInterpolate(ScalarElementwise[Interpolate]):
         shift = spacing + self.op.fraction
         value, left, right, spare = temporaries[:4]
 
-        def compute(element: Element, table: Element) -> Reg:
-            element.load(value, x.dtype)
-            asm.add(value, value, -x.low, spare)
-
+        def interpolate(table: Element) -> None:
             # The high bits pick a segment, and so the knots at its ends.
             asm.shift("lsr", right, value, spacing)
             asm.shift("lsl", right, right, 1)
@@ -119,6 +116,11 @@ class ScalarInterpolate(ScalarElementwise[Interpolate]):
             asm.shift("lsl", left, left, spacing)
             asm.add(value, value, left)
 
+        def compute(element: Element, table: Element) -> Reg:
+            element.load(value, x.dtype)
+            asm.add(value, value, -x.low, spare)
+            for _ in range(self.op.stages):
+                interpolate(table)
             asm.add(value, value, rounding_term(shift), spare)
             asm.shift("asr", value, value, shift)
             Clamp.of(self.op.output.encoding).emit(asm, value, spare)

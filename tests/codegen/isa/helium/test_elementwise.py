@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from qonnx_tools.fixedpoint import Encoding, Multipliers
-from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into, table_op
+from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into
+from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.ops.softmax import _softmax
 from qonnx_tools.program import Tensor
 from qonnx_tools.program.ops import Add, Maximum, Multiply, Rearrange
