@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Node, Value, has_shape, is_op, present, shape_of
+from qonnx_tools.graph import Model, Node, Value, has_shape, is_op, present, shape_of
 from qonnx_tools.graph.nodes import epsilon_of
 from qonnx_tools.ops.algebra import Algebra
 from qonnx_tools.ops.description import Broadcasting, Vjp
@@ -96,6 +96,15 @@ def scale_and_shift(view: View, gain: Array, offset: Array, lowering: Lowering) 
     return View.of(Scaled(lowering.tensor(view.transpose(order)), gain, offset)).untranspose(order)
 
 
+def _only_scales_an_output(node: Node, model: Model) -> bool:
+    """Whether nothing but further gains and offsets lies between the node and an output."""
+    (result,) = present(node.outputs)
+    if model.is_output(result):
+        return True
+    following = model.only_reader(result)
+    return following is not None and is_affine(following) and _only_scales_an_output(following, model)
+
+
 def _in_memory_order(array: Array, view: View, order: tuple[int, ...]) -> Array:
     return compress(np.broadcast_to(array, view.shape).transpose(order))
 
@@ -128,7 +137,11 @@ class ConstantAffine(Algebra, Operator):
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         gain, offset = _coefficients(node, lowering)
-        return [scale_and_shift(lowering.view(activations(node)[0]), gain, offset, lowering)]
+        view = lowering.view(activations(node)[0])
+        if not view.covers_source and _only_scales_an_output(node, lowering.model):
+            # It has to be copied together, and the port wants it row-major whatever a layer would prefer.
+            view = View.of(Stored(lowering.tensor(view)))
+        return [scale_and_shift(view, gain, offset, lowering)]
 
 
 @register

@@ -9,7 +9,8 @@ import pytest
 from qonnx_tools.graph.state import STATE_KEY
 from qonnx_tools.lower import lower
 from qonnx_tools.program.scaling import input_scaling, output_scaling
-from tests.builder import Builder
+from tests.builder import Builder, random_data
+from tests.quantized import steps_from_onnxruntime
 
 GRID = 0.25, 12
 OTHER_GRID = 0.5, -3
@@ -110,3 +111,19 @@ def test_grids_pass_through_state_in_both_directions():
     program = lower(model)
     assert grid_of(input_scaling(program.inputs[0])) == GRID
     assert grid_of(output_scaling(program.outputs[0])) == OTHER_GRID
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_scale_for_each_channel_of_joined_heads_costs_no_further_op(channels_last):
+    b = Builder()
+    x = features(b)
+    joined = b.Concat(*(b.qdq(convolved(b, x), 0.05) for _ in range(2)), axis=1)
+    gains = np.float32([1, 20, 300, 4000]).reshape(4, 1, 1)
+    if channels_last:
+        joined = b.Transpose(joined, perm=[0, 2, 3, 1])
+        gains = gains.ravel()
+    plain = lower(b.model(joined))
+    model = b.model(b.Add(b.Mul(joined, gains), gains / 7))
+    program = lower(model)
+    assert len(program.steps) == len(plain.steps)
+    assert steps_from_onnxruntime(model, random_data(model, 2), program) <= 1.01
