@@ -34,7 +34,7 @@ def between_knots(knots: Integers, places: Integers, spacing: int) -> Integers:
     segment = places >> spacing
     left = knots[..., segment]
     right = knots[..., segment + 1]
-    return (left << spacing) + (right - left) * (places - (segment << spacing))
+    return np.asarray((left << spacing) + (right - left) * (places - (segment << spacing)))
 
 
 @dataclass(frozen=True, eq=False)
