@@ -7,19 +7,22 @@ from itertools import product
 import numpy as np
 import pytest
 
+from qonnx_tools.codegen import build, generate
 from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.program import Tensor, all_ops
-from qonnx_tools.program.ops import Interpolate
+from qonnx_tools.program.ops import Interpolate, Multiply
 from qonnx_tools.targets import CORES
+from qonnx_tools.verify import compare, random_inputs
 from tests.builder import Builder, run_onnx, sqnr
-from tests.programs import check_kernels
+from tests.programs import check_kernels, machine_for
 from tests.quantized import simulated
 
 CODES = 1 << 16
 MAIN_CORES = ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32"]
+TARGETS = ["portable", *(pytest.param(core, marks=pytest.mark.cross) for core in MAIN_CORES)]
 
 # The function, the range of its input, and that of its output.
 FUNCTIONS = {
@@ -33,7 +36,7 @@ FUNCTIONS = {
     "pole away from zero": (lambda b, x: b.Reciprocal(b.Sub(x, 7.3)), (0, 20), (-100, 100)),
     "reciprocal root": (lambda b, x: b.Reciprocal(b.Sqrt(b.Add(x, 1e-5))), (0, 64), (0, 320)),
     "power below one": (lambda b, x: b.Pow(x, 0.3), (0, 1000), (0, 8)),
-    "square": (lambda b, x: b.Mul(x, x), (-100, 100), (0, 10000)),
+    "square about another point": (lambda b, x: b.Pow(b.Sub(x, 3.0), 2.0), (-100, 100), (0, 10000)),
     "cube that saturates": (lambda b, x: b.Pow(x, 3.0), (-64, 64), (-1000, 1000)),
     "exp": (lambda b, x: b.Exp(x), (-80, 80), (0, 2000)),
     "tan": (lambda b, x: b.Tan(x), (-3, 3), (-50, 50)),
@@ -99,6 +102,26 @@ def test_values_that_are_small_beside_their_range_keep_the_accuracy_of_the_qdq_m
     assert sqnr(exact, simulated(program, data)[0]) > min(sqnr(exact, run_onnx(qdq, data)[0]), 120) - 5
 
 
+@pytest.mark.parametrize("name", ["log", "root", "exp", "hard swish", "gelu", "wide sigmoid"])
+def test_errors_cancel_in_a_sum(name):
+    given, qdq, program = lowered(name, np.int16)
+    data = {"x": given.dequantize(np.arange(given.low, given.high + 1))[None]}
+    errors = (simulated(program, data)[0] - run_onnx(qdq, data)[0]) / only_op(program).output.encoding.scale
+    assert np.abs(errors.reshape(8, -1).mean(axis=1)).max() < 0.15
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("square", [lambda b, x: b.Mul(x, x), lambda b, x: b.Div(b.Pow(x, 2.0), 1.7)])
+def test_a_square_is_a_product_with_no_table(square, target):
+    given = covering(-30, 100, np.int16)
+    qdq = between_quantizers(square, given, covering(0, 5000, np.int16))
+    program = lower(qdq)
+    data = {"x": given.dequantize(np.arange(given.low, given.high + 1))[None]}
+    assert isinstance(only_op(program), Multiply)
+    assert np.mean(simulated(program, data)[0] == run_onnx(qdq, data)[0]) > 0.99
+    compare(program, generate("net", build(program, CORES[target])), machine_for(target), random_inputs(program, 1))
+
+
 @pytest.mark.parametrize(("function", "reach"), [(lambda b, x: b.Sigmoid(x), 12.6), (lambda b, x: b.Tanh(x), 6.6)])
 def test_the_gates_of_a_recurrent_cell_need_no_index(function, reach):
     op = only_op(lower(between_quantizers(function, covering(-reach, reach, np.int16), covering(-2, 2, np.int16))))
@@ -114,10 +137,7 @@ def test_an_index_takes_less_than_twice_the_cycles(target):
     assert fast < slow < 2 * fast
 
 
-@pytest.mark.parametrize(
-    "target",
-    ["portable", *(pytest.param(core, marks=pytest.mark.cross) for core in MAIN_CORES)],
-)
+@pytest.mark.parametrize("target", TARGETS)
 def test_kernels_give_the_bytes_of_an_indexed_table(target):
     """The lowest code need not start a block, and the first and the last block may have no segments."""
     ops = []

@@ -11,12 +11,12 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Model, Node, Value, constant_of
 from qonnx_tools.ops.lowering.provenance import Provenance
-from qonnx_tools.ops.lowering.requantize import affine_op
+from qonnx_tools.ops.lowering.requantize import affine_op, multipliers_into
 from qonnx_tools.ops.lowering.sources import Computed, Constant, FloatInput, Mapped, Scaled, Source, Stored
 from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.ops.lowering.view import View
 from qonnx_tools.program import Port, Step, Tensor
-from qonnx_tools.program.ops import Rearrange
+from qonnx_tools.program.ops import Multiply, Rearrange
 
 _ON_GRID_TOLERANCE = 0.01
 """In steps: how far from a code a constant may lie and still be stored as that code."""
@@ -184,7 +184,12 @@ class Lowering:
         if given.bits > 8 and (line := source.as_line()):
             return self._store(line, encoding, name)
         output = Tensor.new(name, source.layout, encoding)
-        self.steps.append(table_op(name, source.tensor, output, source.values))
+        x = source.tensor
+        # Squares are mostly summed, and many are near zero. Any bias of an interpolated table would add up there.
+        if given.bits > 8 and encoding.bits > 8 and (gain := source.square_gain()):
+            self.steps.append(Multiply(name, (x, x), output, multipliers_into(encoding, gain, given.reach**2)))
+        else:
+            self.steps.append(table_op(name, x, output, source.values))
         return output
 
     def _input(self, source: FloatInput, encoding: Encoding) -> Tensor:

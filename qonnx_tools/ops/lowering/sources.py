@@ -13,8 +13,8 @@ from qonnx_tools.program import Op, Tensor
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
 
-_LINE_TOLERANCE = 1e-6
-"""Of a function's largest value. A table that is this near to a straight line differs only by float32 rounding."""
+_FLOAT_TOLERANCE = 1e-6
+"""Relative. A table that is this near to a straight line or a square differs only by float32 rounding."""
 
 
 def _clamp(bounds: Bounds, limits: Bounds) -> Bounds:
@@ -105,11 +105,19 @@ class Mapped(_OfTensor):
         if len(inner) < 2 or not np.isfinite(y).all():
             return None
         gain, offset = np.polyfit(x[inner], y[inner], 1)
-        tolerance = _LINE_TOLERANCE * np.abs(y).max()
+        tolerance = _FLOAT_TOLERANCE * np.abs(y).max()
         for limits in (UNBOUNDED, (float(y.min()), float(y.max()))):
             if np.abs(np.clip(gain * x + offset, *limits) - y).max() <= tolerance:
                 return Scaled(self.tensor, np.array(gain), np.array(offset), limits)
         return None
+
+    def square_gain(self) -> float | None:
+        """The positive factor that makes the function of the square of a centred value, if there is one."""
+        low, high = self.tensor.encoding.span
+        squares = np.arange(low, high + 1, dtype=np.float64) ** 2
+        gain = float(self.values.max()) / max(squares.max(), 1)
+        is_square = 0 < gain < math.inf and np.allclose(self.values, gain * squares, rtol=_FLOAT_TOLERANCE, atol=0)
+        return gain if is_square else None
 
     def scaled(self, gain: Array, offset: Array) -> Source | None:
         if gain.size == 1 and offset.size == 1:  # Scalars become part of the table.

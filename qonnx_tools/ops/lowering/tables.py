@@ -4,7 +4,8 @@ An 8-bit input is looked up. For a 16-bit one the function is interpolated, and 
 result is within one step of the exact one if it has 8 bits, and within two if it has 16.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -25,6 +26,8 @@ _EVEN_ALLOWANCE = 513
 
 The gates of recurrent cells need this many.
 """
+_FITTING_SWEEPS = 3
+"""Each moves every knot once. The first removes most of the bias."""
 
 
 def table_op(name: str, x: Tensor, output: Tensor, values: Array) -> Op:
@@ -32,18 +35,25 @@ def table_op(name: str, x: Tensor, output: Tensor, values: Array) -> Op:
     encoding = output.encoding
     if x.encoding.bits == 8:
         return Lookup(name, (x,), output, encoding.centre(encoding.quantize(values)))
-    curve = _Curve.of(values, encoding)
+    op = _interpolation(x.encoding, encoding, values.astype(np.float32).tobytes())
+    return replace(op, name=name, inputs=(x,), output=output)
+
+
+@lru_cache(maxsize=128)
+def _interpolation(given: Encoding, result: Encoding, values: bytes) -> Interpolate:
+    """On one element. It is cached, since choosing widths lowers a model many times."""
+    curve = _Curve.of(np.frombuffer(values, np.float32), result)
     spacing, knots = _even_knots(curve)
-    best = Interpolate(name, (x,), output, knots, spacing, curve.fraction)
+    best = Interpolate("", (Tensor.new("", (), given),), Tensor.new("", (), result), knots, spacing, curve.fraction)
     to_beat = len(knots) - _EVEN_ALLOWANCE
     for spacing in _BLOCK_SPACINGS:
         if curve.blocks(spacing) >= to_beat:
             break
         index, knots = _indexed_knots(curve, spacing)
         if len(index) + len(knots) < to_beat:
-            best = Interpolate(name, (x,), output, knots, spacing, curve.fraction, index)
+            best = replace(best, knots=knots, spacing=spacing, index=index)
             to_beat = len(index) + len(knots)
-    return best
+    return replace(best, knots=_fitted_knots(best, curve))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +67,15 @@ class _Curve:
     levels: Array
     tolerances: Array
     fraction: int
+    worst_error: int
+    """No tolerance is above this."""
 
     @classmethod
     def of(cls, values: Array, output: Encoding) -> Self:
         low, high = output.span
         fraction = _KNOT_BITS - (high - low).bit_length()
         with np.errstate(over="ignore"):
-            in_steps = np.nan_to_num(values.astype(np.float32) / np.float32(output.scale))
+            in_steps = np.nan_to_num(values / np.float32(output.scale))
         steps = np.clip(in_steps.astype(np.float64), low, high) - low
 
         # Rounding the input has already moved the result by up to half a code's rise, so an error of that size adds
@@ -78,7 +90,7 @@ class _Curve:
         last_rise = steps[-1] - steps[-2] if len(steps) > 1 else 0
         levels = np.append(steps, steps[-1] + last_rise * beyond) * 2**fraction
         tolerances = np.append(tolerances, np.full(len(beyond), np.inf)) * 2**fraction
-        return cls(len(steps), levels, tolerances, fraction)
+        return cls(len(steps), levels, tolerances, fraction, most << fraction)
 
     def blocks(self, spacing: int) -> int:
         """How many runs of 2**spacing codes cover the input."""
@@ -86,8 +98,7 @@ class _Curve:
 
     def knots_at(self, places: Array) -> Integers:
         """A place may lie between two codes."""
-        levels = np.interp(places, np.arange(len(self.levels)), self.levels)
-        return np.asarray(np.rint(levels).clip(0, 2**_KNOT_BITS - 1), np.int64)
+        return _as_knots(np.interp(places, np.arange(len(self.levels)), self.levels))
 
     def is_met(self, places: Integers, lines: Integers, spacing: int) -> Array:
         """For each place, whether what `between_knots` gave for it is near enough."""
@@ -134,3 +145,34 @@ def _segments_suffice(curve: _Curve, starts: Integers, spacing: int, count: int)
     if count == 0:  # Its one knot is also the first of the next block.
         suffices &= knots[:, 0] == knots[:, 1]
     return np.asarray(suffices)
+
+
+def _fitted_knots(op: Interpolate, curve: _Curve) -> Integers:
+    """The knots, moved towards the least squared error.
+
+    Chords all lie on one side of a bend, and a sum or a mean of the results would keep that bias while it averages
+    their rounding away. Every other knot moves at once, since those share no segment.
+    """
+    places = op.places(np.arange(curve.codes))
+    segments, within = np.divmod(places, 1 << op.spacing)
+    along = within / 2**op.spacing
+    knots = op.knots
+
+    def errors(of: Integers) -> Array:
+        return np.asarray(between_knots(of, places, op.spacing) / 2**op.spacing - curve.levels[: curve.codes])
+
+    for parity in (0, 1) * _FITTING_SWEEPS:
+        moves_left = segments % 2 == parity
+        owners = np.where(moves_left, segments, segments + 1)
+        weights = np.where(moves_left, 1 - along, along)
+        pull = np.bincount(owners, weights * errors(knots), len(knots))
+        stiffness = np.bincount(owners, weights**2, len(knots))
+        moved = _as_knots(knots - pull / np.maximum(stiffness, 1))
+        too_far = owners[np.abs(errors(moved)) >= curve.worst_error]
+        moved[too_far] = knots[too_far]
+        knots = moved
+    return knots
+
+
+def _as_knots(levels: Array) -> Integers:
+    return np.asarray(np.rint(levels).clip(0, 2**_KNOT_BITS - 1), np.int64)

@@ -68,10 +68,12 @@ class Interpolate(Op):
             return self.knots.astype(np.uint16)
         return np.append(self.index + len(self.index), self.knots).astype(np.uint16)
 
+    def places(self, above_low: Integers) -> Integers:
+        """Where codes, less the lowest, lie among the knots. There are 2**spacing places to a segment."""
+        return above_low if self.index is None else between_knots(self.index, above_low, self.spacing)
+
     def evaluate(self, *inputs: Integers) -> Integers:
-        places = inputs[0] - self.inputs[0].encoding.span[0]
-        if self.index is not None:
-            places = between_knots(self.index, places, self.spacing)
+        places = self.places(inputs[0] - self.inputs[0].encoding.span[0])
         level = between_knots(self.knots, places, self.spacing)
         return self.output.encoding.span[0] + round_shift(level, self.spacing + self.fraction)
 
