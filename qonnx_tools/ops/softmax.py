@@ -9,6 +9,7 @@ from qonnx_tools.fixedpoint import Array, Encoding, Integers, Multipliers
 from qonnx_tools.graph import Node, Value, producer
 from qonnx_tools.ops.description import AlongOneAxis, OutputKind, Vjp, axis_of
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, View
+from qonnx_tools.ops.lowering.requantize import TOLERANCE
 from qonnx_tools.ops.masks import masked_scores, masked_softmax
 from qonnx_tools.ops.operator import Operator, Role
 from qonnx_tools.ops.registry import register
@@ -17,11 +18,18 @@ from qonnx_tools.program.ops import Exponentials, LogSoftmax, Softmax
 from qonnx_tools.program.ops.softmax import LOG_BITS
 
 _LONGEST_ROW = 1 << 16
+_NARROW_BITS = 15
+_MOST_BITS = 30
+"""The fractional bits of an exponential, so that it fits a halfword or an int32."""
 
 
-def _exponentials(x: Encoding, count: int, wanted_bits: int) -> Exponentials:
-    bits = min(wanted_bits, 31 - count.bit_length())  # The sum of a row stays below 2**31.
+def _precise_bits(count: int, output: Encoding) -> int:
+    """Of exponentials that may all be off by one unit, and the same way, within a sum that can be as small as 1."""
+    wanted = math.ceil(math.log2(count / output.scale / TOLERANCE))
+    return min(max(wanted, _NARROW_BITS), _MOST_BITS)
 
+
+def _exponentials(x: Encoding, bits: int) -> Exponentials:
     def table(distances: Array) -> Integers:
         return np.asarray(np.rint(np.exp(-x.scale * distances) * 2**bits), np.int64)
 
@@ -35,7 +43,7 @@ def _softmax(name: str, x: Tensor, output: Tensor) -> Op:
     narrow = output.encoding.bits == 8 and steps <= 2048 and count <= 256  # Then 32 bits are enough throughout.
     product_bits = 31 if narrow else 61
     shift = min(math.floor(math.log2(((1 << product_bits) - 1) / steps)), product_bits)
-    exponentials = _exponentials(x.encoding, count, 15 if narrow else 24)
+    exponentials = _exponentials(x.encoding, _NARROW_BITS if narrow else _precise_bits(count, output.encoding))
     return Softmax(name, (x,), output, exponentials, round(steps * 2**shift), shift)
 
 
@@ -43,7 +51,8 @@ def _log_softmax(name: str, x: Tensor, output: Tensor) -> Op:
     factors = np.array([x.encoding.scale, math.log(2) / 2**LOG_BITS]) / output.encoding.scale
     shift = math.floor(math.log2(2**44 / max(factors[0], factors[1] * 2**9)))  # Both products stay below 2**61.
     multipliers = Multipliers.at_shift(factors, min(shift, 61))
-    return LogSoftmax(name, (x,), output, _exponentials(x.encoding, x.shape[1], 24), multipliers)
+    exponentials = _exponentials(x.encoding, _precise_bits(x.shape[1], output.encoding))
+    return LogSoftmax(name, (x,), output, exponentials, multipliers)
 
 
 @register

@@ -10,7 +10,7 @@ from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.codegen.portable.base import Portable
 from qonnx_tools.codegen.portable.counts import ITERATION, OUTER_ITERATION, store_requantized
-from qonnx_tools.codegen.portable.expressions import narrowest, shifted
+from qonnx_tools.codegen.portable.expressions import narrowest, needs_64_bits, shifted
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import LogSoftmax, Softmax
 from qonnx_tools.program.ops.softmax import LOG_BITS
@@ -21,7 +21,8 @@ RowOp = TypeVar("RowOp", Softmax, LogSoftmax)
 _SUM_OF_ROW = """
         % set rows, count = x.shape
         for (int32_t row = 0; row < {{rows}}; row++, x += {{count}}) {
-            int32_t top = x[0], total = 0;
+            int32_t top = x[0];
+            {{accumulator_type(kernel.largest_total)}} total = 0;
             for (int32_t i = 1; i < {{count}}; i++) top = x[i] > top ? x[i] : top;
             for (int32_t i = 0; i < {{count}}; i++) {
                 const int32_t distance = top - x[i];
@@ -34,8 +35,13 @@ class _Rows(Portable[RowOp]):
     def work(self) -> Work:
         rows, count = self.op.output.shape
         greatest = Work(loads=1, selects=1) + ITERATION
-        summing = self._power_work + Work(operations=1) + ITERATION
+        addition = Work(long_operations=1) if needs_64_bits(self.largest_total) else Work(operations=1)
+        summing = self._power_work + addition + ITERATION
         return (count * (greatest + summing + self.element_work + ITERATION) + self.row_work + OUTER_ITERATION) * rows
+
+    @property
+    def largest_total(self) -> int:
+        return self.op.output.shape[1] << self.op.exponentials.bits
 
     @property
     @abstractmethod
@@ -110,6 +116,9 @@ class PortableLogSoftmax(_Rows[LogSoftmax]):
         + """
             /* The base-2 logarithm of the total, a bit at a time: squaring a mantissa doubles its logarithm. */
             int32_t logarithm = {{30 - op.exponentials.bits}};
+        % if kernel.largest_total >= 2 ** 31
+            for (; total >> 31; total >>= 1) logarithm++;
+        % endif
             uint32_t mantissa = (uint32_t)total;
             for (; mantissa >> 30 == 0; mantissa <<= 1) logarithm--;
             for (int32_t bit = 0; bit < {{log_bits}}; bit++) {

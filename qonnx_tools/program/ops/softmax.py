@@ -60,9 +60,9 @@ class LogSoftmax(Op):
 
 
 def _log2(values: Integers) -> Integers:
-    """Of integers in [1, 2**31), a bit at a time: squaring a mantissa doubles its logarithm."""
+    """Of positive integers, a bit at a time: squaring a mantissa doubles its logarithm."""
     result = np.frexp(values)[1].astype(np.int64) - 1
-    mantissa = values << (30 - result)
+    mantissa = values << np.maximum(30 - result, 0) >> np.maximum(result - 30, 0)
     for _ in range(LOG_BITS):
         mantissa = mantissa * mantissa >> 30
         carry = mantissa >> 31

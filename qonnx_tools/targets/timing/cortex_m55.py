@@ -100,7 +100,7 @@ def is_predicated(line: Instruction) -> bool:
 def _results(line: Instruction) -> set[Reg]:
     if line.name.startswith("vctp"):
         return {_PREDICATE}
-    count = 2 if line.name.startswith(("ldrd", "vld2", "vmlaldav")) else 1
+    count = 2 if line.name.startswith(("ldrd", "vld2", "vaddlv", "vmlaldav")) else 1
     return {operand for operand in line.operands[:count] if isinstance(operand, Reg)}
 
 
@@ -111,7 +111,7 @@ def _unit_of(name: str) -> tuple[str, int, int]:
         return "memory", 2, 1
     if name.startswith(("ldr", "str")):
         return "memory", 1, 2
-    if re.match("vmla(l?da)?v|vaddv|vm(ax|in)v", name):
+    if re.match("vmla(l?da)?v|vaddl?v|vm(ax|in)v", name):
         return "multiply", 2, 3
     if re.match("vq?r?d?(mul|mla)", name):
         return "multiply", 2, 2

@@ -1,15 +1,16 @@
 """Softmax with 16-bit codes or long rows, where the reciprocal of a row's sum needs 64 bits.
 
 For each row, one routine finds the maximum and the sum, C divides, and a second routine writes the outputs. They pass
-four words: the maximum, the sum, and the two halves of the reciprocal.
+three words: the maximum, and the two halves of the sum and then of the reciprocal.
 
 The table has a uint32 exponential for each low byte of a distance below the maximum, and then one for each high byte.
 They are shifted left so that the rounded high word of their product is the exponential of the distance.
 
 Registers are those of `softmax`, but for:
 
-    r3      the four words of the row
-    r4      the sum; in the second routine, the reciprocal's upper half
+    r3      the three words of the row
+    r4      the sum's lower half; in the second routine, the reciprocal's upper half
+    r11     the sum's upper half
     r12     the second part of the table
     q0, q1  a mask, and the reciprocal's lower half
 
@@ -46,6 +47,7 @@ from qonnx_tools.targets.instructions import Mem, Operand, Reg
 _PARAMETERS = ("const void *x", "void *y", "const void *table", "uint32_t *row")
 _ROW = R[3]
 _UPPER_HALF = R[4]
+_SUM_UPPER_HALF = R[11]
 _COARSE = R[12]
 
 _PRODUCT_BITS = 61
@@ -55,11 +57,11 @@ _EACH_ROW = Work(long_divisions=1, operations=10, loads=1, stores=2, jumps=1)
 _DRIVER = """
     void NAME(const {{x_type}} *x, {{y_type}} *y, const uint32_t *table, int32_t rows) {
         for (; rows--; x += {{length}}, y += {{length}}) {
-            uint32_t row[4] = {0};
+            uint32_t row[3] = {0};
             {{sum}}(x, y, table, row);
-            const uint64_t reciprocal = (uint64_t){{numerator}} / row[1] << {{headroom}};
-            row[2] = (uint32_t)reciprocal;
-            row[3] = (uint32_t)(reciprocal >> 32);
+            const uint64_t reciprocal = (uint64_t){{numerator}} / ((uint64_t)row[2] << 32 | row[1]) << {{headroom}};
+            row[1] = (uint32_t)reciprocal;
+            row[2] = (uint32_t)(reciprocal >> 32);
             {{outputs}}(x, y, table, row);
         }
     }
@@ -129,18 +131,20 @@ class WideSoftmax(Tuned[Softmax]):
 
 class _WideLoops(RowLoops):
     def sum_routine(self) -> Routine:
-        self._builder.emit("vaddva.u32", SUM, self._next_exponentials(CURSOR))
+        self._builder.emit("vaddlva.u32", SUM, _SUM_UPPER_HALF, self._next_exponentials(CURSOR))
         body = self._builder.take_code()
         self._start()
+        self.set(_SUM_UPPER_HALF, 0)
         self._find_maximum_and_sum(body, lane_bits=32)
         self.emit("strd", MAXIMUM, SUM, Mem(_ROW))
+        self.emit("str", _SUM_UPPER_HALF, Mem(_ROW, 8))
         return self.finish("softmax_sum", _PARAMETERS)
 
     def output_routine(self) -> Routine:
         builder = self._builder
         y = self._op.output.encoding
         powers = self._next_exponentials(X)
-        shares = builder.new("vmulh.u32", powers, builder.broadcast(InputArray(_ROW, np.dtype(np.uint32), 8)))
+        shares = builder.new("vmulh.u32", powers, builder.broadcast(InputArray(_ROW, np.dtype(np.uint32), 4)))
         builder.update("vmla.s32", shares, powers, _UPPER_HALF)
         codes = builder.encode(shares, y, _high_word_shift(self._op))
         builder.emit(vector_store(y.bits, 32), codes, Mem(Y, WORD_LANES * y.dtype.itemsize, "after"))
@@ -148,7 +152,7 @@ class _WideLoops(RowLoops):
         self._start()
         builder.load_broadcasts(self, spare=CURSOR)
         self.emit("ldr", MAXIMUM, Mem(_ROW))
-        self.emit("ldr", _UPPER_HALF, Mem(_ROW, 12))
+        self.emit("ldr", _UPPER_HALF, Mem(_ROW, 8))
         self._along_row(body, lane_bits=32)
         return self.finish("softmax_outputs", _PARAMETERS)
 
