@@ -9,7 +9,7 @@ import numpy as np
 
 from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.batches import loop_steps
-from qonnx_tools.calibrate.fallback import FALLBACK_KEY, leave_in_float
+from qonnx_tools.calibrate.fallback import FALLBACK_KEY, ONLY_FASTER, leave_in_float
 from qonnx_tools.calibrate.fingerprint import fingerprint
 from qonnx_tools.calibrate.parts import Parts
 from qonnx_tools.fixedpoint import Array
@@ -87,11 +87,17 @@ class Network:
         return found | ends
 
     def stays_float(self, name: str) -> bool:
-        """Whether a matrix product gives this tensor straight to layers in float, with no quantizer between."""
+        """Whether a matrix product gives this tensor straight to layers in float or to the caller, unquantized."""
         maker = self.makers.get(name)
         readers = self.readers[name]
         is_product = maker is not None and can_give_floats(maker)
-        return is_product and not self.is_output(name) and all(each.role is Role.UNSUPPORTED for each in readers)
+        may_be_float = not self.is_output(name) or self.only_faster
+        return is_product and may_be_float and all(each.role is Role.UNSUPPORTED for each in readers)
+
+    @property
+    def only_faster(self) -> bool:
+        """Whether layers stay in float wherever onnxruntime runs them faster so."""
+        return self.model.metadata.get(FALLBACK_KEY) == ONLY_FASTER
 
     def in_loop(self, name: str) -> bool:
         return self.scopes[name] is not self.model
@@ -175,4 +181,4 @@ def only_clamps(layer: Layer) -> bool:
 
 
 def only_moves(layer: Layer) -> bool:
-    return layer.role is Role.MOVE and len({value.name for value in layer.inputs}) == 1
+    return layer.only_moves

@@ -27,6 +27,8 @@ class Model(Editor):
     def __init__(self, graph: gs.Graph, names: Names, interface: Interface) -> None:
         super().__init__(graph, names)
         self.interface = interface
+        self.has_passed_quantizer = False
+        """A model for onnxruntime may come out with no quantizer at all, and is the quantized result even so."""
 
     @classmethod
     def from_proto(
@@ -69,6 +71,10 @@ class Model(Editor):
     def metadata(self) -> dict[str, str]:
         return self.interface.metadata
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.has_passed_quantizer or super().is_quantized
+
     def to_proto(self) -> onnx.ModelProto:
         """The model as it is worked on, with a batch of one."""
         return self.interface.write(self)
@@ -88,7 +94,9 @@ class Model(Editor):
     def copy(self) -> Self:
         """Keeps every name, and shares the arrays of constants, which nothing may change in place."""
         self.tidy()
-        return type(self)(copy_graph(self.graph), self.names.copy(), copy.deepcopy(self.interface))
+        twin = type(self)(copy_graph(self.graph), self.names.copy(), copy.deepcopy(self.interface))
+        twin.has_passed_quantizer = self.has_passed_quantizer
+        return twin
 
 
 def _is_no_op(node: gs.Node) -> bool:

@@ -47,6 +47,24 @@ def resize_by_sizes(model: Editor, node: Node) -> None:
         model.rewire(node, [node.inputs[0], None, None, sizes])
 
 
+def resize_all_axes(model: Editor, node: Node) -> None:
+    """onnxruntime moves a Resize between integer convolutions to channels last, and fails if it has `axes`."""
+    if not is_op(node, "Resize") or "axes" not in node.attrs:
+        return
+    scales = constant_of(input_at(node, 2))
+    crops = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if crops or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return
+    if scales is not None and scales.size:
+        all_scales = np.ones(len(shape_of(node.inputs[0])), np.float32)
+        all_scales[node.attrs.pop("axes")] = scales
+        model.rewire(node, [node.inputs[0], None, model.constant(all_scales, f"{node.name}_scales")])
+    elif constant_of(input_at(node, 3)) is not None:
+        del node.attrs["axes"]
+        sizes = model.integers(shape_of(node.outputs[0]), f"{node.name}_sizes")
+        model.rewire(node, [node.inputs[0], None, None, sizes])
+
+
 def drop_windows_in_padding(node: Node) -> None:
     """With `ceil_mode`, runtimes skip a last window that starts in the padding, but opset 21's checker counts it."""
     is_pool = is_op(node, "AveragePool", "LpPool", "MaxPool")

@@ -52,6 +52,11 @@ class Layer:
         return self.nodes[-1] if self.mask else self.head
 
     @property
+    def only_moves(self) -> bool:
+        """Whether its outputs hold values of one tensor, and so can share its encoding."""
+        return self.role is Role.MOVE and len({value.name for value in self.inputs}) == 1
+
+    @property
     def weights(self) -> LinearWeights:
         """For a linear layer."""
         found = traits.weights(self.head)

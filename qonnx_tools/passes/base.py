@@ -45,6 +45,10 @@ class Context:
     """The calibration data."""
     float_fallback: bool = False
     """Whether operators without an integer form may stay in float, as they may when no C is written."""
+    only_faster: bool = False
+    """Whether layers also stay in float wherever onnxruntime runs them faster so."""
+    widens: bool = False
+    """Whether a pass is asked to give tensors 16 bits."""
     compare_rewrites: bool = True
     logs: list[PassLog] = field(default_factory=list)
     folder: Path = field(default_factory=Path)

@@ -101,7 +101,7 @@ def saved_shapes(passes: Iterable[Pass], inputs: Iterable[Input], folder: Path) 
 
 def _loaded(path: Path, network: Network, context: Context, is_later_shard: bool) -> Statistics:
     shard = Statistics.load(context.folder / path)
-    if shard.model != network.fingerprint or shard.tensors.keys() != set(network.observed):
+    if shard.model != network.fingerprint:
         message = (
             f"{path}: these statistics are of another model, or of this one after other passes. Passes that"
             " rewrite the model to suit the data, such as align_scales, must have seen the same data."
@@ -116,6 +116,11 @@ def _loaded(path: Path, network: Network, context: Context, is_later_shard: bool
                 f" simplified or calibrated in another run, give that run `simplify: {{revision: {context.revision}}}`."
             )
         raise QonnxError(message)
+    if missing := [name for name in network.observed if name not in shard.tensors]:
+        raise QonnxError(
+            f'{path}: these statistics lack "{missing[0]}", which stayed in float in the run that gathered them.'
+            " Calibrate again with this run's `target:` and passes."
+        )
     if context.plan.detail not in shard.detail:
         raise QonnxError(f"{path}: these statistics were gathered for another method. Calibrate again.")
-    return shard
+    return replace(shard, tensors={name: shard.tensors[name] for name in network.observed})

@@ -40,6 +40,9 @@ class ChooseWidths(QuantizingPass):
     ram_growth: float = Field(default=1.5, ge=1)
     """The same for RAM."""
 
+    def announce(self, context: Context) -> None:
+        context.widens = True
+
     def apply(self, model: Model, context: Context) -> None:
         flash = self.flash or context.flash or math.inf
         ram = self.ram or context.ram or math.inf

@@ -2,10 +2,11 @@
 
 from collections import Counter
 
-from qonnx_tools.calibrate.fallback import FALLBACK_KEY
+from qonnx_tools.calibrate.fallback import FASTER_IN_FLOAT
 from qonnx_tools.graph import Model
-from qonnx_tools.ops import Role
+from qonnx_tools.ops import Layer, Role
 from qonnx_tools.passes.base import Context
+from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.quantizing import QuantizingPass, network_of, statistics_of
 from qonnx_tools.passes.round_weights import fitted_weights
 from qonnx_tools.quantizer.encodings import choose_encodings
@@ -20,6 +21,8 @@ class InsertQdq(QuantizingPass, Format):
 
     overrides: tuple[FormatOverride, ...] = ()
     """Other formats for some layers."""
+    only_faster: bool | None = None
+    """For `target: onnx`: leave in float whatever onnxruntime runs faster so. On unless other formats are asked for."""
 
     def announce(self, context: Context) -> None:
         settings = {key: getattr(self, key) for key in Format.model_fields}
@@ -28,6 +31,9 @@ class InsertQdq(QuantizingPass, Format):
             settings["signed"] = not context.float_fallback or self.power_of_two or bool(self.symmetric)
         context.plan.format = Format(**settings)
         context.plan.format_overrides = self.overrides
+        is_plain = context.plan.format.grid == Format(signed=False).grid and 4 < self.weight_bits <= 8
+        by_default = is_plain and not self.overrides and not context.widens
+        context.only_faster = context.float_fallback and (by_default if self.only_faster is None else self.only_faster)
 
     def apply(self, model: Model, context: Context) -> None:
         network = network_of(model, context)
@@ -39,17 +45,26 @@ class InsertQdq(QuantizingPass, Format):
         context.float_model = model.copy()
         write_qdq(network, plan, encodings, fitted)
         in_float = [layer for layer in network.all_layers if layer.role is Role.UNSUPPORTED]
-        for layer in in_float:
-            log.kept(layer.head, f"stays in float: {layer.reason}")
-        if in_float:
-            counts = sorted(Counter(layer.head.op for layer in in_float).items())
-            listed = ", ".join(f"{count} {op}" for op, count in counts)
-            log.warn(f"these layers stay in float: {listed}.")
-        elif not plan.float_tensors:
-            model.metadata.pop(FALLBACK_KEY, None)
+        _report_floats(in_float, model.is_quantized, log)
+        model.has_passed_quantizer = True
         quantized = [name for name in network.tensors if has_quantizer(name, network, plan)]
         for name in (name for name in quantized if name in encodings.dead):
             log.warn(f'"{name}" is zero on all the calibration data, so its range is a guess. Add data that drives it.')
         groups = [group for group in encodings.groups if has_quantizer(group[0], network, plan)]
         log.changed(f"{len(quantized)} tensors", f"quantized, with {len(groups)} encodings")
         log.changed(f"{len(integer_layers(network, plan))} layers", "have integer weights")
+
+
+def _report_floats(layers: list[Layer], has_quantizers: bool, log: PassLog) -> None:
+    for layer in layers:
+        log.kept(layer.head, f"stays in float: {layer.reason}")
+    unable = [layer for layer in layers if layer.reason != FASTER_IN_FLOAT]
+    if not has_quantizers and len(unable) < len(layers):
+        log.warn(
+            "the whole model stays in float, as onnxruntime would run no part of it faster in integers. To quantize it"
+            " all the same, write `passes: [int8, insert_qdq: {only_faster: false}]`."
+        )
+    if unable:
+        counts = sorted(Counter(layer.head.op for layer in unable).items())
+        listed = ", ".join(f"{count} {op}" for op, count in counts)
+        log.warn(f"these layers stay in float: {listed}.")

@@ -33,7 +33,7 @@ class LimitState(QuantizingPass):
     """
 
     def apply(self, model: Model, context: Context) -> None:
-        if context.samples is None or not any(is_op(node, "Scan") for node in model.nodes):
+        if context.samples is None or context.only_faster or not any(is_op(node, "Scan") for node in model.nodes):
             return
         peaks = _peaks(model, context)
         runaway = {state: peak for state, peak in peaks.items() if peak > tuning.HARMLESS_STATE_PEAK}

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from qonnx_tools.calibrate.collect import Collector
 from qonnx_tools.calibrate.dataset import Dataset
-from qonnx_tools.calibrate.fallback import FALLBACK_KEY
+from qonnx_tools.calibrate.fallback import FALLBACK_KEY, ONLY_FASTER
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail, Statistics
 from qonnx_tools.errors import QonnxError
@@ -15,7 +15,7 @@ from qonnx_tools.ops import Role, is_constant, unsupported_error
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.rules.cleanup import fold_constants
 from qonnx_tools.passes.rules.driver import rewrite
-from qonnx_tools.passes.unify_recurrence import UnifyRecurrence
+from qonnx_tools.passes.unify_recurrence import UnifyRecurrence, keeps_recurrent_layers
 
 
 class QuantizingPass(Pass):
@@ -24,11 +24,14 @@ class QuantizingPass(Pass):
 
 
 def network_of(model: Model, context: Context) -> Network:
-    if any(is_recurrent(node) or is_op(node, "Loop") for node in model.nodes):
+    has_layers = any(map(is_recurrent, model.nodes)) and not keeps_recurrent_layers(context)
+    if has_layers or any(is_op(node, "Loop") for node in model.nodes):
         UnifyRecurrence().apply(model, context)
         model.refresh()
     if context.float_fallback:
-        model.metadata[FALLBACK_KEY] = "true"
+        model.metadata[FALLBACK_KEY] = ONLY_FASTER if context.only_faster else "true"
+    else:
+        model.metadata.pop(FALLBACK_KEY, None)
     network = Network(model)
     parameters = (value for layer in network.linear_layers for value in layer.head.inputs[1:] if value.name)
     if any(constant_of(value) is None and is_constant(value) for value in parameters):

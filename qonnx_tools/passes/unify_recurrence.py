@@ -13,20 +13,32 @@ from qonnx_tools.passes.recurrence.single import wrap_single_step
 from qonnx_tools.passes.recurrence.unrolled import roll_cells
 from qonnx_tools.passes.rules import cleanup, folding, layout
 from qonnx_tools.passes.rules.driver import Kept, Rule, rewrite
+from qonnx_tools.passes.rules.revisions import KEEPS_RECURRENT_LAYERS
 from qonnx_tools.passes.rules.sets import FIND_LAYERS
 
 
 class UnifyRecurrence(Pass):
-    """Write RNN, GRU and LSTM nodes, counted loops and unrolled cells as `Scan`s that can be quantized."""
+    """Write RNN, GRU and LSTM nodes, counted loops and unrolled cells as `Scan`s that can be quantized.
+
+    Where only what gets faster in onnxruntime is quantized, just the loops are rewritten: it runs the others several
+    times faster as they are.
+    """
 
     quantizes: ClassVar[bool] = True
 
     def apply(self, model: Model, context: Context) -> None:
         log = context.log
-        roll_cells(model, log)
-        wrap_single_step(model, log)
-        _replace_each(model, loop_to_scan, log)
-        _replace_each(model, layer_to_scan, log)
+        if keeps_recurrent_layers(context):
+            if not any(is_op(node, "Loop") for node in model.nodes):
+                return
+            _replace_each(model, loop_to_scan, log)
+        else:
+            roll_cells(model, log)
+            wrap_single_step(model, log)
+            _replace_each(model, loop_to_scan, log)
+            _replace_each(model, layer_to_scan, log)
+            if log.changes:  # So a run for onnxruntime that loads this one's statistics rewrites the model alike.
+                context.revision = min(context.revision, KEEPS_RECURRENT_LAYERS - 1)
         if not any(is_op(node, "Scan") for node in model.nodes):
             return
         for scan in read_final_states(model):
@@ -38,6 +50,10 @@ class UnifyRecurrence(Pass):
             (body,) = model.bodies(scan)
             if changes := _shape_cell(body):
                 log.changed(scan, f"its cell is rearranged in {changes} steps")
+
+
+def keeps_recurrent_layers(context: Context) -> bool:
+    return context.only_faster and context.revision >= KEEPS_RECURRENT_LAYERS
 
 
 def _replace_each(model: Model, rule: Rule, log: PassLog) -> None:

@@ -14,18 +14,25 @@ from qonnx_tools.calibrate.network import Network
 from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array, Multipliers, signed_bits
-from qonnx_tools.graph import Model, describe
+from qonnx_tools.graph import Model, describe, is_op
+from qonnx_tools.graph.nodes import walk
 from qonnx_tools.graph.runner import Runner
 from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.quantizer import tuning
+from qonnx_tools.quantizer.barriers import multiplies_by_signed_bytes
+from qonnx_tools.quantizer.pairs import MAX_PAIR, largest_pairs
 from qonnx_tools.quantizer.reading import QuantizedLayer, Quantizer, float_arithmetic, quantized_layers, quantizers
+
+_SATURATION_REMEDY = (
+    "Quantize the float model with `target: onnx`, or set the session option `session.x64quantprecision` to 1"
+)
 
 
 @dataclass(frozen=True)
 class Finding:
     layer: str
     kind: str
-    """One of uncalibrated, zero_range, accumulator, bias, shift, multiplier and clipping."""
+    """One of uncalibrated, zero_range, accumulator, bias, shift, multiplier, saturation and clipping."""
     figure: float
     """The number in the message."""
     message: str
@@ -46,6 +53,8 @@ def check(
     for layer in quantized_layers(network):
         found += _overflows(layer, buffer_bitwidth)
         found += _rescaling(layer, scale_bits or 31, buffer_bitwidth)
+    if FALLBACK_KEY in model.metadata:
+        found += _saturation(network)
     ranges = quantizers(network)
     empty = list(_empty_ranges(ranges))
     found += empty
@@ -139,6 +148,29 @@ def _rescaling(layer: QuantizedLayer, scale_bits: int, bits: int) -> Iterator[Fi
                 "Use more scale bits, or quantize with `scale_bits`, which moves that error into per-channel weight"
                 " scales"
             ),
+        )
+
+
+def _saturation(network: Network) -> Iterator[Finding]:
+    """Proves that onnxruntime's kernels are exact on every processor, or names the layers for which they are not."""
+    for layer in quantized_layers(network):
+        if layer.source.bits > 8 or layer.stored.dtype != np.int8 or is_op(layer.node, "ConvTranspose"):
+            continue
+        if (pair := int(largest_pairs(layer.stored.astype(np.int64)).max())) > MAX_PAIR:
+            yield Finding(
+                layer=describe(layer.node),
+                kind="saturation",
+                figure=pair,
+                message=f"two of its weights add up to {pair}, and onnxruntime on x86 without VNNI holds {MAX_PAIR}",
+                remedy=_SATURATION_REMEDY,
+            )
+    for node in filter(multiplies_by_signed_bytes, walk(network.model.graph)):
+        yield Finding(
+            layer=describe(node),
+            kind="saturation",
+            figure=0,
+            message="it multiplies by int8 activations, which saturates in onnxruntime on x86 without VNNI",
+            remedy=_SATURATION_REMEDY,
         )
 
 

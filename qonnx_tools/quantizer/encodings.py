@@ -22,7 +22,7 @@ from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.groups import necessary_ties
 from qonnx_tools.quantizer.overrides import overridden
 from qonnx_tools.quantizer.plan import Headroom, Plan
-from qonnx_tools.quantizer.saturation import saturation_limits
+from qonnx_tools.quantizer.saturation import clamp_limits, saturation_limits
 
 WIDE_BITS = 16
 
@@ -131,6 +131,9 @@ class _Chooser:
             return False
         if any(self._given_encoding(names, Range(0, 0)) for names in (group, joining)):
             return False
+        # onnxruntime fuses a layer with its clamp only if the range ends within that.
+        if self.network.only_faster and clamp_limits(self.network, group) != clamp_limits(self.network, joining):
+            return False
         both = self._seen(group).union(self._seen(joining))
 
         def loses_little(names: Sequence[str]) -> bool:
@@ -177,6 +180,7 @@ class _Chooser:
             return max(grid.bits, self._grid([table.outputs[0].name]).bits)
 
         limits = saturation_limits(self.network, self.statistics, group, seen, bits_of)
+        limits = limits.within(clamp_limits(self.network, group).union(seen))
         options = overridden(self.plan.ranges, self.plan.range_overrides, self.network, group)
         rule = RangeRule(options.method, options.percentile, self._affordable_headroom(group))
         if rule.method == "output" and (grid.bits > tuning.MAX_NARROW_BITS or any(map(self.network.in_loop, group))):

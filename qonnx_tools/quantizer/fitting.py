@@ -139,8 +139,9 @@ class Fitter:
 
         def round_rows(rows: Array, scales: Array) -> Codes:
             if gptq:
-                steps = (rows / scales[:, None]).reshape(matrix.shape)
-                codes = gptq.round(steps, *rounder.limits).reshape(rows.shape)
+                steps = rows / scales[:, None]
+                by_group = (each.reshape(matrix.shape) for each in (steps, *rounder.limits_of(steps)))
+                codes = gptq.round(*by_group).reshape(rows.shape)
             else:
                 codes = rounder.nearest(rows, scales)
             # Bias correction: each output keeps the mean that it has in the float model.
@@ -163,6 +164,8 @@ def fitting_basis(network: Network, plan: Plan, encodings: Encodings) -> str:
         rounder = rounder_of(layer, network, plan, encodings)
         settings = rounder.format.model_dump(exclude={"signed"})
         lines.append(f"{layer.outputs[0].name} {rounder.source} {rounder.target} {settings}")
+        if rounder.bounds_pairs:
+            lines.append(f"{layer.outputs[0].name} has bounded pairs")
     return hashlib.sha256(f"{network.fingerprint} {sorted(lines)}".encode()).hexdigest()
 
 

@@ -22,9 +22,10 @@ class Gptq:
         self._shares = np.ascontiguousarray((factor / diagonal[:, None]).mT, np.float32)
         """[group, k, j]: how much of the error in an earlier weight j is added to weight k."""
 
-    def round(self, steps: Array, low: int, high: int) -> Array:
-        """`steps` are the weights divided by their scales, as [group, output, input]."""
-        wanted = np.ascontiguousarray(steps[:, :, self._order].mT, np.float32)
+    def round(self, steps: Array, low: Array, high: Array) -> Array:
+        """Takes the weights divided by their scales, and the limits of each one's code, as [group, output, input]."""
+        given = np.broadcast_arrays(steps, low, high)
+        wanted, low, high = (np.ascontiguousarray(each[:, :, self._order].mT, np.float32) for each in given)
         codes = np.empty_like(wanted)
         errors = np.zeros_like(wanted)
         for start in range(0, wanted.shape[1], BLOCK_SIZE):
@@ -32,6 +33,7 @@ class Gptq:
             targets = wanted[:, block] + self._shares[:, block, :start] @ errors[:, :start]
             for index in range(start, start + targets.shape[1]):
                 from_block = self._shares[:, index : index + 1, start:index] @ errors[:, start:index]
-                codes[:, index] = np.rint(targets[:, index - start] + from_block[:, 0]).clip(low, high)
+                nearest = np.rint(targets[:, index - start] + from_block[:, 0])
+                codes[:, index] = nearest.clip(low[:, index], high[:, index])
                 errors[:, index] = wanted[:, index] - codes[:, index]
         return codes.mT[:, :, np.argsort(self._order)]

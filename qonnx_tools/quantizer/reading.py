@@ -37,6 +37,8 @@ class QuantizedLayer:
     """In units of the accumulator."""
     factors: Array | None
     """From the accumulator to the codes of the output, if that is quantized."""
+    stored: Array
+    """The codes with their zero point and in their own type, in the same rows."""
 
     @property
     def bounds(self) -> Array:
@@ -94,7 +96,8 @@ def quantized_layers(network: Network) -> Iterator[QuantizedLayer]:
         target = _clipped_encoding(after[0]) if after else None
         if (steps > 0).all() and np.isfinite(steps).all():
             factors = steps / target.scale if target and target.scale > 0 else None
-            yield QuantizedLayer(layer.head, source, rows, np.rint(bias / steps), factors)
+            as_stored = weights.as_rows(codes.reshape(shape)).astype(stored.inputs[0].dtype)
+            yield QuantizedLayer(layer.head, source, rows, np.rint(bias / steps), factors, as_stored)
 
 
 def float_arithmetic(network: Network) -> Iterator[tuple[Node, str]]:

@@ -11,6 +11,7 @@ from qonnx_tools.calibrate.stored import StoredArray
 from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers, partial_sum_bound
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.formats import Format
+from qonnx_tools.quantizer.pairs import MAX_PAIR, largest_pairs, pair_limits
 
 SMALLEST_SHORT_MULTIPLIER = 16 * 2.0**-SHORT_SHIFT
 """Keeps five significant bits in a multiplier over the short shift."""
@@ -51,6 +52,8 @@ class Rounder:
     source: Encoding
     target: Encoding | None
     """None where the layer gives floats."""
+    bounds_pairs: bool = False
+    """Whether the weights are for a kernel that adds pairs of products in 16 bits."""
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -62,8 +65,17 @@ class Rounder:
     def dtype(self) -> type[np.signedinteger]:
         return np.int8 if self.format.weight_bits <= 8 else np.int16
 
+    def limits_of(self, steps: Array) -> tuple[Array, Array]:
+        """The lowest and the highest code for each weight, given the weights divided by their scales."""
+        low, high = self.limits
+        if not self.bounds_pairs:
+            return np.broadcast_to(low, steps.shape), np.broadcast_to(high, steps.shape)
+        magnitudes = pair_limits(steps)
+        return np.maximum(-magnitudes, low), np.minimum(magnitudes, high)
+
     def nearest(self, rows: Array, scales: Array) -> Array:
-        return np.asarray(np.clip(np.rint(rows / scales[:, None]), *self.limits))
+        steps = rows / scales[:, None]
+        return np.asarray(np.clip(np.rint(steps), *self.limits_of(steps)))
 
     def round(self, rows: Array, bias: Array, how: Round | None = None, loss: Loss | None = None) -> RoundedWeights:
         """By default weights go to the nearest code, and their squared errors are the loss."""
@@ -96,8 +108,10 @@ class Rounder:
     def _best_scales(self, rows: Array, loss: Loss) -> Array:
         """Scales that hold the largest weight, or finer ones where narrow weights gain more than clipping costs."""
         low, high = self.limits
-        full = self._shared(np.maximum(rows.max(1) / high, rows.min(1) / low).astype(np.float64), np.max)
-        full = np.maximum(full, SMALLEST_SCALE)
+        full = np.maximum(rows.max(1) / high, rows.min(1) / low).astype(np.float64)
+        if self.bounds_pairs:
+            full = np.maximum(full, largest_pairs(rows) / MAX_PAIR)
+        full = np.maximum(self._shared(full, np.max), SMALLEST_SCALE)
         if self.format.power_of_two:
             choices = np.exp2(np.ceil(np.log2(full)) - np.arange(tuning.SEARCHED_POWERS_OF_TWO)[:, None])
         elif self.format.weight_bits <= tuning.MAX_SEARCHED_BITS:

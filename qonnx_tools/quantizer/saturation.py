@@ -43,6 +43,22 @@ def saturation_limits(
     return needed if is_limited and needed.low < needed.high else UNLIMITED
 
 
+def clamp_limits(network: Network, names: Sequence[str]) -> Range:
+    """What the Relu and Clip nodes that make these tensors let through, and zero."""
+    limits = Range(0, 0)
+    waiting = set(names)
+    followed = set()
+    while waiting:
+        name = waiting.pop()
+        followed.add(name)
+        maker = network.makers.get(name)
+        if maker and maker.role is Role.MOVE:
+            waiting |= {value.name for value in maker.inputs} - followed
+        else:
+            limits = limits.union(Range(*maker.clamp) if maker else UNLIMITED)
+    return limits
+
+
 def _adds_mask(layer: Layer) -> bool:
     return layer.mask is not None and traits.signs_of_sum(layer.mask) is not None
 

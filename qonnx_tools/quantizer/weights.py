@@ -1,5 +1,6 @@
 """Rounding the weights of a layer for its encodings."""
 
+from qonnx_tools.calibrate.fallback import FALLBACK_KEY
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.ops import Layer
 from qonnx_tools.quantizer.encodings import Encodings
@@ -12,7 +13,10 @@ from qonnx_tools.quantizer.rounding import RoundedWeights, Rounder
 def rounder_of(layer: Layer, network: Network, plan: Plan, encodings: Encodings) -> Rounder:
     name = layer.outputs[0].name
     target = encodings.tensors[name] if has_quantizer(name, network, plan) else None
-    return Rounder(weight_format(layer, plan), encodings.read_by(layer), target)
+    chosen = weight_format(layer, plan)
+    source = encodings.read_by(layer)
+    multiplies_bytes = source.bits == 8 and chosen.weight_bits <= 8 and not layer.weights.is_transposed
+    return Rounder(chosen, source, target, bounds_pairs=multiplies_bytes and FALLBACK_KEY in network.model.metadata)
 
 
 def round_to_nearest(layer: Layer, network: Network, plan: Plan, encodings: Encodings) -> RoundedWeights:

@@ -2,16 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
-from qonnx_tools.calibrate.network import Network
+from qonnx_tools.calibrate.fallback import FALLBACK_KEY
+from qonnx_tools.calibrate.network import FLOAT_ROLES, Network
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Model, Node, Value, producer, readers
 from qonnx_tools.graph.editor import redirect
 from qonnx_tools.graph.nodes import position_of
+from qonnx_tools.graph.quirks import resize_all_axes
 from qonnx_tools.ops import Layer, Role
+from qonnx_tools.ops.runtime_kernels import rounds_its_input
+from qonnx_tools.quantizer.barriers import add_barriers
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.floats import has_quantizer, integer_layers
 from qonnx_tools.quantizer.overrides import weight_format
@@ -27,9 +32,17 @@ def write_qdq(network: Network, plan: Plan, encodings: Encodings, fitted: Mappin
 
     A dequantized tensor keeps the name of the float one, so the two models can be compared name by name.
     """
-    for layer in integer_layers(network, plan):
+    is_for_runtime = FALLBACK_KEY in network.model.metadata
+    with_integer_weights = integer_layers(network, plan)
+    for layer in with_integer_weights:
         rounded = fitted.get(layer.head.name) or round_to_nearest(layer, network, plan, encodings)
-        _write_weights(network.scopes[layer.outputs[0].name], layer, rounded, plan, encodings.read_by(layer))
+        source = encodings.read_by(layer)
+        chosen = weight_format(layer, plan)
+        dtype = INT4 if chosen.weight_bits <= 4 else rounded.codes.dtype
+        if is_for_runtime and source.bits > 8 and rounds_its_input(layer):
+            dtype = np.dtype(np.int16)
+        rounded = replace(rounded, codes=rounded.codes.astype(dtype))
+        _write_weights(network.scopes[layer.outputs[0].name], layer, rounded, chosen.per_channel, source)
     unrounded_readers = _unrounded_readers(network)
     for name, value in network.tensors.items():
         if not has_quantizer(name, network, plan):
@@ -42,6 +55,17 @@ def write_qdq(network: Network, plan: Plan, encodings: Encodings, fitted: Mappin
                 if layer.role is Role.LINEAR:
                     redirect([layer.head], real, narrowed)
             _add_pair(scope, real, narrowed, narrow, narrowed.name)
+    if is_for_runtime:
+        _suit_runtime(network, with_integer_weights)
+
+
+def _suit_runtime(network: Network, with_integer_weights: list[Layer]) -> None:
+    """Steers a default onnxruntime session clear of the rewrites that it gets wrong."""
+    in_float = [layer for layer in network.all_layers if layer.role in FLOAT_ROLES]
+    in_float += [layer for layer in network.linear_layers if layer not in with_integer_weights]
+    add_barriers(network.model, {node.name for layer in in_float for node in layer.nodes})
+    for scope, node in network.model.walk():
+        resize_all_axes(scope, node)
 
 
 def quantized_copy(network: Network, plan: Plan, encodings: Encodings, fitted: Mapping[str, RoundedWeights]) -> Model:
@@ -60,7 +84,7 @@ def _unrounded_readers(network: Network) -> dict[str, list[Node]]:
         for node in layer.nodes:
             for value in node.inputs:
                 maker = network.makers.get(value.name)
-                in_float = maker is not None and maker.role is layer.role is Role.UNSUPPORTED
+                in_float = layer.role is Role.UNSUPPORTED and (maker is None or maker.role in FLOAT_ROLES)
                 if in_float or not any(value is given for given in layer.inputs):
                     found[value.name].append(node)
     return found
@@ -76,6 +100,7 @@ def _quantize_in_place(scope: Model, value: Value, encoding: Encoding, bypassing
         return value
     real = scope.variable(f"{value.name}_dequantized", value.shape, value.dtype)
     redirect(readers(value), value, real)
+    redirect(bypassing, real, value)
     _add_pair(scope, value, real, encoding, value.name)
     return real
 
@@ -102,19 +127,18 @@ def _add_pair(scope: Model, source: Value, result: Value, encoding: Encoding, na
     scope.add_node("DequantizeLinear", [codes, scale, zero_point], [result], f"{name}_DequantizeLinear")
 
 
-def _write_weights(scope: Model, layer: Layer, rounded: RoundedWeights, plan: Plan, source: Encoding) -> None:
+def _write_weights(scope: Model, layer: Layer, rounded: RoundedWeights, per_channel: bool, source: Encoding) -> None:
     node = layer.head
     weights = layer.weights
-    chosen = weight_format(layer, plan)
-    scales = rounded.scales if chosen.per_channel else rounded.scales[0]
+    scales = rounded.scales if per_channel else rounded.scales[0]
     if weights.has_plain_bias:
         # onnxruntime fuses a layer only if this product, taken in float32, is the scale of its bias.
         steps = scales * np.float32(source.scale)
         bias = np.clip(np.rint(rounded.bias.astype(np.float64) / steps), 1 - 2**31, 2**31 - 1).astype(np.int32)
         node.inputs[weights.bias_index] = _dequantized(scope, bias, steps, 0, f"{node.name}_bias")
-    codes = weights.from_rows(rounded.codes).astype(INT4 if chosen.weight_bits <= 4 else rounded.codes.dtype)
+    codes = weights.from_rows(rounded.codes)
     name = f"{node.name}_weights"
-    if chosen.per_channel and weights.repeats > 1:
+    if per_channel and weights.repeats > 1:
         node.inputs[weights.index] = _dequantized_by_group(scope, codes, scales.reshape(weights.groups, -1), name)
     else:
         node.inputs[weights.index] = _dequantized(scope, codes, scales, weights.axis, name)

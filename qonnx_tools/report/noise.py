@@ -109,7 +109,7 @@ def _dequantizers(quantized: Model, network: Network) -> dict[str, Node]:
 
 def _input_dequantizer(value: Value) -> Node | None:
     """An input keeps its own name, so its dequantizer is found by following its quantizer."""
-    nodes = readers(value)
+    nodes = [node for node in readers(value) if is_op(node, "QuantizeLinear")] or readers(value)
     while nodes and is_op(nodes[0], "Clip", "QuantizeLinear"):
         nodes = readers(nodes[0].outputs[0])
     if nodes and is_op(nodes[0], "DequantizeLinear"):

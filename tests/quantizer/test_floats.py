@@ -12,7 +12,7 @@ each_rounding = pytest.mark.parametrize("fitting", [[], ["round_weights"]], ids=
 
 
 def with_floats(model, data, names, fitting):
-    passes = ["calibrate", *fitting, "insert_qdq"]
+    passes = ["calibrate", *fitting, {"insert_qdq": {"only_faster": False}}]
     return run(model, data, passes, float_fallback=True, plan=Plan(float_tensors=set(names)))[0]
 
 

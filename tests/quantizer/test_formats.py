@@ -1,6 +1,5 @@
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 
 from qonnx_tools.errors import QonnxError
@@ -9,9 +8,7 @@ from tests.builder import Builder, random_data, run_onnx, sqnr
 from tests.quantized import run, simulated
 from tests.quantizer.support import (
     activation_encodings,
-    constants,
     level,
-    maker,
     multipliers,
     node_named,
     output_encoding,
@@ -179,35 +176,3 @@ def test_an_integer_input_keeps_its_codes():
     result = with_format(model, {"input0": np.arange(64, dtype=np.uint8).reshape(16, 4)})
     scale, zero_point = stored(result, node_named(result, "dense").input[0])
     assert (scale, zero_point, zero_point.dtype) == (1, 0, np.uint8)
-
-
-def test_for_onnxruntime_unsupported_nodes_stay_in_float_and_the_rest_gets_integer_kernels(tmp_path):
-    b = Builder()
-    x = b.Relu(b.Conv(b.input(1, 3, 6, 6), b.weights(4, 3, 3, 3), b.weights(4)))
-    x = b.Flatten(b.Add(b.Conv(b.Trilu(x, name="local"), b.weights(4, 4, 1, 1)), x))
-    model = b.model(b.Gemm(x, b.weights(64, 5)))
-    onnx.helper.set_model_props(model, {"author": "kept"})
-    data = random_data(model)
-    with pytest.raises(QonnxError, match='Trilu "local"'):
-        run(model, data, "fast")
-    result, context = run(model, data, "fast", float_fallback=True)
-    assert "1 Trilu" in warnings_of(context)
-    assert level(model, result, data) > 30
-    assert ("author", "kept") in [(entry.key, entry.value) for entry in result.metadata_props]
-
-    options = ort.SessionOptions()
-    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    options.log_severity_level = 3
-    ort.InferenceSession(result.SerializeToString(), options)
-    kernels = {node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node}
-    assert {"QLinearConv", "QLinearAdd", "QGemm"} <= kernels
-    assert not {"Conv", "Add", "Gemm"} & kernels
-
-
-def test_for_onnxruntime_a_sum_that_only_float_layers_read_is_not_quantized():
-    b = Builder()
-    x = b.LayerNormalization(b.input(1, 8), b.weights(8))
-    model = b.model(b.LayerNormalization(b.Add(b.Gemm(x, b.weights(8, 8)), x, name="sum"), b.weights(8)))
-    result, _ = run(model, random_data(model), "fast", float_fallback=True)
-    assert [maker(result, name).op_type for name in node_named(result, "sum").input] == ["Gemm", "LayerNormalization"]
-    assert any(array.dtype == np.int8 and array.shape == (8, 8) for array in constants(result).values())

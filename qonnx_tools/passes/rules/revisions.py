@@ -6,8 +6,10 @@ would make them useless, so it belongs to a new revision, and a run that loads o
 
 from qonnx_tools.graph import Node, is_op
 
-LATEST_REVISION = 2
+LATEST_REVISION = 3
 """Revision 2 runs every element-wise function, a user's too, in the layout that saves a Transpose."""
+KEEPS_RECURRENT_LAYERS = 3
+"""From this revision on, recurrent layers that stay in float for onnxruntime are not written as Scans."""
 
 _SUNK_IN_REVISION_1 = (
     *("Abs", "Add", "And", "Cast", "Ceil", "Celu", "Clip", "Concat", "Cos", "Div", "Elu", "Equal", "Erf", "Exp"),
