@@ -1,4 +1,4 @@
-# The default: plain int8 with the least noise. Each step is tried on held-out samples, and dropped if it loses.
+# Plain int8 with the least noise. Each step is tried on held-out samples, and dropped if it loses.
 - simplify
 - unify_recurrence
 - limit_state

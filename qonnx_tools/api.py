@@ -10,14 +10,15 @@ import onnx
 
 from qonnx_tools.codegen.selection.options import Goal
 from qonnx_tools.config import load_job, make_settings
+from qonnx_tools.config.schema import DEFAULT_MIN_SQNR, DEFAULT_RECIPE
 from qonnx_tools.data import Data
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import ModelSource, load_model
-from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.registry import PassEntry
-from qonnx_tools.pipeline.assess import compare_models
+from qonnx_tools.pipeline.assess import compare_models, evaluator_for
 from qonnx_tools.pipeline.compiled import PASSED, Compiled, compile_qdq
 from qonnx_tools.pipeline.convert import prepare
+from qonnx_tools.pipeline.gate import require_quality
 from qonnx_tools.pipeline.job import Outcome, run_job
 from qonnx_tools.report.accuracy import Evaluation
 
@@ -30,7 +31,8 @@ def quantize(
     model: ModelSource,
     calibration: Data | None = None,
     *,
-    passes: str | Sequence[PassEntry] = "int8",
+    passes: str | Sequence[PassEntry] = DEFAULT_RECIPE,
+    min_sqnr: float = DEFAULT_MIN_SQNR,
     target: str = "portable",
     inputs: Shapes | None = None,
     outputs: Sequence[str] = (),
@@ -42,9 +44,11 @@ def quantize(
     """The model after the passes: standard QDQ ONNX, if they quantize it.
 
     `model` is an ONNX, Keras or PyTorch model, or the path of one. A `torch.nn.Module` needs `example_inputs`.
+    Raises if the result is poor on the held-out calibration samples.
     """
     keys = {
         "passes": passes,
+        "min_sqnr": min_sqnr,
         "target": target,
         "inputs": inputs,
         "outputs": outputs,
@@ -55,8 +59,11 @@ def quantize(
     settings, steps = make_settings(keys)
     conversion = prepare(load_model(model, example_inputs), settings, calibration, passes=steps)
     conversion.run(steps)
+    if conversion.probe:
+        with evaluator_for(conversion) as evaluator:
+            require_quality(conversion, evaluator.evaluate(conversion.probe))
     _warn(conversion.warnings)
-    return conversion.model.export(mixes_axis)
+    return conversion.reloaded()
 
 
 def compile(
@@ -104,10 +111,11 @@ def evaluate(
     """Compares the two on the data. Labels in it add accuracy and a confusion matrix."""
     settings, _ = make_settings({"passes": []})
     conversion = prepare(load_model(original), settings, evaluation=data)
-    assert conversion.evaluation
+    assert conversion.probe
     _warn(conversion.warnings)
-    result = quantized.program if isinstance(quantized, Compiled) else load_model(quantized)
-    return compare_models(conversion, result).evaluate(conversion.evaluation, top_k)
+    result = quantized if isinstance(quantized, Compiled) else load_model(quantized)
+    with compare_models(conversion, result) as evaluator:
+        return evaluator.evaluate(conversion.probe, top_k)
 
 
 def convert(config: str | PathLike[str], **overrides: Any) -> Outcome:

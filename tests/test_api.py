@@ -27,7 +27,9 @@ def test_a_model_becomes_c_and_the_arguments_stay_as_they_were(tmp_path):
     (got,) = result.predict(data).values()
     (wanted,) = run_onnx(model, data)
     assert got.shape == (16, 7)
-    assert evaluate(model, result, data).outputs[0].sqnr_db == pytest.approx(sqnr(wanted[:, 0], got), abs=0.01)
+    assert evaluate(model, result, data).outputs[0].pooled_db == pytest.approx(
+        sqnr(wanted[:, 0] - 1 / 7, got - 1 / 7), abs=0.01
+    )
     assert sqnr(wanted[:, 0], got) > 30
     result.save(tmp_path)
     assert (tmp_path / "tiny.c").read_text("ascii") == result.source

@@ -32,7 +32,7 @@ def test_operators_from_a_plugin_reach_c_that_passes_the_self_check(tmp_path):
     assert "running sum" in source
     assert "table" in source
     assert "peak normalization" in source
-    assert json.loads((tmp_path / "out/report.json").read_text("utf-8"))["noise"]["sqnr_db"] > 25
+    assert json.loads((tmp_path / "out/report.json").read_text("utf-8"))["evaluation"]["outputs"][0]["pooled_db"] > 25
 
 
 @pytest.mark.cross

@@ -1,4 +1,4 @@
-"""Calibration samples as the quantizer uses them: complete, without outliers, and with some held out."""
+"""Calibration samples as the quantizer uses them: complete, with some held out, and with their outliers known."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -30,30 +30,34 @@ class Dataset:
             raise QonnxError(f"{samples.source}: there are no samples to calibrate on.")
         self.samples = samples
         self.warnings: list[str] = []
+        self.outlier_notes: list[str] = []
         self._batch_size = network.batch_size
         self._feeds = complete_feeds(network.model, samples)
         input_size = total_size(network.model.inputs)
         if input_size * len(samples) <= KEPT_VALUES:
             self._feeds = list(self._feeds)
-        self._outliers = set() if keep_outliers else self._find_outliers(network)
+        self.outliers = self._find_outliers(network, keep_outliers)
+        """The numbers of the samples that lie far beyond all others."""
+        self._left_out = set() if keep_outliers else self.outliers
         # A trial holds the scored tensors of both the float and the quantized model.
         fitting_memory = KEPT_VALUES // (input_size + 2 * total_size(network.scored))
         count = min(
             int(len(samples) * tuning.HELD_OUT_SHARE), tuning.MAX_HELD_OUT, max(fitting_memory, tuning.MIN_HELD_OUT_CAP)
         )
-        self._held_out = {int(step * GOLDEN_STEP % 1 * len(samples)) for step in range(1, count + 1)} - self._outliers
+        spread = {int(step * GOLDEN_STEP % 1 * len(samples)) for step in range(1, count + 1)}
+        self.held_out_indices = spread - self.outliers
 
     def __len__(self) -> int:
-        return len(self.samples) - len(self._outliers)
+        return len(self.samples) - len(self._left_out)
 
     @property
     def held_out_count(self) -> int:
-        return len(self._held_out)
+        return len(self.held_out_indices)
 
     def fitting(self, most: int | None = None) -> Iterator[Feed]:
         """The samples to learn from, or at most so many from all over the data."""
         total = len(self) - self.held_out_count
-        feeds = self._without(self._held_out | self._outliers)
+        feeds = self._without(self.held_out_indices | self._left_out)
         if most is None or most >= total:
             return feeds
         chosen = set(np.linspace(0, total - 1, most).round().astype(int).tolist())
@@ -61,26 +65,30 @@ class Dataset:
 
     def held_out(self) -> Iterator[Feed]:
         """The samples that tell whether what was learned holds."""
-        feeds = islice(self._feeds, max(self._held_out, default=-1) + 1)
-        return (feed for index, feed in enumerate(feeds) if index in self._held_out)
+        feeds = islice(self._feeds, max(self.held_out_indices, default=-1) + 1)
+        return (feed for index, feed in enumerate(feeds) if index in self.held_out_indices)
 
     def batches(self, description: str, *, held_out: bool | None = None) -> Iterator[Batch]:
         """All the samples, or only those that are held out, or only the others."""
         if held_out is None:
-            feeds = with_progress(self._without(self._outliers), description, len(self))
+            feeds = with_progress(self._without(self._left_out), description, len(self))
         elif held_out:
             feeds = with_progress(self.held_out(), description, self.held_out_count)
         else:
             feeds = with_progress(self.fitting(), description, len(self) - self.held_out_count)
         return in_batches(feeds, self._batch_size)
 
+    def every_batch(self) -> Iterator[Batch]:
+        """With the outliers that were left out."""
+        return in_batches(self._feeds, self._batch_size)
+
     def _without(self, left_out: set[int]) -> Iterator[Feed]:
         return (feed for index, feed in enumerate(self._feeds) if index not in left_out)
 
-    def _find_outliers(self, network: Network) -> set[int]:
+    def _find_outliers(self, network: Network, are_kept: bool) -> set[int]:
         runner = network.parts.runner(network.model.inputs, network.entries)
         batch_peaks: dict[str, list[Array]] = {value.name: [] for value in network.entries}
-        for batch in in_batches(self._feeds, self._batch_size):
+        for batch in self.every_batch():
             for name, values in runner.run(batch).items():
                 batch_peaks[name].append(np.abs(values.reshape(len(values), -1)).max(1))
         outliers: set[int] = set()
@@ -88,18 +96,23 @@ class Dataset:
             peaks = np.concatenate(parts, dtype=np.float64)
             if indices := outlier_samples(peaks):
                 outliers.update(indices)
-                self._warn_of_outliers(name, peaks, indices)
+                self._note_outliers(name, peaks, indices, are_kept)
         return outliers
 
-    def _warn_of_outliers(self, name: str, peaks: Array, indices: list[int]) -> None:
+    def _note_outliers(self, name: str, peaks: Array, indices: list[int], are_kept: bool) -> None:
         named = ", ".join(map(str, indices[:NAMED_OUTLIERS]))
         if len(indices) > NAMED_OUTLIERS:
             named += " and others"
-        self.warnings.append(
+        found = (
             f'{self.samples.source}: "{name}" reaches {peaks.max():.4g} in sample {named}, but only'
-            f" {np.delete(peaks, indices).max():.4g} in the rest. Calibration left that out as an outlier; if"
-            " such values are real, set `calibrate: {keep_outliers: true}`."
+            f" {np.delete(peaks, indices).max():.4g} in the rest."
         )
+        self.outlier_notes.append(found)
+        if not are_kept:
+            self.warnings.append(
+                f"{found} Calibration left that out as an outlier; if such values are real, use `passes: auto`, or"
+                " set `calibrate: {keep_outliers: true}`."
+            )
 
 
 def outlier_samples(peaks: Array) -> list[int]:

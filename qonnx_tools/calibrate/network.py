@@ -17,6 +17,7 @@ from qonnx_tools.graph import Model, Value, has_shape, shape_of
 from qonnx_tools.ops import Layer, Role, find_layers, is_constant, traits
 from qonnx_tools.ops.description import OutputKind
 from qonnx_tools.ops.elementwise import clamp_of
+from qonnx_tools.ops.postlude import before_postlude
 from qonnx_tools.ops.runtime_kernels import can_give_floats
 
 BATCH_VALUES = 6 << 20
@@ -34,6 +35,8 @@ class Network:
         """The layers outside loops, in running order."""
         if FALLBACK_KEY in model.metadata and not model.is_quantized:
             leave_in_float(model, self.layers)
+        self.outputs = [before_postlude(model, value) for value in model.outputs]
+        """Those of the model, as they are quantized: before any scale and offset in float."""
         self.all_layers: list[Layer] = []
         self.tensors: dict[str, Value] = {}
         """The tensors that get an encoding."""
@@ -58,7 +61,7 @@ class Network:
             if layer.role is Role.LOOP:
                 (body,) = scope.bodies(layer.head)
                 self._add(body, find_layers(body, is_body=True))
-        self._include([value for value in scope.outputs if self.is_entry(value.name)])
+        self._include([value for value in self._outputs_of(scope) if self.is_entry(value.name)])
 
     def _include(self, values: list[Value]) -> None:
         self.tensors.update((value.name, value) for value in values if is_activation(value))
@@ -69,7 +72,10 @@ class Network:
         return self.scopes.get(name) is self.model and (maker is None or maker.role is Role.PRELUDE)
 
     def is_output(self, name: str) -> bool:
-        return any(value.name == name for value in self.scopes[name].outputs)
+        return any(value.name == name for value in self._outputs_of(self.scopes[name]))
+
+    def _outputs_of(self, scope: Model) -> list[Value]:
+        return self.outputs if scope is self.model else scope.outputs
 
     def is_inner(self, name: str) -> bool:
         """Whether a tensor is more than a rearranged input or output of the model."""
@@ -81,7 +87,7 @@ class Network:
         moves = [layer for layer in self.layers if only_moves(layer)]
         for layer in moves:
             found.update(value.name for value in layer.outputs if layer.inputs[0].name in found)
-        ends = {value.name for value in (*self.scored, *self.model.outputs)}
+        ends = {value.name for value in (*self.scored, *self.outputs)}
         for layer in reversed(moves):
             ends.update(layer.inputs[0].name for value in layer.outputs if value.name in ends)
         return found | ends
@@ -123,7 +129,7 @@ class Network:
     def scored(self) -> list[Value]:
         """Where noise is measured: at the outputs, but before a final Softmax or ArgMax, which hide most of it."""
         found = {}
-        for output in self.model.outputs:
+        for output in self.outputs:
             value = chosen = output
             while (layer := self.makers.get(value.name)) and len(layer.inputs) == 1:
                 value = layer.inputs[0]

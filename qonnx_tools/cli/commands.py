@@ -14,6 +14,7 @@ from qonnx_tools.cli.starter import write_starter
 from qonnx_tools.config import Job, load_job, make_job
 from qonnx_tools.config.json_schema import json_schema
 from qonnx_tools.config.reference import describe_pass, describe_recipes
+from qonnx_tools.config.schema import DEFAULT_RECIPE
 from qonnx_tools.config.yaml_files import parse_yaml
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
@@ -68,8 +69,8 @@ def analyze(options: Namespace) -> Answer:
     job = _job(options)
     conversion = prepare_job(job)
     steps = job.passes
-    if job.config.passes == "int8" and job.config.calibration is None:
-        # On made-up data, the default recipe would take longer to reach the same layers.
+    if job.config.passes in (DEFAULT_RECIPE, "int8") and job.config.calibration is None:
+        # On made-up data, these would take longer to reach the same layers, and widths could only be guessed.
         steps = load_passes("fast")
     build = estimate(conversion, steps)
     layers = layer_costs(build)
@@ -86,11 +87,13 @@ def evaluate(options: Namespace) -> Answer:
     if conversion.evaluation is None:
         raise QonnxError("there is nothing to evaluate on. Give --data, or `evaluation:` in the config.")
     if options.quantized:
-        evaluator = compare_models(conversion, load_model(options.quantized))
+        prepared = compare_models(conversion, load_model(options.quantized))
     else:
         conversion.run(job.passes)
-        evaluator = evaluator_for(conversion)
-    result = evaluator.evaluate(conversion.evaluation, options.top)
+        prepared = evaluator_for(conversion)
+    assert conversion.probe
+    with prepared as evaluator:
+        result = evaluator.evaluate(conversion.probe, options.top)
     parts = [text.labelled([*text.evaluation_lines(result), text.timing_line(evaluator.timings, result.samples)])]
     if result.classes and 0 < len(result.classes.names) <= _MAX_PRINTED_CLASSES:
         parts.append(text.confusion_table(result.classes))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, PositiveInt, WithJsonSchema, model_validator
 
 from qonnx_tools.codegen.selection.options import Goal
 from qonnx_tools.config.values import Identifier, ListOrSingle, c_name, match_choice, one_of
@@ -14,6 +14,8 @@ from qonnx_tools.sizes import Size
 from qonnx_tools.targets import CORES
 
 ONNX_TARGET = "onnx"
+DEFAULT_RECIPE = "auto"
+DEFAULT_MIN_SQNR = 10.0
 Extra = Literal["cmake", "arduino", "example", "self_test", "test_data"]
 
 
@@ -39,8 +41,10 @@ class Settings(BaseModel):
     """The processor to write C for. `onnx` writes no C, and lets operators without an integer form stay in float."""
     name: Identifier | None = None
     """The name of the files, and the prefix in C. By default, from the model's file name."""
-    passes: Any = "int8"
+    passes: Any = DEFAULT_RECIPE
     """The name of a recipe, or a list of passes."""
+    min_sqnr: FiniteFloat = DEFAULT_MIN_SQNR
+    """A result under this many dB stops the run. So do changed choices of a classifier, unless this is 0 or less."""
     optimize: Annotated[Goal, one_of(get_args(Goal))] = "speed"
     """What the choice of kernels favours."""
     flash: Size | None = None

@@ -30,9 +30,18 @@ ort.set_default_logger_severity(_ONLY_FATAL)
 
 
 class Session:
-    """Computes the outputs of a model, or the named values instead. `optimize` is safe for float graphs only."""
+    """Computes the outputs of a model, or the named values instead. `optimize` is safe for float graphs only.
 
-    def __init__(self, proto: onnx.ModelProto, outputs: Sequence[str] | None = None, optimize: bool = False) -> None:
+    `as_users` opens the model as a default session does, with whatever that gets wrong.
+    """
+
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        outputs: Sequence[str] | None = None,
+        optimize: bool = False,
+        as_users: bool = False,
+    ) -> None:
         self.outputs = [value.name for value in proto.graph.output] if outputs is None else list(outputs)
         self._dtypes = {value.name: declared_dtype(value) for value in proto.graph.input}
         if outputs is not None:
@@ -42,7 +51,7 @@ class Session:
             probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
             proto = probed
         has_custom = CUSTOM_OPERATORS and any(map(_is_custom, proto.graph.node))
-        self._engine = _Stages(proto, optimize) if has_custom else _Runtime(proto, optimize)
+        self._engine = _Stages(proto, optimize) if has_custom else _Runtime(proto, optimize, as_users)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Floats are given the width that the model takes, and entries that it has no input for are left out."""
@@ -55,10 +64,10 @@ class Session:
 
 
 class _Runtime:
-    def __init__(self, proto: onnx.ModelProto, optimize: bool) -> None:
+    def __init__(self, proto: onnx.ModelProto, optimize: bool, as_users: bool = False) -> None:
         options = ort.SessionOptions()
         levels = ort.GraphOptimizationLevel
-        options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize else levels.ORT_DISABLE_ALL
+        options.graph_optimization_level = levels.ORT_ENABLE_ALL if optimize or as_users else levels.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = False
         options.log_severity_level = _ONLY_FATAL
         options.intra_op_num_threads = 1
@@ -66,10 +75,10 @@ class _Runtime:
         try:
             # Pad_Fusion merges zeros into a MaxPool, which pads with the lowest value.
             self._session = ort.InferenceSession(
-                with_unsigned_weights(proto).SerializeToString(),
+                (proto if as_users else with_unsigned_weights(proto)).SerializeToString(),
                 options,
                 ["CPUExecutionProvider"],
-                disabled_optimizers=["Pad_Fusion"],
+                disabled_optimizers=[] if as_users else ["Pad_Fusion"],
                 enable_fallback=False,
             )
         except Exception as error:  # onnxruntime's errors share no narrower base class.

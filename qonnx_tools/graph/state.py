@@ -38,17 +38,35 @@ def require_state_names(pairs: Mapping[str, str], inputs: Collection[str], outpu
                 raise QonnxError(f'state: the model has no {kind} "{name}". {did_you_mean(name, known)}')
 
 
+def starts_recording(recordings: Array | None, index: int) -> bool:
+    return index == 0 or (recordings is not None and bool(recordings[index] != recordings[index - 1]))
+
+
+class StatefulSession:
+    """Feeds a model's outputs back to the inputs that are state, unless a call brings its own."""
+
+    def __init__(self, session: Session, model: Model, pairs: Mapping[str, str]) -> None:
+        self._session = session
+        self._pairs = pairs
+        self._zeros = {each.name: np.zeros(shape_of(each), each.dtype) for each in model.inputs if each.name in pairs}
+        self.state = self._zeros
+
+    def reset(self) -> None:
+        self.state = self._zeros
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        outputs = self._session.run({**self.state, **feed})
+        self.state = {name: outputs[source].reshape(self._zeros[name].shape) for name, source in self._pairs.items()}
+        return outputs
+
+
 def run_with_state(
     model: Model, feeds: Iterable[Mapping[str, Array]], pairs: Mapping[str, str], recordings: Array | None = None
 ) -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
     """The complete feed and the outputs of each call. State is reset where the recording changes."""
-    session = Session(model.to_proto())
-    zeros = {value.name: np.zeros(shape_of(value), value.dtype) for value in model.inputs if value.name in pairs}
-    state = zeros
+    session = StatefulSession(Session(model.to_proto()), model, pairs)
     for index, given in enumerate(feeds):
-        if recordings is not None and index > 0 and recordings[index] != recordings[index - 1]:
-            state = zeros
-        feed = {**state, **given}
-        outputs = session.run(feed)
-        yield feed, outputs
-        state = {name: outputs[source].reshape(zeros[name].shape) for name, source in pairs.items()}
+        if starts_recording(recordings, index):
+            session.reset()
+        feed = {**session.state, **given}
+        yield feed, session.run(feed)

@@ -12,7 +12,15 @@ from qonnx_tools.ops.algebra import Algebra
 from qonnx_tools.ops.description import Broadcasting, Vjp
 from qonnx_tools.ops.gradients import binary_vjp
 from qonnx_tools.ops.lowering import Computed, Lowering, RefusalError, Scaled, Stored, View, affine_op, compress
-from qonnx_tools.ops.operator import Operator, Role, activations, is_constant, is_float, why_not_constant
+from qonnx_tools.ops.operator import (
+    Operator,
+    Role,
+    activations,
+    evaluate_constant,
+    is_constant,
+    is_float,
+    why_not_constant,
+)
 from qonnx_tools.ops.registry import register
 
 
@@ -79,6 +87,12 @@ def affine_terms(node: Node, is_first: bool, constants: Sequence[Array]) -> Affi
                 gain = scale / np.sqrt(variance + epsilon_of(node))
                 offset = bias - mean * gain
     return AffineTerms(gain, offset) if np.isfinite(gain).all() and np.isfinite(offset).all() else None
+
+
+def constant_terms(node: Node) -> AffineTerms | None:
+    """Those of an affine node in a float graph."""
+    constants = [evaluate_constant(value).astype(np.float64) for value in node.inputs if is_constant(value)]
+    return affine_terms(node, is_first=not is_constant(node.inputs[0]), constants=constants)
 
 
 def _coefficients(node: Node, lowering: Lowering) -> AffineTerms:

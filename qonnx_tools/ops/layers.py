@@ -16,6 +16,7 @@ from qonnx_tools.ops.embedding import casts_to_indices
 from qonnx_tools.ops.masks import masked_softmax
 from qonnx_tools.ops.movement import is_permutation
 from qonnx_tools.ops.operator import Role, activations, is_float
+from qonnx_tools.ops.postlude import postlude
 from qonnx_tools.ops.registry import operator_for, why_unsupported
 from qonnx_tools.ops.weights import LinearWeights
 
@@ -72,10 +73,14 @@ class Layer:
 
 
 def find_layers(model: Model, is_body: bool = False) -> list[Layer]:
-    """The layers in running order. A body's inputs are already quantized, so it has no prelude."""
+    """The layers in running order. A body's inputs are already quantized, so it has no prelude.
+
+    The postludes of the outputs are left out.
+    """
     preludes = [] if is_body else [_prelude(model, value) for value in model.inputs]
     layers = [layer for layer in preludes if layer]
-    taken = {id(node) for layer in layers for node in layer.nodes}
+    postludes = set() if is_body else {id(node) for value in model.outputs for node in postlude(model, value)}
+    taken = {id(node) for layer in layers for node in layer.nodes} | postludes
     roots: dict[int, Value] = {}  # For each value inside a chain of element-wise nodes, where the chain starts.
     order: dict[int, int] = {}  # For each node of such a chain, its position in the model.
     for position, node in enumerate(model.nodes):
@@ -89,7 +94,7 @@ def find_layers(model: Model, is_body: bool = False) -> list[Layer]:
             order[id(node)] = position
             layers.append(Layer(Role.TABLE, [node], sources, [node.outputs[0]]))
         else:
-            layers.append(_layer_from(model, node))
+            layers.append(_layer_from(model, node, postludes))
             taken.update(map(id, layers[-1].nodes))
     ends = [layer for layer in layers if layer.role is not Role.TABLE or _ends_chain(model, layer.outputs[0], order)]
     return [_whole_chain(layer, order) if layer.role is Role.TABLE else layer for layer in ends]
@@ -121,7 +126,7 @@ def _prelude(model: Model, start: Value) -> Layer | None:
     return Layer(Role.PRELUDE, nodes, [start], [nodes[-1].outputs[0]]) if nodes else None
 
 
-def _layer_from(model: Model, head: Node) -> Layer:
+def _layer_from(model: Model, head: Node, postludes: set[int]) -> Layer:
     operator = operator_for(head)
     outputs = [value for value in head.outputs if value.name]
     reason = why_unsupported(head)
@@ -132,7 +137,7 @@ def _layer_from(model: Model, head: Node) -> Layer:
     layer = Layer(operator.role, [head], activations(head), outputs)
     if layer.role in (Role.LINEAR, Role.COMPUTE) and len(outputs) == 1:
         while (node := model.only_reader(layer.outputs[0])) and is_affine(node):
-            if not traits.fuses(head, node) or masked_softmax(model, node):
+            if id(node) in postludes or not traits.fuses(head, node) or masked_softmax(model, node):
                 break
             layer.nodes.append(node)
             layer.outputs = [node.outputs[0]]

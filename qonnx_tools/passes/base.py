@@ -3,7 +3,7 @@
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -24,6 +24,7 @@ from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.passes.surgery import Surgery
+from qonnx_tools.quality.meaning import Meaning, meanings_of
 from qonnx_tools.quantizer.check import Finding
 from qonnx_tools.quantizer.plan import PLAN_KEY, Plan
 
@@ -35,6 +36,8 @@ class Cost:
     flash: int
     ram: int
     cycles: int
+    node_cycles: Mapping[str, int] = field(default_factory=dict, compare=False, repr=False)
+    """Those of the ops that each node became."""
 
 
 @dataclass
@@ -58,6 +61,10 @@ class Context:
     flash: int | None = None
     """The run's limits in bytes, for a `choose_widths` that names none of its own."""
     ram: int | None = None
+    optimize: str = "speed"
+    """What the run favours."""
+    original: Model | None = None
+    """The model before any pass. Rewrites can hide what its outputs mean."""
     revision: int = LATEST_REVISION
     """That of the float rewrites. Stored statistics need the one that they were gathered after."""
     extents: dict[str, Extent] = field(default_factory=dict)
@@ -71,11 +78,23 @@ class Context:
     """The model as it was just before `stream`. The samples suit this one."""
     findings: list[Finding] | None = None
     """What the `check` pass found, if it ran."""
+    saturated_state: set[str] = field(default_factory=set)
+    """Outputs that evidently are state, though nobody said so, and that `limit_state` made differ on purpose."""
+    widened: str | None = None
+    """What `auto_widths` gave more bits, and at what cost, for the summary."""
+    shortfall: dict[str, int] = field(default_factory=dict)
+    """The limits that kept it from giving more, each with the bytes that it would have needed."""
 
     @property
     def log(self) -> PassLog:
         """The log of the running pass."""
         return self.logs[-1]
+
+    def meanings(self, model: Model) -> list[Meaning]:
+        """Those of the model's outputs."""
+        earlier = {(each.scores, each.shape): each for each in meanings_of(self.original)} if self.original else {}
+        own = [each for each in meanings_of(model) if each.output not in self.saturated_state]
+        return [earlier.get((each.output, each.shape), each) for each in own]
 
 
 class Pass(BaseModel):

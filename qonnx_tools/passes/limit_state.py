@@ -57,6 +57,7 @@ class LimitState(QuantizingPass):
                 why = f"its state {state.place} needs its whole range, of {peak:.3g}"
                 context.log.kept(f'Scan "{state.scan}"', why)
         if context.log.changes and pairs and not state_pairs(model.metadata):
+            context.saturated_state = set(pairs.values())
             shown = ", ".join(f'"{source}" feeds "{given}"' for given, source in pairs.items())
             context.log.warn(
                 f"It looks as if {shown}, so large values there saturate where that changes no other output. Confirm"

@@ -1,58 +1,110 @@
 """Measuring what a conversion has made."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
 import onnx
 
+from qonnx_tools.codegen import Generated
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, shape_of
-from qonnx_tools.graph.state import state_pairs
+from qonnx_tools.graph.state import record_state, state_pairs
 from qonnx_tools.lower import lower
+from qonnx_tools.ops.traits import mixes_axis
+from qonnx_tools.pipeline import engines
+from qonnx_tools.pipeline.compiled import Compiled, portable_c
 from qonnx_tools.pipeline.convert import Conversion
-from qonnx_tools.program import Program
+from qonnx_tools.program import MemorySpace
+from qonnx_tools.quality.engines import Engine
+from qonnx_tools.quality.meaning import shown_outputs
 from qonnx_tools.quantizer.check import Finding, check
 from qonnx_tools.report.accuracy import Evaluator
 from qonnx_tools.report.noise import Noise, trace_noise
+from qonnx_tools.verify import MissingToolError
+from qonnx_tools.verify.hosted import HostedModel, hosted
+
+_MOST_SIMULATED_CALLS = 128
+"""Of a model without state. For so few, writing and building C that nobody asked for takes longer."""
 
 
-def evaluator_for(conversion: Conversion, program: Program | None = None) -> Evaluator:
-    """`program` is the result's, if the caller has it already."""
-    if not (conversion.settings.writes_c and conversion.model.is_quantized):
-        return Evaluator(conversion.original, conversion.comparable)
-    if windowed := conversion.context.windowed:
-        return Evaluator(conversion.original, lower(windowed.to_proto()))
-    return Evaluator(conversion.original, program or lower(conversion.reloaded()))
+@contextmanager
+def evaluator_for(conversion: Conversion) -> Iterator[Evaluator]:
+    """For a result that has not been compiled."""
+    if not conversion.ships_c or conversion.context.windowed:
+        yield evaluator(conversion, engine_for(conversion))
+        return
+    assert conversion.probe
+    program = lower(conversion.reloaded())
+    calls = len(conversion.probe)
+    if program.buffers(MemorySpace.STATE) or calls > _MOST_SIMULATED_CALLS:
+        with _hosted_if_possible(portable_c(program), calls) as model:
+            yield evaluator(conversion, engines.in_c(model) if model else engines.in_simulator(program))
+    else:
+        yield evaluator(conversion, engines.in_simulator(program))
 
 
-def compare_models(conversion: Conversion, other: onnx.ModelProto | Program) -> Evaluator:
+def evaluator(conversion: Conversion, result: Engine) -> Evaluator:
+    reference = conversion.reference
+    return Evaluator(reference, result, conversion.context.meanings(reference))
+
+
+def engine_for(conversion: Conversion, compiled: Compiled | None = None, model: HostedModel | None = None) -> Engine:
+    """`compiled` and `model` are the result's, if there is C, and if it could be built."""
+    windowed = conversion.context.windowed
+    if not conversion.ships_c:
+        exported = windowed.export(mixes_axis) if windowed else conversion.reloaded()
+        return engines.in_default_session(conversion.comparable, exported)
+    if windowed:
+        return engines.in_simulator(lower(windowed.to_proto()))
+    assert compiled
+    return engines.in_c(model) if model else engines.in_simulator(compiled.program)
+
+
+@contextmanager
+def _hosted_if_possible(generated: Generated, calls: int) -> Iterator[HostedModel | None]:
+    with ExitStack() as stack:
+        model = None
+        with suppress(MissingToolError):
+            model = stack.enter_context(hosted(generated, calls))
+        yield model
+
+
+@contextmanager
+def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) -> Iterator[Evaluator]:
     """For a result that was made elsewhere, and so may not match the original."""
     original = conversion.original
+    if isinstance(other, Compiled):
+        assert conversion.probe
+        program = other.program
+        _require_interface(original, {port.name: port.tensor.shape for port in (*program.inputs, *program.outputs)})
+        with _hosted_if_possible(other.generated, len(conversion.probe)) as model:
+            yield evaluator(conversion, engines.in_c(model) if model else engines.in_simulator(program))
+        return
+    names = {value.name for value in other.graph.input}
+    result = Model.from_proto(other, {value.name: shape_of(value) for value in original.inputs if value.name in names})
+    _require_interface(original, {value.name: shape_of(value) for value in (*result.inputs, *result.outputs)})
+    record_state(result.metadata, state_pairs(original.metadata))
+    yield evaluator(conversion, engines.as_written(result))
+
+
+def _require_interface(original: Model, shapes: dict[str, tuple[int, ...]]) -> None:
     state = state_pairs(original.metadata)
-    input_shapes = {value.name: shape_of(value) for value in original.inputs}
-    output_shapes = {value.name: shape_of(value) for value in original.outputs if value.name not in state.values()}
-    result: Model | Program
-    if isinstance(other, Program):
-        result = other
-        result_shapes = {port.name: port.tensor.shape for port in (*other.inputs, *other.outputs)}
-    else:
-        names = {value.name for value in other.graph.input}
-        result = Model.from_proto(other, {name: shape for name, shape in input_shapes.items() if name in names})
-        result_shapes = {value.name: shape_of(value) for value in (*result.inputs, *result.outputs)}
-    for name, shape in (output_shapes | input_shapes).items():
-        if name not in state and result_shapes.get(name) != shape:
+    for value in (*shown_outputs(original), *original.inputs):
+        if value.name not in state and shapes.get(value.name) != shape_of(value):
             raise QonnxError(
-                f'the quantized model has no input or output "{name}" of the shape {list(shape)}, as the original has.'
+                f'the quantized model has no input or output "{value.name}" of the shape {list(shape_of(value))}, as'
+                " the original has."
             )
-    return Evaluator(original, result)
 
 
-def noise_of(conversion: Conversion) -> Noise | None:
+def noise_of(conversion: Conversion, *, thorough: bool = False) -> Noise | None:
     """None for a model that arrived quantized, as there is no float one to compare it with."""
     context = conversion.context
-    samples = conversion.samples
-    if context.float_model is None or samples is None:
+    probe = conversion.probe
+    if context.float_model is None or probe is None:
         return None
-    if context.dataset and context.dataset.samples is samples:  # Calibration has prepared these already.
-        return trace_noise(context.float_model, conversion.comparable, context.dataset)
-    return trace_noise(context.float_model, conversion.comparable, samples)
+    meanings = context.meanings(context.float_model)
+    return trace_noise(context.float_model, conversion.comparable, meanings, probe, thorough=thorough)
 
 
 def findings_of(conversion: Conversion) -> list[Finding]:

@@ -1,5 +1,6 @@
 """From a QDQ model to C."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -20,7 +21,7 @@ from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Cost
 from qonnx_tools.pipeline.folder import write_folder
-from qonnx_tools.program import MemorySpace, Program, Simulator
+from qonnx_tools.program import MemorySpace, Program, Simulator, all_ops
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
 from qonnx_tools.targets import CORES, PORTABLE
@@ -97,13 +98,18 @@ class Compiled:
             random_calls = random * calls
         return padded_with_noise(self.program, list(islice(feeds, real_calls)), real_calls + random_calls)
 
-    def self_check(self, inputs: Sequence[Array]) -> str:
+    def self_check(self, inputs: Sequence[Array], host: Host | None = None) -> str:
         """Says whether it passed or was skipped, and raises if the C is wrong."""
         try:
-            compare(self.program, self.generated, Host(flags=("-O0",)), inputs)
+            compare(self.program, self.generated, host or Host(flags=("-O0",)), inputs)
         except MissingToolError as error:
-            return f"skipped: {error}"
+            return skipped(error)
         return PASSED
+
+
+def skipped(error: MissingToolError) -> str:
+    """The outcome of a self-check that had no compiler."""
+    return f"skipped: {error}"
 
 
 def build_for(program: Program, settings: Settings) -> Build:
@@ -121,6 +127,11 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     return Compiled(program, generate(settings.prefix, *builds, cadence=cadence))
 
 
+def portable_c(program: Program) -> Generated:
+    """For running on this machine."""
+    return generate("net", build(program, PORTABLE))
+
+
 def measure(model: Model, settings: Settings) -> Cost:
     """If the model cannot be made to fit the limits, what it takes at its smallest."""
     program = lower(model.to_proto())
@@ -132,4 +143,7 @@ def measure(model: Model, settings: Settings) -> Cost:
     except QonnxError:
         smallest = {"optimize": "size" if settings.flash else "ram", "flash": None, "ram": None}
         built = build_for(program, settings.model_copy(update=smallest))
-    return Cost(flash=built.flash, ram=built.ram, cycles=built.cycles)
+    node_cycles = Counter[str]()
+    for op, runs in all_ops(built.program.steps):
+        node_cycles[op.name] += built.kernels[op].cost.cycles * runs
+    return Cost(flash=built.flash, ram=built.ram, cycles=built.cycles, node_cycles=node_cycles)

@@ -8,15 +8,17 @@ from pathlib import Path
 
 import onnx
 
+from qonnx_tools.calibrate.dataset import Dataset
+from qonnx_tools.calibrate.network import Network
 from qonnx_tools.config import Job, Settings
 from qonnx_tools.data import Data, Samples, open_samples, scale_mismatches
 from qonnx_tools.data.inputs import model_inputs
 from qonnx_tools.data.pixels import require_pixel_scale
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
-from qonnx_tools.graph import Model, has_shape
+from qonnx_tools.graph import Model, has_shape, shape_of
 from qonnx_tools.graph.limits import MAX_ACTIVATION
-from qonnx_tools.graph.state import record_state, recorded_state, require_state_names
+from qonnx_tools.graph.state import record_state, recorded_state, require_state_names, state_pairs
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.ops.traits import mixes_axis
@@ -24,6 +26,7 @@ from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes
 from qonnx_tools.pipeline.compiled import measure
 from qonnx_tools.program.cadence import Cadence
+from qonnx_tools.quality.probe import Probe, calibration_probe
 from qonnx_tools.report.answers import check_answers
 from qonnx_tools.verify.streaming import compare_streamed
 
@@ -36,12 +39,17 @@ class Conversion:
     model: Model
     context: Context
     evaluation: Samples | None = None
+    evaluation_path: str | None = None
+    """As the config has it."""
     warnings: list[str] = field(default_factory=list)
+    inexact_passes: list[str] = field(default_factory=list)
+    """The user's own passes that ran, and may have changed what the model computes."""
 
     def run(self, passes: Sequence[Pass]) -> None:
+        self.inexact_passes += [step.name() for step in passes if not step.exact and not step.is_builtin()]
         run_passes(self.model, passes, self.context)
         self.warnings += [warning for log in self.context.logs for warning in log.warnings]
-        if self.settings.writes_c and self.settings.compare_rewrites and self.model.is_quantized:
+        if self.ships_c and self.settings.compare_rewrites:
             self._verify_streaming()
 
     def _verify_streaming(self) -> None:
@@ -72,6 +80,35 @@ class Conversion:
     @property
     def samples(self) -> Samples | None:
         return self.evaluation or self.context.samples
+
+    @property
+    def ships_c(self) -> bool:
+        return self.settings.writes_c and self.model.is_quantized
+
+    @property
+    def reference(self) -> Model:
+        """What the result is compared with: the original, unless a user's pass gave the model other ports."""
+        if _ports(self.original) == _ports(self.comparable):
+            return self.original
+        return self.context.float_model or self.comparable
+
+    @cached_property
+    def probe(self) -> Probe | None:
+        """The evaluation data, or else the calibration samples that nothing was fitted to. Ask after the passes."""
+        context = self.context
+        state = state_pairs(self.reference.metadata)
+        if self.evaluation:
+            return Probe.of_all(self.evaluation, state)
+        if context.samples is None or not self.model.is_quantized:
+            return None
+        model = context.float_model or self.reference
+        network = Network(model)
+        dataset = context.dataset or Dataset(network, context.samples, keep_outliers=True)
+        return calibration_probe(network, dataset, context.meanings(model))
+
+
+def _ports(model: Model) -> dict[str, tuple[int, ...]]:
+    return {value.name: shape_of(value) for value in (*model.inputs, *model.outputs)}
 
 
 def prepare(
@@ -113,6 +150,7 @@ def prepare(
         results = [value for value in model.outputs if value.name not in state.values()]
         warnings += check_answers(results, evaluation_samples, calibration_samples)
 
+    original = model.copy()
     context = Context(
         samples=calibration_samples,
         float_fallback=not settings.writes_c,
@@ -121,16 +159,19 @@ def prepare(
         measure=partial(measure, settings=settings),
         flash=settings.flash,
         ram=settings.ram,
+        optimize=settings.optimize,
+        original=original,
     )
-    return Conversion(
-        settings, original=model.copy(), model=model, context=context, evaluation=evaluation_samples, warnings=warnings
-    )
+    return Conversion(settings, original, model, context, evaluation=evaluation_samples, warnings=warnings)
 
 
 def prepare_job(job: Job) -> Conversion:
     config = job.config
     proto = load_model(job.path(config.model))
-    return prepare(proto, config, config.calibration, config.evaluation, job.folder, job.passes)
+    conversion = prepare(proto, config, config.calibration, config.evaluation, job.folder, job.passes)
+    if config.evaluation and config.evaluation.path:
+        conversion.evaluation_path = str(config.evaluation.path)
+    return conversion
 
 
 def _require_small_activations(model: Model) -> None:

@@ -1,7 +1,8 @@
 """A whole run: from a config to the files in its output folder."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,14 +10,17 @@ from qonnx_tools.config import Config, Job
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.firmware import package
 from qonnx_tools.firmware.test_data import require_byte_labels
-from qonnx_tools.pipeline.assess import evaluator_for, findings_of, noise_of
-from qonnx_tools.pipeline.compiled import Compiled, compile_qdq
+from qonnx_tools.pipeline.assess import engine_for, evaluator, findings_of, noise_of
+from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, skipped
 from qonnx_tools.pipeline.convert import Conversion, prepare_job
 from qonnx_tools.pipeline.folder import require_free, require_own_name, write_folder
+from qonnx_tools.pipeline.gate import require_quality
 from qonnx_tools.progress import activity
 from qonnx_tools.report.page import plotted_layers, render_page, unmatched_patterns
 from qonnx_tools.report.report import Report, join_layers, to_json
 from qonnx_tools.report.resources import layer_costs
+from qonnx_tools.verify import MissingToolError
+from qonnx_tools.verify.hosted import HostedModel, hosted
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ def run_job(job: Job) -> Outcome:
 
     files = {_model_file(config, conversion.model.is_quantized): conversion.serialized}
     compiled = None
-    if config.writes_c and conversion.model.is_quantized:
+    if conversion.ships_c:
         with activity("Choosing kernels and planning memory"):
             compiled = compile_qdq(conversion.reloaded(), config)
         files |= compiled.files
@@ -89,19 +93,24 @@ def _input_files(job: Job) -> list[Path]:
 
 def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
     settings = conversion.settings
+    probe = conversion.probe
     # The C compiler is another process, so it runs while the figures are computed. Only this thread reads data.
-    with ThreadPoolExecutor(1) as pool:
-        checking = None
+    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        building = None
         if compiled and settings.self_check:
-            checking = pool.submit(compiled.self_check, compiled.test_inputs(conversion.samples, real=1, random=1))
+            calls = len(probe) if probe and not conversion.context.windowed else 0
+            building = pool.submit(stack.enter_context, hosted(compiled.generated, calls))
         noise = noise_of(conversion)
         findings = findings_of(conversion)
+        model = None
+        self_check = "turned off"
+        if compiled and building:
+            with activity("Checking the C"):
+                model, self_check = _checked(compiled, building, conversion)
         evaluation = None
-        if conversion.evaluation:
-            evaluator = evaluator_for(conversion, compiled.program if compiled else None)
-            evaluation = evaluator.evaluate(conversion.evaluation)
-        with activity("Checking the C"):
-            self_check = checking.result() if checking else "turned off"
+        if probe:
+            evaluation = evaluator(conversion, engine_for(conversion, compiled, model)).evaluate(probe)
+            require_quality(conversion, evaluation)
     costs = layer_costs(compiled.build) if compiled else []
     return Report(
         name=settings.prefix,
@@ -110,6 +119,7 @@ def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
         passes=conversion.context.logs,
         noise=noise,
         evaluation=evaluation,
+        widened=conversion.context.widened,
         resources=compiled.resources if compiled else None,
         wait_states=compiled.build.core.memory.wait_states if compiled else 0,
         layers=join_layers(conversion.comparable, noise, costs),
@@ -117,6 +127,17 @@ def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
         warnings=_warnings_without_paths(conversion),
         self_check=self_check if compiled else None,
     )
+
+
+def _checked(
+    compiled: Compiled, building: Future[HostedModel], conversion: Conversion
+) -> tuple[HostedModel | None, str]:
+    """The C as it was built, if it could be, and the outcome of its self-check."""
+    try:
+        model = building.result()
+    except MissingToolError as error:
+        return None, skipped(error)
+    return model, compiled.self_check(compiled.test_inputs(conversion.samples, real=1, random=1), model.machine)
 
 
 def _warnings_without_paths(conversion: Conversion) -> list[str]:

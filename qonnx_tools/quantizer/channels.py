@@ -6,7 +6,7 @@ Arrays of labels have size 1 along each axis on which they do not vary.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -47,10 +47,14 @@ def is_fixed_movement(layer: Layer) -> bool:
 
 
 class Channels:
-    """`entries` are the inputs that may be rescaled too, in float before the first quantizer."""
+    """`entries` are the inputs that may be rescaled too, in float before the first quantizer.
 
-    def __init__(self, network: Network, entries: Iterable[Value] = ()) -> None:
+    `free_outputs` are the outputs that may, in float after the last.
+    """
+
+    def __init__(self, network: Network, entries: Iterable[Value] = (), free_outputs: Collection[str] = ()) -> None:
         self.network = network
+        self.fixed_outputs = [value for value in network.outputs if value.name not in free_outputs]
         self.labels: dict[str, Array] = {}
         self.count = 1
         self._joined: list[Array] = []
@@ -58,7 +62,7 @@ class Channels:
         for layer in network.layers:
             if layer.role is not Role.PRELUDE:
                 self._follow(layer)
-        for value in network.model.outputs:
+        for value in self.fixed_outputs:
             self._pin(value)
         pairs = np.concatenate([np.zeros((2, 0), int), *self._joined], axis=1)
         roots = connected_components(self.count, pairs)

@@ -171,7 +171,9 @@ class _Chooser:
         kinds = {traits.output_kind(layer.head) for layer in makers}
         are_probabilities = kinds == {OutputKind.DISTRIBUTION} and seen.low == 0 and seen.high <= 1
         if are_probabilities and any(map(self.network.is_output, group)):
-            return grid.encoding(Range(0, 1))
+            # Among many classes, every score may be only a few steps of 1/255.
+            is_wide = grid.bits > tuning.MAX_NARROW_BITS
+            return grid.encoding(Range(0, 1 if is_wide else min(tuning.PROBABILITY_HEADROOM * seen.high, 1)))
         chosen = self._calibrated_range(group, grid, seen)
         return grid.encoding(chosen if chosen.low < chosen.high else seen)
 
@@ -192,7 +194,17 @@ class _Chooser:
             spare_bits = max(grid.bits - 8, 0) / 8
             headroom = advised * 2**spare_bits
             chosen = Range(chosen.low * headroom, chosen.high * headroom)
-        return chosen.within(limits)
+        spare = map(self._with_spare_range, group) if grid.bits == WIDE_BITS else ()
+        return reduce(Range.union, spare, chosen.within(limits))
+
+    def _with_spare_range(self, name: str) -> Range:
+        """From the usual extremes, as an outlier has taken such room already."""
+        if name not in self.plan.spare_ranges or name not in self.statistics.tensors:
+            return Range(0, 0)
+        extremes = self.statistics.tensors[name].extremes
+        low, high = sorted(float(np.median(each)) for each in (extremes.lows, extremes.highs))
+        beyond = (self.plan.spare_ranges[name] - 1) * min(high - low, max(-low, high))
+        return Range(low - beyond if low < 0 else 0, high + beyond if high > 0 else 0)
 
     def _affordable_headroom(self, group: Sequence[str]) -> float:
         """What rescaling gained may be spent, and a tensor that adds little to the noise may add a little more."""

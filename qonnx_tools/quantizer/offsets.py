@@ -19,7 +19,7 @@ class Offsets:
         self._channels = channels
         self._network = channels.network
         self._through_padding = through_padding
-        self._bound = {value.name for value in self._network.model.outputs}
+        self._bound = {value.name for value in channels.fixed_outputs}
         """Tensors that must keep their values."""
         for layer in reversed(self._network.layers):
             if layer.role is not Role.PRELUDE and not self._absorbs(layer) and not self._passes(layer):

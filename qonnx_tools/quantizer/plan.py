@@ -52,6 +52,8 @@ class Plan:
     """For inputs whose values are all multiples of a step, that step."""
     headroom: Annotated[dict[str, Headroom], Field(alias="room")] = field(default_factory=dict)
     """For the tensors whose channels were rescaled."""
+    spare_ranges: dict[str, float] = field(default_factory=dict)
+    """For tensors that nothing bounds, how many times their usual peak their range holds if they are wide."""
     activation_bits: dict[str, int] = field(default_factory=dict)
     """Widths that were chosen for single tensors."""
     weight_bits: dict[str, int] = field(default_factory=dict)

@@ -8,14 +8,12 @@ from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.runner import Runner
+from qonnx_tools.quality.sqnr import decibels
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.plan import Plan
 from qonnx_tools.quantizer.rounding import RoundedWeights
 from qonnx_tools.quantizer.writer import quantized_copy
-
-_LEAST_NOISE = 1e-20
-"""A model without any error reads 200 dB."""
 
 
 class Trial:
@@ -52,9 +50,5 @@ def shows_loss(before: Array, after: Array, tolerated: float = tuning.TOLERATED_
     return bool(rise.mean() > np.clip(chance, tolerated * before.mean(), tuning.MAX_CHANCE_RISE * before.mean()))
 
 
-def decibels(noise: Array) -> float:
-    return float(-10 * np.log10(max(noise.mean(), _LEAST_NOISE)))
-
-
 def comparison(before: Array, after: Array) -> str:
-    return f"{decibels(before):.1f} dB to {decibels(after):.1f} dB on {len(before)} held-out samples"
+    return f"{decibels(before.mean()):.1f} dB to {decibels(after.mean()):.1f} dB on {len(before)} held-out samples"

@@ -18,6 +18,8 @@ COARSE_INPUT_LEVELS = 32
 """An input with fewer levels gets several codes to each of its steps."""
 STEP_SLACK = 1.001
 """Lets a scale that is a rounding error above an input's step count as that step."""
+PROBABILITY_HEADROOM = 2
+"""The range of a final Softmax ends at so many times its highest score, or at 1."""
 
 # Saturating readers
 
@@ -54,6 +56,8 @@ CENTRING_EXTREMES = 4
 """The middle of a channel lies between the means of this many of its lowest and highest samples."""
 UNEVEN_INPUT_SHARE = 1 / 6
 """An input is rescaled in float if its median channel covers less than this share of its range."""
+UNEVEN_OUTPUT_SHARE = 1 / 32
+"""An output is scaled in float if one of its quantities covers less than this share of its range: three of 8 bits."""
 
 # Weight scales
 
@@ -106,6 +110,12 @@ MAX_CHANCE_RISE = 3
 
 ELEMENT_WORK = 4
 """What requantizing or moving one value costs, roughly, in multiply-accumulates."""
+WIDE_STORE_WORK = 1
+"""What writing a value of 16 bits adds, in the same unit."""
+SPARE_WEIGHTS = 16 * 1024
+"""Stands for the flash that code takes, so that the few weights of a tiny model do not count as much."""
+FITTED_NOISE_SHARE = 0.1
+"""What GPTQ and bias correction leave of the noise of rounding weights to nearest. Measured on ResNet-8."""
 MIN_WIDENING_WORK = 0.01
 """As a share of the model's work. No wide tensor is free: it takes RAM, and perhaps one more kernel."""
 MIN_WIDENING_NOISE = 0.003
@@ -114,6 +124,60 @@ MIN_NOISE_LEFT = 0.01
 """Stands for the noise of the weights, which no wide activation removes."""
 MAX_WIDTH_MEASUREMENTS = 14
 """Each compiles the model."""
+MIN_NOISE_FOR_A_TRY = 0.025
+"""A smaller share of the noise is not worth another measurement, in a model that is good already."""
+LIKE_SIZE = 0.7
+"""Where the largest tensor does not fit the RAM, those above this share of its size are in doubt too."""
+WORK_DOUBT = 2
+"""A candidate that is expected to take up to this many times the cycles that are left is still tried alone."""
+CYCLES_MARGIN = 1.25
+"""After a choice that took too many cycles, others are expected to take this much more than it suggests."""
+
+# What `auto_widths` takes for nearly free
+
+FREE_GROWTH = 1.05
+"""Of the cycles, and of flash or RAM where the run favours that."""
+FREE_CYCLES = 1500
+"""What one more kernel takes to start, which in a tiny model is more than that."""
+FREE_RAM_GROWTH = 1.2
+FREE_RAM = 3 * 1024
+"""Or so many bytes, if that is more, up to half as much again."""
+FREE_FLASH_GROWTH = 1.1
+FREE_FLASH = 2 * 1024
+"""Kernels for 16 bits are more code."""
+FREE_MEASUREMENTS = (3, 7)
+FREE_MEASURED_LAYERS = 400
+"""The least and the most measurements, and between those, the layers that all of them compile together."""
+SMALL_OUTPUT = 1024
+"""In values."""
+OUTPUT_SPARE_RANGE = 8.0
+"""Three of the eight further bits."""
+SCORE_SPARE_RANGE = 32.0
+"""A squared error needs the square of the room that the error gets."""
+
+# How it rescues a poor model
+
+NEAR_AIM_DB = 0.5
+CHANNEL_ALLOWANCE_DB = 5
+"""The worst channel may be this far under the aim. By chance alone, it is by a few dB."""
+FEATURE_ALLOWANCE_DB = 12
+"""The same for one of many channels that share a unit."""
+RARE_ALLOWANCE_DB = 10
+"""The same for rare samples. They only have to survive, and many of them are near ties."""
+OVERSHOOT_DB = 1.0
+"""A round plans for this much more than the aim, as noises do not quite add up."""
+MODERATE_RAM_GROWTH = 1.4
+MODERATE_RAM = 16 * 1024
+"""RAM decides which chip a product needs. It grows by more than that factor, or these bytes, only for a model ..."""
+FAR_FROM_AIM_DB = 6
+"""... that is otherwise this far from an aim."""
+MAX_RESCUE_ROUNDS = 5
+MIN_ROUND_GAIN_DB = 0.3
+RESCUE_MEASUREMENTS = 6
+RESCUE_TRACING_WORK = 2e9
+"""About two seconds a round."""
+LEAST_DB_FOR_ALL_WORK = 3
+"""Doubling the cycles has to gain this much."""
 
 # Recurrent state
 

@@ -1,12 +1,15 @@
 """Mixed precision: ranking tensors by what 16 bits would gain, and layers by what 4-bit weights would lose."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from qonnx_tools.calibrate.batches import loop_steps
 from qonnx_tools.calibrate.network import Network
-from qonnx_tools.calibrate.statistics import Sensitivity, Statistics
+from qonnx_tools.calibrate.statistics import Statistics
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import shape_of
 from qonnx_tools.ops import Layer, Role
 from qonnx_tools.quantizer import tuning
@@ -20,38 +23,74 @@ NARROW_WEIGHT_BITS = 4
 
 @dataclass(frozen=True)
 class Candidate:
-    names: list[str]
-    """The tensors of one encoding."""
-    noise: float
-    """Their share of the output noise that all activations cause."""
-    work: float
-    """The share of the model's arithmetic that reads or writes them."""
-    size: int
+    """For 16 bits: the tensors of one encoding, or the weights of one layer."""
+
+    names: tuple[str, ...]
+    weights: str | None = None
+    """The name of the layer's node."""
+    work: float = field(default=0, compare=False)
+    """What it is expected to add to the cycles, as a share."""
+    size: int = field(default=0, compare=False)
+    """The values that it holds in RAM."""
+    noise: float = field(default=0, compare=False)
+    """The share of the output noise that it is expected to remove."""
 
 
-def tensors_worth_widening(
-    network: Network, plan: Plan, encodings: Encodings, statistics: Statistics
-) -> list[Candidate]:
-    """Those of 8 bits or fewer, with the best gain for its cost first."""
+class Candidates:
+    def __init__(self, network: Network, plan: Plan, encodings: Encodings, growth: Mapping[str, float] | None) -> None:
+        """`growth` is what each node adds to the cycles with 16-bit operands, as a share. Else that is guessed."""
+        self._network = network
+        self._plan = plan
+        self._encodings = encodings
+        self._growth = growth
+        self._groups = {name: group for group in encodings.groups for name in group}
+        self._steps = max((loop_steps(layer.head) for layer in network.layers), default=1)
+        self._all_work = sum(map(self._work, network.all_layers)) or 1
+        self._all_weights = tuning.SPARE_WEIGHTS + sum(layer.weights.rows.size for layer in network.linear_layers)
 
-    def noise(group: list[str]) -> float:
-        if any(name in plan.input_steps for name in group):
+    def _work(self, layer: Layer) -> int:
+        return _work(layer) * (self._steps if self._network.in_loop(layer.outputs[0].name) else 1)
+
+    def _added(self, layer: Layer) -> float:
+        if self._growth is None:
+            return self._work(layer) / self._all_work
+        return max(sum(self._growth.get(node.name, 0) for node in layer.nodes), 0)
+
+    def for_tensor(self, name: str, any_width: bool = False) -> Candidate | None:
+        """None if it has 16 bits already."""
+        group = self._groups.get(name)
+        if group is None or (self._encodings.read_as(group).bits > 8 and not any_width):
+            return None
+        size = max(math.prod(shape_of(self._network.tensors[each])) for each in group)
+        readers = {layer for each in group for layer in self._network.readers[each]}
+        reading = math.fsum(map(self._added, readers))
+        return Candidate(tuple(group), work=reading + tuning.WIDE_STORE_WORK * size / self._all_work, size=size)
+
+    def for_weights(self, layer: Layer) -> Candidate | None:
+        """None if they have 16 bits already. The flash that they take counts as work too."""
+        if weight_format(layer, self._plan).weight_bits > 8:
+            return None
+        work = self._added(layer) + layer.weights.rows.size / self._all_weights
+        return Candidate(names=(), weights=layer.head.name, work=work)
+
+    def by_sensitivity(self, statistics: Statistics, with_weights: bool) -> list[Candidate]:
+        """All that have 8 bits or fewer, with the best gain for its cost first."""
+        groups = (self.for_tensor(group[0]) for group in self._encodings.groups)
+        noises = {each: self._tensor_noise(each.names, statistics) for each in groups if each}
+        for layer in self._network.linear_layers if with_weights else ():
+            per_step = _weight_sensitivity(layer, self._groups, statistics)
+            if (candidate := self.for_weights(layer)) and per_step is not None:
+                steps = np.abs(layer.weights.rows).max(1) / 2 ** (weight_format(layer, self._plan).weight_bits - 1)
+                noises[candidate] = tuning.FITTED_NOISE_SHARE * float(per_step @ np.square(steps))
+        all_noise = sum(noises.values()) or 1
+        found = [replace(each, noise=noise / all_noise) for each, noise in noises.items()]
+        return sorted(found, key=lambda each: -each.noise / (each.work + tuning.MIN_WIDENING_WORK))
+
+    def _tensor_noise(self, group: Sequence[str], statistics: Statistics) -> float:
+        if any(name in self._plan.input_steps for name in group):
             return 0
         sensitivity = sum(tensor.sensitivity.total for tensor in statistics.of(group) if tensor.sensitivity)
-        return sensitivity * encodings.read_as(group).scale ** 2
-
-    def size(group: list[str]) -> int:
-        return math.prod(shape_of(network.tensors[group[0]]))
-
-    def work(group: list[str]) -> int:
-        readers = {layer for name in group for layer in network.readers[name]}
-        return sum(map(_work, readers)) + tuning.ELEMENT_WORK * size(group)
-
-    groups = [group for group in encodings.groups if encodings.read_as(group).bits == 8]
-    all_noise = sum(map(noise, groups)) or 1
-    all_work = sum(map(_work, network.layers)) or 1
-    found = [Candidate(group, noise(group) / all_noise, work(group) / all_work, size(group)) for group in groups]
-    return sorted(found, key=lambda each: -each.noise / (each.work + tuning.MIN_WIDENING_WORK))
+        return sensitivity * self._encodings.read_as(group).scale ** 2
 
 
 def _work(layer: Layer) -> int:
@@ -64,26 +103,30 @@ def _work(layer: Layer) -> int:
     return tuning.ELEMENT_WORK * max(made, math.prod(shape_of(layer.inputs[0])))
 
 
+def _weight_sensitivity(layer: Layer, groups: Mapping[str, list[str]], statistics: Statistics) -> Array | None:
+    """For each output channel, the output noise that errors of unit variance in its weights cause, if that is known."""
+    # A tensor that is only moved was observed where it arrives.
+    sources, results = (
+        statistics.of([name, *groups.get(name, ())]) for name in (layer.inputs[0].name, layer.outputs[0].name)
+    )
+    source = sources[0].sensitivity if sources else None
+    result = results[0].sensitivity if results else None
+    if not (source and result and result.total):
+        return None
+    channels, depth = layer.weights.rows.shape
+    input_power = source.power / sources[0].extremes.samples / math.prod(shape_of(layer.inputs[0]))
+    per_row = result.per_channel if len(result.per_channel) == channels else np.full(channels, result.total / channels)
+    return np.asarray(depth * input_power * per_row)
+
+
 def layers_worth_narrowing(network: Network, plan: Plan, encodings: Encodings, statistics: Statistics) -> list[Layer]:
     """Those with wide weights, with the least noise for each byte saved first."""
     groups = {name: group for group in encodings.groups for name in group}
 
-    def sensitivity_of(name: str) -> Sensitivity | None:
-        """That of a tensor, or of one that it is moved to."""
-        observed = statistics.of([name, *groups[name]])
-        return observed[0].sensitivity if observed else None
-
     def noise_per_weight(layer: Layer) -> float:
-        source = sensitivity_of(layer.inputs[0].name)
-        result = sensitivity_of(layer.outputs[0].name)
-        if not (source and result and result.total):
-            return math.inf
+        sensitivity = _weight_sensitivity(layer, groups, statistics)
         rows = layer.weights.rows
-        input_power = source.power / math.prod(shape_of(layer.inputs[0]))
-        per_row = result.per_channel
-        if len(per_row) != len(rows):
-            per_row = np.full(len(rows), result.total / len(rows))
-        return float(input_power * per_row @ rows.var(1) / len(rows))
+        return math.inf if sensitivity is None else float(sensitivity @ rows.var(1) / rows.size)
 
     wide = (layer for layer in network.linear_layers if weight_format(layer, plan).weight_bits > NARROW_WEIGHT_BITS)
     return sorted(wide, key=noise_per_weight)

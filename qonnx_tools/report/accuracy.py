@@ -1,38 +1,39 @@
-"""Comparing a quantized model with its original on the user's data."""
+"""Comparing a result with its original on the user's data."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import islice
 
-import numpy as np
-
-from qonnx_tools.calibrate.batches import in_batches
-from qonnx_tools.calibrate.dataset import complete_feeds
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.data import Samples
-from qonnx_tools.fixedpoint import Array, divide_up
+from qonnx_tools.data.samples import ArraySamples
+from qonnx_tools.fixedpoint import divide_up
 from qonnx_tools.graph import Model
-from qonnx_tools.graph.runner import Batch, Runner
-from qonnx_tools.graph.state import state_pairs
-from qonnx_tools.program import Program, Simulator
 from qonnx_tools.progress import with_progress
+from qonnx_tools.quality.decisions import Decisions, LostChoices
+from qonnx_tools.quality.engines import Engine, OnnxEngine, Rows, rare, scored
+from qonnx_tools.quality.meaning import Choice, Meaning
+from qonnx_tools.quality.probe import Call, Probe
+from qonnx_tools.quality.tally import OutputError, Tally
 from qonnx_tools.report.classes import Classifier, ClassScores
-from qonnx_tools.report.sqnr import decibels, power
-
-
-@dataclass(frozen=True)
-class OutputError:
-    name: str
-    sqnr_db: float
-    largest_error: float
 
 
 @dataclass(frozen=True)
 class Evaluation:
     samples: int
+    kind: str
+    """Of the samples: "samples" of the evaluation data, "held-out samples" or "calibration samples"."""
     outputs: list[OutputError]
+    """Without those of an ArgMax, which have no noise to speak of."""
+    indices: dict[str, float]
+    """For each of those, the share of its values that are the original's."""
     classes: ClassScores | None
+    lost_choices: list[LostChoices]
+
+    @property
+    def worst(self) -> OutputError | None:
+        return min(self.outputs, key=lambda output: output.sqnr_db, default=None)
 
 
 @dataclass
@@ -44,90 +45,66 @@ class Timings:
 
 
 @dataclass
-class _ErrorSums:
-    signal: float = 0.0
-    noise: float = 0.0
-    largest: float = 0.0
-
-    def add(self, wanted: Array, got: Array) -> None:
-        error = np.nan_to_num(got - wanted)
-        self.signal += power(np.nan_to_num(wanted, posinf=0, neginf=0))
-        self.noise += power(error)
-        self.largest = max(self.largest, float(np.abs(error).max()))
-
-
-@dataclass
 class Evaluator:
-    """`result` is the integer program, which gives the bytes of the C, or else a model for onnxruntime."""
-
     original: Model
-    result: Model | Program
+    result: Engine
+    meanings: Sequence[Meaning]
+    """Those of the original's outputs that are compared."""
     timings: Timings = field(default_factory=Timings)
 
-    def evaluate(self, samples: Samples, top_k: int = 5) -> Evaluation:
-        batch_size = Network(self.original).batch_size
-        state_outputs = state_pairs(self.original.metadata).values()
-        names = [value.name for value in self.original.outputs if value.name not in state_outputs]
-        errors = {name: _ErrorSums() for name in names}
-        classifier = Classifier.of(self.original, names, samples, top_k)
-
-        originals = _Timed(_in_onnxruntime(self.original, samples, names, batch_size))
-        if isinstance(self.result, Program):
-            results = _Timed(_simulated(self.result, samples, batch_size))
-        else:
-            results = _Timed(_in_onnxruntime(self.result, samples, names, batch_size))
-        pairs = zip(originals, results, strict=True)
-        for original, result in with_progress(pairs, "Evaluating", divide_up(len(samples), batch_size)):
-            for name, sums in errors.items():
-                wanted = _as_rows(original[name])
-                got = _as_rows(result[name])
-                sums.add(wanted, got)
-                if classifier and classifier.output == name:
-                    classifier.add(wanted, got)
-        self.timings.original += originals.seconds
-        self.timings.quantized += results.seconds
-
-        outputs = [OutputError(name, decibels(sums.signal, sums.noise), sums.largest) for name, sums in errors.items()]
-        return Evaluation(len(samples), outputs, classifier.scores() if classifier else None)
-
-
-@dataclass
-class _Timed:
-    """Passes batches on, and adds up the time that making them takes."""
-
-    batches: Iterable[Batch]
-    seconds: float = 0.0
-
-    def __iter__(self) -> Iterator[Batch]:
-        started = time.perf_counter()
-        for batch in self.batches:
-            self.seconds += time.perf_counter() - started
-            yield batch
+    def evaluate(self, probe: Probe, top_k: int = 5) -> Evaluation:
+        comparison = _Comparison(self.original, self.meanings, probe, top_k)
+        names = [name for meaning in comparison.meanings for name in (meaning.output, meaning.scores)]
+        original = OnnxEngine(self.original, names)
+        size = Network(self.original).batch_size
+        calls = iter(probe)
+        for _ in with_progress(range(divide_up(len(probe), size)), "Evaluating", divide_up(len(probe), size)):
+            batch = list(islice(calls, size))
             started = time.perf_counter()
+            wanted = original(batch)
+            between = time.perf_counter()
+            got = self.result(batch)
+            self.timings.original += between - started
+            self.timings.quantized += time.perf_counter() - between
+            if scored(batch).any():
+                comparison.add(batch, wanted, got)
+        return comparison.evaluation()
 
 
-def _as_rows(values: Array) -> Array:
-    """One for each sample."""
-    return values.reshape(len(values), -1).astype(np.float64)
+class _Comparison:
+    def __init__(self, original: Model, meanings: Sequence[Meaning], probe: Probe, top_k: int) -> None:
+        self._probe = probe
+        # Labels are of use only where every sample is scored, in order.
+        labelled: Samples = probe.samples if probe.is_evaluation else ArraySamples({}, probe.samples.source)
+        self._classifier = Classifier.of(original, [meaning.output for meaning in meanings], labelled, top_k)
+        self.meanings = [self._in_view_of_labels(meaning) for meaning in meanings]
+        self._tallies = [Tally(meaning) for meaning in self.meanings if meaning.choice is not Choice.INDEX]
+        self._decisions = [Decisions(meaning) for meaning in self.meanings if meaning.choice is not Choice.NONE]
+        self._equal_indices = {meaning.output: 0.0 for meaning in self.meanings if meaning.choice is Choice.INDEX}
 
+    def _in_view_of_labels(self, meaning: Meaning) -> Meaning:
+        return meaning.as_classifier() if self._classifier and self._classifier.output == meaning.output else meaning
 
-def _in_onnxruntime(model: Model, samples: Samples, names: list[str], batch_size: int) -> Iterator[Batch]:
-    runner = Runner(model.to_proto(), names, optimize=not model.is_quantized)
-    return map(runner.run, in_batches(complete_feeds(model, samples), batch_size))
+    def add(self, calls: Sequence[Call], wanted: Rows, got: Rows) -> None:
+        is_rare = rare(calls)
+        for tally in self._tallies:
+            tally.add(wanted[tally.meaning.output], got[tally.meaning.output], is_rare)
+        for decisions in self._decisions:
+            decisions.add(wanted[decisions.meaning.scores], got[decisions.meaning.output])
+        for name in self._equal_indices:
+            self._equal_indices[name] += float((wanted[name] == got[name])[~is_rare].mean(1).sum())
+        if self._classifier:
+            name = self._classifier.output
+            self._classifier.add(wanted[name][~is_rare].astype(float), got[name][~is_rare].astype(float))
 
-
-def _simulated(program: Program, samples: Samples, batch_size: int) -> Iterator[Batch]:
-    """State carries on from one sample to the next, and is reset where a recording starts."""
-    simulator = Simulator(program)
-    recordings = np.zeros(len(samples)) if samples.recordings is None else samples.recordings
-    current = None
-    for index, batch in enumerate(in_batches(samples, batch_size)):
-        recording_of_row = recordings[index * batch_size : (index + 1) * batch_size]
-        parts = []
-        for recording, group in groupby(range(len(recording_of_row)), key=recording_of_row.item):
-            if recording != current:
-                simulator.reset()
-                current = recording
-            rows = list(group)
-            parts.append(simulator.predict({name: values[rows] for name, values in batch.items()}))
-        yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    def evaluation(self) -> Evaluation:
+        count = len(self._probe.usual)
+        lost = (decisions.lost() for decisions in self._decisions)
+        return Evaluation(
+            samples=count,
+            kind=self._probe.kind,
+            outputs=[tally.error() for tally in self._tallies],
+            indices={name: equal / count for name, equal in self._equal_indices.items()},
+            classes=self._classifier.scores() if self._classifier else None,
+            lost_choices=[each for each in lost if each],
+        )

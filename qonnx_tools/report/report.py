@@ -66,6 +66,8 @@ class Report:
     passes: Sequence[PassLog]
     noise: Noise | None
     evaluation: Evaluation | None
+    widened: str | None
+    """What the `auto` recipe gave more bits, and at what cost."""
     resources: Resources | None
     wait_states: int
     """Of the target's flash. Every figure of cycles in the report includes them."""
@@ -75,14 +77,21 @@ class Report:
     self_check: str | None
     """Whether it passed, was skipped or was turned off. None if there is no C."""
 
+    def _noise_figures(self) -> dict[str, Any] | None:
+        """The summary's figure. Where every output is an index, that of the scores behind them."""
+        if self.evaluation and (worst := self.evaluation.worst):
+            return {"samples": self.evaluation.samples, "sqnr_db": worst.sqnr_db}
+        return {"samples": self.noise.samples, "sqnr_db": self.noise.traced_db} if self.noise else None
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "version": VERSION,
             "name": self.name,
             "target": self.target,
             "quantized": self.quantized,
-            "noise": {"samples": self.noise.samples, "sqnr_db": self.noise.sqnr_db} if self.noise else None,
+            "noise": self._noise_figures(),
             "evaluation": asdict(self.evaluation) if self.evaluation else None,
+            "widened": self.widened,
             "resources": asdict(self.resources) if self.resources else None,
             "self_check": self.self_check,
             "findings": [asdict(finding) for finding in self.findings],

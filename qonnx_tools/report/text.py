@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from qonnx_tools.quality.sqnr import MAX_DECIBELS
+from qonnx_tools.quality.tally import OutputError
 from qonnx_tools.report.accuracy import Evaluation, Timings
 from qonnx_tools.report.classes import ClassScores
 from qonnx_tools.report.record import LayerRecord, OutputRecord
 from qonnx_tools.report.report import Report
 from qonnx_tools.report.resources import LayerCost, Resources
-from qonnx_tools.report.sqnr import MAX_DECIBELS
 from qonnx_tools.verify.profile import Profile
 
 _LABEL_WIDTH = 12
@@ -59,8 +60,8 @@ def labelled(lines: Iterable[Line]) -> str:
 def summary(report: Report) -> Iterator[Line]:
     if report.evaluation:
         yield from evaluation_lines(report.evaluation)
-    elif noise := report.noise:
-        yield Line("SQNR", f"{noise.sqnr_db:.1f} dB on {noise.samples} calibration samples")
+    if report.widened:
+        yield Line("widened", report.widened)
     if report.resources:
         yield from resource_lines(report.resources, report.target, report.wait_states)
     if report.self_check:
@@ -73,7 +74,7 @@ def summary(report: Report) -> Iterator[Line]:
 
 
 def evaluation_lines(evaluation: Evaluation) -> Iterator[Line]:
-    samples = f"{evaluation.samples:,} samples"
+    samples = f"{evaluation.samples:,} {evaluation.kind}"
     if classes := evaluation.classes:
         original = classes.original
         quantized = classes.quantized
@@ -81,18 +82,23 @@ def evaluation_lines(evaluation: Evaluation) -> Iterator[Line]:
             yield Line("accuracy", f"{quantized.top_1:.2%} (original: {original.top_1:.2%}) on {samples}")
             if quantized.top_k is not None:
                 yield Line(f"top-{classes.k}", f"{quantized.top_k:.2%} (original: {original.top_k:.2%})")
-        yield Line("agreement", f"{classes.agreement:.2%} of samples get the class that the original gives")
+        yield Line("agreement", f"{classes.agreement:.2%} of {samples} get the class that the original gives")
+    for name, share in evaluation.indices.items():
+        if classes is None or classes.output != name:
+            yield Line("agreement", f'{share:.2%} of the values of "{name}" are the original\'s, on {samples}')
     for output in evaluation.outputs:
         figure = "no error" if output.sqnr_db == MAX_DECIBELS else f"{output.sqnr_db:.1f} dB"
-        yield Line("SQNR", f'{figure} at "{output.name}", on {samples}')
+        yield Line("SQNR", f"{figure} at {output.subject}{_pooled(output)}, on {samples}")
+
+
+def _pooled(output: OutputError) -> str:
+    return f" ({output.pooled_db:.1f} dB for all of it)" if output.sqnr_db < output.pooled_db else ""
 
 
 def timing_line(timings: Timings, samples: int) -> Line:
     original = f"{1000 * timings.original / samples:.3g} ms"
     quantized = f"{1000 * timings.quantized / samples:.3g} ms"
-    return Line(
-        "time", f"{original} a sample for the original and {quantized} for the simulated result, on this machine"
-    )
+    return Line("time", f"{original} a sample for the original and {quantized} for the result, on this machine")
 
 
 def confusion_table(classes: ClassScores) -> str:

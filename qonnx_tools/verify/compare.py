@@ -37,11 +37,11 @@ _MAIN = """
 """
 
 
-def write_sources(folder: Path, generated: Generated, main: str) -> None:
-    """As `main.c` and `model.c`. `main` is a template."""
+def write_sources(folder: Path, generated: Generated, main: str, **values: object) -> None:
+    """As `main.c` and `model.c`. `main` is a template, which also gets the `values`."""
     build = generated.builds[0]
     has_state = bool(build.program.buffers(MemorySpace.STATE))
-    main_source = render(main, name=generated.name, core=build.core, guard=GUARD_BYTES, has_state=has_state)
+    main_source = render(main, name=generated.name, core=build.core, guard=GUARD_BYTES, has_state=has_state, **values)
     (folder / "main.c").write_text(f"{main_source}\n", "ascii")
     (folder / f"{generated.name}.h").write_text(generated.header, "ascii")
     (folder / "model.c").write_text(generated.source, "ascii")

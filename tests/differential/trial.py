@@ -29,6 +29,7 @@ FORMATS = [
     {"activation_bits": 12},
     {"activation_bits": 6},
     {"weight_bits": 4},
+    {"weight_bits": 16},
     {"power_of_two": True},
     {"scale_bits": 5},
     {"overrides": [{"op": "Conv", "activation_bits": 16}]},

@@ -127,7 +127,7 @@ def test_outputs_cuts_the_model(tmp_path):
 def test_a_pass_beside_the_config_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copy(ROOT / "passes/prune_small_weights.py", tmp_path / "own_pass.py")
-    convert(write_project(tmp_path, passes=[{"own_pass:PruneSmallWeights": {"share": 0.3}}, "fast"]))
+    convert(write_project(tmp_path, passes=[{"own_pass:PruneSmallWeights": {"share": 0.3}}, "fast"], min_sqnr=0))
     first = json.loads((tmp_path / "build/report.json").read_bytes())["passes"][0]
     assert first["name"] == "prune_small_weights" and len(first["changed"]) == 2
 

@@ -14,10 +14,14 @@ from tests.sequence.cells import sequence_model
 def test_evaluation_agrees_with_plain_numpy():
     model = classifier()
     data = labelled_data(model)
-    quantized = quantize(model, random_data(model), passes=["calibrate", {"insert_qdq": {"activation_bits": 4}}])
+    quantized = quantize(
+        model, random_data(model), passes=["calibrate", {"insert_qdq": {"activation_bits": 4}}], min_sqnr=0
+    )
     wanted, got = (run_onnx(each, {"x": data["x"]})[0][:, 0] for each in (model, quantized))
     result = evaluate(model, quantized, data, top_k=2)
-    assert result.outputs[0].sqnr_db == pytest.approx(sqnr(wanted, got), abs=0.01)
+    assert result.outputs[0].pooled_db == pytest.approx(sqnr(wanted - 1 / 7, got - 1 / 7), abs=0.01)
+    by_sample = [sqnr(*pair) for pair in zip(wanted, got, strict=True)]
+    assert result.outputs[0].median_sample_db == pytest.approx(np.median(by_sample), abs=0.05)
     classes = result.classes
     labels = data["labels"]
     assert classes.agreement == np.mean(wanted.argmax(1) == got.argmax(1)) < 1
@@ -43,13 +47,13 @@ def test_a_single_value_can_be_a_class(ending):
 @pytest.mark.parametrize("coarse", ["conv", "dense"])
 def test_the_noise_is_attributed_to_the_layer_that_causes_it(tmp_path, coarse):
     passes = ["calibrate", {"insert_qdq": {"overrides": [{"name": coarse, "weight_bits": 3}]}}]
-    layers = convert(write_project(tmp_path, passes=passes)).report.noise.layers
+    layers = convert(write_project(tmp_path, passes=passes, min_sqnr=0)).report.noise.layers
     assert {layer.name: layer.share for layer in layers}[coarse] > 0.9
     assert sum(layer.share for layer in layers) == pytest.approx(1, abs=0.001)
 
 
 def test_clipping_is_counted_on_the_evaluation_data(tmp_path):
-    config = write_project(tmp_path, evaluation="loud.npz")
+    config = write_project(tmp_path, evaluation="loud.npz", min_sqnr=0)
     loud = 2 * random_data(classifier(), 40, seed=3)["x"]
     quiet = np.load(tmp_path / "calibration.npz")["x"]
     np.savez(tmp_path / "loud.npz", x=loud)
@@ -96,7 +100,8 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
 def test_layers_inside_a_loop_have_their_own_noise(tmp_path):
     layers = convert(write_project(tmp_path, sequence_model("GRU"), plots="*")).report.noise.layers
-    inner = [layer for layer in layers if layer.share is None]
+    inner = layers[[layer.operator for layer in layers].index("Scan") + 1 :]
+    assert sum(layer.share for layer in inner) > 0.01
     assert {"Gemm", "Sigmoid", "Tanh"} <= {op for layer in inner for op in layer.operator.split("+")}
     assert all(20 < layer.sqnr_db < 100 for layer in inner)
     assert sum(layer.share or 0 for layer in layers) == pytest.approx(1, abs=0.001)

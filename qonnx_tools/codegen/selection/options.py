@@ -92,7 +92,7 @@ class Options:
     """Whether kernels may skip zero activations, which makes their time depend on the data."""
 
     def priorities(self, plain_ram: int) -> Priorities:
-        """`plain_ram` is the peak of the tensors if none overlap. The budget is half of what an interpreter needs.
+        """`plain_ram` is the peak of int8 tensors that do not overlap. The budget is half of what an interpreter needs.
 
         What a limit leaves room for is nearly free, unless it is the very thing to save.
         """

@@ -16,7 +16,7 @@ from qonnx_tools.memory.grouping import Fusion, Grouping, Load, Segment
 from qonnx_tools.memory.liveness import ProgramPoint, program_points
 from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.memory.schedule import schedule
-from qonnx_tools.program import Op, Program
+from qonnx_tools.program import Op, Program, all_ops
 from qonnx_tools.program.optimize import optimize
 from qonnx_tools.targets import Core
 
@@ -53,6 +53,13 @@ def _runs_in_place(op: Op, core: Core) -> bool:
     return any(allows_own_overlap(op, kernel.needs) for kernel in portable_first if not kernel.method.isa)
 
 
+def _peak_in_int8(program: Program, points: Sequence[ProgramPoint]) -> int:
+    """What an interpreter needs for the tensors, at a byte a value. A few wide ones do not raise the budget."""
+    widths = {tensor.buffer: tensor.dtype.itemsize for op, _ in all_ops(program.steps) for tensor in op.operands}
+    in_use = (point.in_use.items() for point in points)
+    return max((sum(extent.size // widths.get(buffer, 1) for buffer, extent in each) for each in in_use), default=0)
+
+
 class _Search:
     def __init__(self, program: Program, core: Core, options: Options) -> None:
         self._program = program
@@ -60,7 +67,7 @@ class _Search:
         self._options = options
         self._selector = Selector(core, state_bytes(program) + _USUAL_STACK_BYTES, options.skip_zeros)
         self._points = program_points(program)
-        self._plain_ram = max((point.bytes_in_use for point in self._points), default=0) + state_bytes(program)
+        self._plain_ram = _peak_in_int8(program, self._points) + state_bytes(program)
         self._priorities = options.priorities(self._plain_ram)
 
     def best(self) -> Build:

@@ -1,0 +1,139 @@
+"""The widths of the default recipe: more bits where they are nearly free, and then where they are needed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from qonnx_tools.calibrate.network import Network
+from qonnx_tools.calibrate.statistics import Detail
+from qonnx_tools.graph import Model
+from qonnx_tools.passes.base import Context, Cost
+from qonnx_tools.passes.quantizing import QuantizingPass, network_of, statistics_of
+from qonnx_tools.passes.rescue import Rescue
+from qonnx_tools.passes.width_search import Limits, WidthSearch
+from qonnx_tools.progress import activity
+from qonnx_tools.quantizer import tuning
+from qonnx_tools.quantizer.unbounded import spare_ranges
+from qonnx_tools.quantizer.widths import Candidate, Candidates
+
+
+class AutoWidths(QuantizingPass):
+    """Give 16 bits to what that is nearly free for, and then to whatever it takes to bring every output to `aim`."""
+
+    aim: float = 30
+    """In dB, on held-out samples. It is given up where more bits cost much and gain little, or break a limit."""
+
+    def apply(self, model: Model, context: Context) -> None:
+        network = network_of(model, context)
+        statistics = statistics_of(network, context, Detail.SENSITIVITY)
+        search = WidthSearch(network, statistics, context, in_float=context.float_fallback)
+        context.plan.spare_ranges, scores = spare_ranges(network)
+        limits = Limits(flash=context.flash or math.inf, ram=context.ram or math.inf)
+        with activity("Choosing widths"):
+            plain = search.cost()
+            if not limits.allow(plain):
+                context.log.kept("8 bits", "the model does not fit its limits as it is")
+                return
+            candidates = search.candidates()
+            needed = dict.fromkeys(candidates.for_tensor(name, any_width=search.in_float) for name in scores)
+            search.widen([each for each in needed if each], limits, tuning.RESCUE_MEASUREMENTS)
+            if not search.in_float:
+                free = _nearly_free(search.cost(), limits, context)
+                ranked = _small_outputs_first(search, candidates)
+                search.widen(ranked, free, _free_measurements(network), tuning.MIN_NOISE_FOR_A_TRY)
+        search.refused = None
+        if context.samples is not None and context.meanings(model):
+            rescue = Rescue(search, self.aim)
+            moderate = _moderate(search.cost(), plain, limits, context)
+            rescue.run(moderate)
+            if search.refused and moderate != limits and not rescue.is_within(tuning.FAR_FROM_AIM_DB):
+                search.refused = None
+                rescue.run(limits)
+            if not rescue.is_within(tuning.NEAR_AIM_DB):
+                _explain_shortfall(search, limits, rescue.sqnr)
+        _describe(search, plain)
+
+
+def _nearly_free(cost: Cost, limits: Limits, context: Context) -> Limits:
+    """What the run is told to save is not free. What it has a limit for is, up to that limit."""
+    flash = cost.flash * tuning.FREE_FLASH_GROWTH + tuning.FREE_FLASH
+    ram = max(cost.ram * tuning.FREE_RAM_GROWTH, cost.ram + min(tuning.FREE_RAM, cost.ram / 2))
+    if context.optimize == "size":
+        flash = cost.flash * tuning.FREE_GROWTH
+    elif context.flash:
+        flash = context.flash
+    if context.optimize == "ram":
+        ram = cost.ram * tuning.FREE_GROWTH
+    elif context.ram:
+        ram = context.ram
+    return Limits(min(flash, limits.flash), min(ram, limits.ram), cost.cycles * tuning.FREE_GROWTH + tuning.FREE_CYCLES)
+
+
+def _free_measurements(network: Network) -> int:
+    """Few enough that the run takes at most twice as long as one with plain int8."""
+    return int(np.clip(tuning.FREE_MEASURED_LAYERS / max(len(network.all_layers), 1), *tuning.FREE_MEASUREMENTS))
+
+
+def _moderate(cost: Cost, plain: Cost, limits: Limits, context: Context) -> Limits:
+    ram = max(plain.ram * tuning.MODERATE_RAM_GROWTH, plain.ram + tuning.MODERATE_RAM, cost.ram)
+    return limits if context.ram else replace(limits, ram=ram)
+
+
+def _small_outputs_first(search: WidthSearch, candidates: Candidates) -> list[Candidate]:
+    """With 16 bits they have range to spare, however little noise they make."""
+    outputs = (candidates.for_tensor(name) for name in search.plan.spare_ranges)
+    small = [each for each in outputs if each and each.size <= tuning.SMALL_OUTPUT and each not in search.chosen]
+    ranked = search.by_sensitivity(tuning.MIN_WIDENING_NOISE, with_weights=True)
+    unranked = [each for each in dict.fromkeys(small) if each not in ranked]
+    return [*unranked, *sorted(ranked, key=lambda each: each not in small)]
+
+
+def _explain_shortfall(search: WidthSearch, limits: Limits, reached: float) -> None:
+    context = search.context
+    if cost := search.refused:
+        needs = {"flash": (cost.flash, limits.flash), "ram": (cost.ram, limits.ram)}
+        context.shortfall = {key: needed for key, (needed, limit) in needs.items() if needed > limit}
+    reason = "more bits would gain too little for their cost"
+    if context.shortfall:
+        reason = "more bits need " + " and ".join(f"`{key}: {needed}`" for key, needed in context.shortfall.items())
+    context.log.kept(f"{reached:.1f} dB", reason)
+
+
+def _describe(search: WidthSearch, plain: Cost) -> None:
+    context = search.context
+    form = "stays in float" if search.in_float else "has 16 bits"
+    for candidate in search.chosen:
+        if candidate.weights:
+            context.log.changed(f'"{candidate.weights}"', "has 16-bit weights")
+        else:
+            context.log.changed(f'"{candidate.names[0]}"', form)
+    if not search.chosen:
+        return
+    if search.in_float:
+        context.widened = f"{_listed(search, search.chosen)} to float"
+        return
+    cost = search.cost()
+    pairs = {"cycles": (cost.cycles, plain.cycles), "RAM": (cost.ram, plain.ram), "flash": (cost.flash, plain.flash)}
+    growth = ", ".join(f"{after / before - 1:+.0%} {what}" for what, (after, before) in pairs.items() if before)
+    context.widened = f"{_listed(search, search.chosen)} to 16 bits, for about {growth}"
+
+
+def _listed(search: WidthSearch, chosen: Sequence[Candidate]) -> str:
+    network = search.network
+    entries = {value.name for value in network.entries}
+    outputs = {value.name for value in network.outputs}
+    counts = dict.fromkeys(("input", "output", "state", "inner tensor", "layer's weights"), 0)
+    for candidate in chosen:
+        is_input = not entries.isdisjoint(candidate.names)
+        is_output = not outputs.isdisjoint(candidate.names)
+        if candidate.weights:
+            counts["layer's weights"] += 1
+        elif is_input:
+            counts["state" if is_output else "input"] += 1
+        else:
+            counts["output" if is_output else "inner tensor"] += 1
+    plurals = {"layer's weights": "layers' weights"}
+    parts = [f"{n} {kind if n == 1 else plurals.get(kind, kind + 's')}" for kind, n in counts.items() if n]
+    return " and ".join([", ".join(parts[:-1]), parts[-1]]) if len(parts) > 1 else parts[0]

@@ -1,0 +1,33 @@
+"""What counts as signal, and as a decision. Chosen so that no good model of docs/accuracy.md or of the differential
+tests is stopped, while a column or a class that is lost always is.
+"""
+
+# Signal
+
+MAX_OWN_UNITS = 16
+"""So many channels of a layer may each be a quantity of its own. More are features, of which some are nearly dead."""
+FEATURE_SPREAD = 1 / 2
+"""A feature counts as having at least this share of the spread of its layer."""
+MIN_ACTIVE_SHARE = 1 / 2
+"""A channel that is zero more often than this, as behind a Relu, shows no spread of its own."""
+SATURATED_SPREAD = 0.02
+"""The least spread of a sigmoid or a tanh. A detector that rightly stays silent has none, and is not ruined by that."""
+REQUANTIZED_STEPS = 16
+"""The least spread of a model that arrived quantized, in steps. Correct runtimes differ by a few."""
+CONSTANT_SPREAD = 4e-6
+"""A channel whose spread is less than this share of its mean varies only by float32 rounding."""
+MIN_SAMPLES_FOR_MEAN = 4
+"""Fewer say little about the spread, so the mean counts as signal."""
+
+# Decisions
+
+NEAR_TIE = 0.5
+"""A choice is clear if the winner leads by this share of a usual winner's lead over the mean score."""
+MIN_LOST_DECISIONS = 3
+MAX_LOST_SHARE = 0.05
+"""Of all clear choices."""
+MAX_LOST_CLASS_SHARE = 0.5
+"""Of the clear choices of one class."""
+EXAMPLES_OF_A_CLASS = 4
+"""Where the held-out samples have fewer, other calibration samples stand in."""
+MAX_RARE_SAMPLES = 32
