@@ -94,7 +94,7 @@ class Config(Settings):
     calibration: DataSource | None = None
     """Samples to choose the ranges from. A quantized model needs none."""
     evaluation: DataSource | None = None
-    """Samples to compare the result with the original on. Labels add accuracy and a confusion matrix."""
+    """Samples to compare the result with the original on. Labels add accuracy, and targets the RMSE and MAE."""
     output: FilePath = Path("build")
     """The folder to write to."""
     firmware: Annotated[tuple[Annotated[Extra, one_of(get_args(Extra))], ...], ListOrSingle] = ()

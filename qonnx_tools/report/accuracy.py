@@ -17,6 +17,7 @@ from qonnx_tools.quality.meaning import Choice, Meaning
 from qonnx_tools.quality.probe import Call, Probe
 from qonnx_tools.quality.tally import OutputError, Tally
 from qonnx_tools.report.classes import Classifier, ClassScores
+from qonnx_tools.report.regression import RegressionScores, Regressor
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Evaluation:
     indices: dict[str, float]
     """For each of those, the share of its values that are the original's."""
     classes: ClassScores | None
+    regression: RegressionScores | None
     lost_choices: list[LostChoices]
 
     @property
@@ -74,9 +76,11 @@ class Evaluator:
 class _Comparison:
     def __init__(self, original: Model, meanings: Sequence[Meaning], probe: Probe, top_k: int) -> None:
         self._probe = probe
-        # Labels are of use only where every sample is scored, in order.
+        # Labels and targets are of use only where every sample is scored, in order.
         labelled: Samples = probe.samples if probe.is_evaluation else ArraySamples({}, probe.samples.source)
-        self._classifier = Classifier.of(original, [meaning.output for meaning in meanings], labelled, top_k)
+        outputs = [meaning.output for meaning in meanings]
+        self._classifier = Classifier.of(original, outputs, labelled, top_k)
+        self._regressor = Regressor.of(original, outputs, labelled)
         self.meanings = [self._in_view_of_labels(meaning) for meaning in meanings]
         self._tallies = [Tally(meaning) for meaning in self.meanings if meaning.choice is not Choice.INDEX]
         self._decisions = [Decisions(meaning) for meaning in self.meanings if meaning.choice is not Choice.NONE]
@@ -93,9 +97,10 @@ class _Comparison:
             decisions.add(wanted[decisions.meaning.scores], got[decisions.meaning.output])
         for name in self._equal_indices:
             self._equal_indices[name] += float((wanted[name] == got[name])[~is_rare].mean(1).sum())
-        if self._classifier:
-            name = self._classifier.output
-            self._classifier.add(wanted[name][~is_rare].astype(float), got[name][~is_rare].astype(float))
+        for scorer in (self._classifier, self._regressor):
+            if scorer:
+                name = scorer.output
+                scorer.add(wanted[name][~is_rare].astype(float), got[name][~is_rare].astype(float))
 
     def evaluation(self) -> Evaluation:
         count = len(self._probe.usual)
@@ -106,5 +111,6 @@ class _Comparison:
             outputs=[tally.error() for tally in self._tallies],
             indices={name: equal / count for name, equal in self._equal_indices.items()},
             classes=self._classifier.scores() if self._classifier else None,
+            regression=self._regressor.scores() if self._regressor else None,
             lost_choices=[each for each in lost if each],
         )

@@ -83,6 +83,10 @@ def evaluation_lines(evaluation: Evaluation) -> Iterator[Line]:
             if quantized.top_k is not None:
                 yield Line(f"top-{classes.k}", f"{quantized.top_k:.2%} (original: {original.top_k:.2%})")
         yield Line("agreement", f"{classes.agreement:.2%} of {samples} get the class that the original gives")
+    for column in evaluation.regression.columns if evaluation.regression else ():
+        rmse = f"{column.quantized.rmse:.4g} (original: {column.original.rmse:.4g})"
+        mae = f"{column.quantized.mae:.4g} (original: {column.original.mae:.4g})"
+        yield Line("RMSE", f'{rmse} and MAE {mae} for "{column.name}", on {samples}')
     for name, share in evaluation.indices.items():
         if classes is None or classes.output != name:
             yield Line("agreement", f'{share:.2%} of the values of "{name}" are the original\'s, on {samples}')

@@ -1,5 +1,7 @@
 """Labels and targets, from the data to the figures."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,8 @@ from qonnx_tools.data import DataSource
 from qonnx_tools.pipeline.convert import prepare
 from qonnx_tools.report.classes import Classifier
 from qonnx_tools.report.regression import Errors, Regressor
-from tests.builder import Builder
+from tests.builder import Builder, run_onnx
+from tests.projects import command, write_project
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
 
@@ -160,3 +163,18 @@ def test_the_errors_of_a_long_signal_are_pooled():
     regressor.add(np.zeros((4, 40)), np.full((4, 40), 2.5))
     (column,) = regressor.scores().columns
     assert (column.original.rmse, column.quantized.mae) == (0.5, 2)
+
+
+def test_a_run_reports_the_errors_of_a_regression(tmp_path, capsys):
+    model = dense(2)
+    x = np.random.default_rng(1).normal(size=(300, 2)).clip(-1.5, 1.5).astype(np.float32)
+    targets = run_onnx(model, {"x": x})[0].reshape(-1, 2) + np.array([0.5, -2])
+    np.savetxt(tmp_path / "test.csv", np.hstack([x, targets]), delimiter=",", header="a,b,<rh>,kelvin", comments="")
+    config = write_project(tmp_path, model, evaluation={"path": "test.csv", "targets": ["<rh>", "kelvin"]})
+    status, out, _ = command(capsys, "run", config)
+    assert status == 0
+    assert '(original: 2) for "kelvin", on 300 samples' in out
+    assert "&lt;rh&gt;" in (tmp_path / "build/report.html").read_text("utf-8")
+    columns = json.loads((tmp_path / "build/report.json").read_bytes())["evaluation"]["regression"]["columns"]
+    assert [column["original"]["rmse"] for column in columns] == pytest.approx([0.5, 2])
+    assert [column["quantized"]["mae"] for column in columns] == pytest.approx([0.5, 2], abs=0.02)
