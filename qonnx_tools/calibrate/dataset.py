@@ -44,8 +44,10 @@ class Dataset:
         count = min(
             int(len(samples) * tuning.HELD_OUT_SHARE), tuning.MAX_HELD_OUT, max(fitting_memory, tuning.MIN_HELD_OUT_CAP)
         )
-        spread = {int(step * GOLDEN_STEP % 1 * len(samples)) for step in range(1, count + 1)}
-        self.held_out_indices = spread - self.outliers
+        self.held_out_indices = _spread(count, len(samples)) - self.outliers
+        measured = min(int(len(samples) * tuning.UNFITTED_SHARE), tuning.MAX_UNFITTED, fitting_memory)
+        self.unfitted_indices = _spread(max(measured, count), len(samples)) - self.outliers
+        """Those that no weights are fitted to: the held-out ones, and more where there are plenty."""
 
     def __len__(self) -> int:
         return len(self.samples) - len(self._left_out)
@@ -56,8 +58,14 @@ class Dataset:
 
     def fitting(self, most: int | None = None) -> Iterator[Feed]:
         """The samples to learn from, or at most so many from all over the data."""
-        total = len(self) - self.held_out_count
-        feeds = self._without(self.held_out_indices | self._left_out)
+        return self._evenly(self.held_out_indices | self._left_out, most)
+
+    def for_weights(self, most: int) -> Iterator[Feed]:
+        return self._evenly(self.unfitted_indices | self._left_out, most)
+
+    def _evenly(self, left_out: set[int], most: int | None) -> Iterator[Feed]:
+        total = len(self.samples) - len(left_out)
+        feeds = self._without(left_out)
         if most is None or most >= total:
             return feeds
         chosen = set(np.linspace(0, total - 1, most).round().astype(int).tolist())
@@ -113,6 +121,11 @@ class Dataset:
                 f"{found} Calibration left that out as an outlier; if such values are real, use `passes: auto`, or"
                 " set `calibrate: {keep_outliers: true}`."
             )
+
+
+def _spread(count: int, total: int) -> set[int]:
+    """The same numbers come first, whatever the count."""
+    return {int(step * GOLDEN_STEP % 1 * total) for step in range(1, count + 1)}
 
 
 def outlier_samples(peaks: Array) -> list[int]:

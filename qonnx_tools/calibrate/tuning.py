@@ -12,6 +12,9 @@ HELD_OUT_SHARE = 1 / 4
 MAX_HELD_OUT = 64
 MIN_HELD_OUT_CAP = 4
 """However large the samples are, the bound on memory allows this many."""
+UNFITTED_SHARE = 1 / 8
+MAX_UNFITTED = 256
+"""The result is measured on these. With 64 samples, the SQNR of a channel is uncertain by a dB."""
 
 # Outlier samples
 

@@ -1,6 +1,7 @@
 """The widths of the default recipe: more bits where they are nearly free, and then where they are needed."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import numpy as np
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.passes.base import Context, Cost
 from qonnx_tools.passes.quantizing import QuantizingPass, network_of, statistics_of
 from qonnx_tools.passes.rescue import Rescue
@@ -17,6 +19,14 @@ from qonnx_tools.progress import activity
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.unbounded import spare_ranges
 from qonnx_tools.quantizer.widths import Candidate, Candidates
+
+_KINDS = {
+    "input": "inputs",
+    "output": "outputs",
+    "state tensor": "state tensors",
+    "inner tensor": "inner tensors",
+    "layer's weights": "layers' weights",
+}
 
 
 class AutoWidths(QuantizingPass):
@@ -112,28 +122,30 @@ def _describe(search: WidthSearch, plain: Cost) -> None:
     if not search.chosen:
         return
     if search.in_float:
-        context.widened = f"{_listed(search, search.chosen)} to float"
+        context.widened = f"{_listed(search.network, search.chosen)} to float"
         return
     cost = search.cost()
     pairs = {"cycles": (cost.cycles, plain.cycles), "RAM": (cost.ram, plain.ram), "flash": (cost.flash, plain.flash)}
     growth = ", ".join(f"{after / before - 1:+.0%} {what}" for what, (after, before) in pairs.items() if before)
-    context.widened = f"{_listed(search, search.chosen)} to 16 bits, for about {growth}"
+    context.widened = f"{_listed(search.network, search.chosen)} to 16 bits, for about {growth}"
 
 
-def _listed(search: WidthSearch, chosen: Sequence[Candidate]) -> str:
-    network = search.network
-    entries = {value.name for value in network.entries}
-    outputs = {value.name for value in network.outputs}
-    counts = dict.fromkeys(("input", "output", "state", "inner tensor", "layer's weights"), 0)
-    for candidate in chosen:
-        is_input = not entries.isdisjoint(candidate.names)
-        is_output = not outputs.isdisjoint(candidate.names)
-        if candidate.weights:
-            counts["layer's weights"] += 1
-        elif is_input:
-            counts["state" if is_output else "input"] += 1
-        else:
-            counts["output" if is_output else "inner tensor"] += 1
-    plurals = {"layer's weights": "layers' weights"}
-    parts = [f"{n} {kind if n == 1 else plurals.get(kind, kind + 's')}" for kind, n in counts.items() if n]
+def _listed(network: Network, chosen: Sequence[Candidate]) -> str:
+    counts = Counter(_kind(network, candidate) for candidate in chosen)
+    parts = [
+        f"{counts[kind]} {plural if counts[kind] > 1 else kind}" for kind, plural in _KINDS.items() if counts[kind]
+    ]
     return " and ".join([", ".join(parts[:-1]), parts[-1]]) if len(parts) > 1 else parts[0]
+
+
+def _kind(network: Network, candidate: Candidate) -> str:
+    if candidate.weights:
+        return "layer's weights"
+    state = state_pairs(network.model.metadata)
+    for name in candidate.names:
+        if name in state.values():
+            return "state tensor"
+        if network.is_entry(name):
+            prelude = network.makers.get(name)
+            return "state tensor" if (prelude.inputs[0].name if prelude else name) in state else "input"
+    return "output" if any(value.name in candidate.names for value in network.outputs) else "inner tensor"

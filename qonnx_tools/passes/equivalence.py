@@ -13,6 +13,7 @@ from qonnx_tools.graph.nodes import walk
 from qonnx_tools.graph.runtime import noise_for
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import OutputKind
+from qonnx_tools.quality.meaning import Choice, meanings_of
 
 Arrays = dict[str, Array]
 
@@ -28,6 +29,8 @@ _REAL_FEEDS = 2
 """At most so many of those are calibration samples, and the others noise."""
 _RETRY_FEEDS = 12
 """For a model with thresholds that fails on the first few. Half of them may be real."""
+_SIGMOID_ERROR = 2.0**-22
+"""onnxruntime's sigmoid is rounded as if it were near a half, however small it is."""
 _LEAST_PROBABILITY = 1e-30
 
 
@@ -91,6 +94,9 @@ class Reference:
         allowed = {name: _TOLERANCE * max(_largest(result[name]) for result in wanted) for name in wanted[0]}
         if not _excesses(wanted, got, [allowed] * len(feeds)):
             return []
+        for meaning in meanings_of(self._model):
+            if meaning.choice is Choice.THRESHOLD:
+                allowed[meaning.output] = max(allowed[meaning.output], _SIGMOID_ERROR)
         limits = [dict(allowed) for _ in feeds]
         for seed in range(_PERTURBED_COPIES):
             perturbed = self._run(Session(_perturbed(self._model, seed).to_proto()), feeds)

@@ -172,7 +172,7 @@ class _Scaler:
         network = Network(self._model)
         state = state_pairs(self._model.metadata)
         entries = [value for value in network.entries if value.name not in state]
-        return Channels(network, entries, free_outputs=[value.name for value in self._exits.values()])
+        return Channels(network, entries, free_outputs=self._meanings)
 
     def _rescale_channels(self, choose: Callable[[Channels], dict[str, Rescaling]]) -> None:
         channels = self._channels()

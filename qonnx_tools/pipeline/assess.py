@@ -82,7 +82,7 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) ->
         return
     names = {value.name for value in other.graph.input}
     result = Model.from_proto(other, {value.name: shape_of(value) for value in original.inputs if value.name in names})
-    _require_interface(original, {value.name: shape_of(value) for value in (*result.inputs, *result.outputs)})
+    _require_interface(original, {value.name: shape_of(value) for value in (*result.inputs, *shown_outputs(result))})
     record_state(result.metadata, state_pairs(original.metadata))
     yield evaluator(conversion, engines.as_written(result))
 
@@ -104,6 +104,8 @@ def noise_of(conversion: Conversion, *, thorough: bool = False) -> Noise | None:
     if context.float_model is None or probe is None:
         return None
     meanings = context.meanings(context.float_model)
+    if not meanings:
+        return None
     return trace_noise(context.float_model, conversion.comparable, meanings, probe, thorough=thorough)
 
 

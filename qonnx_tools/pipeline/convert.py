@@ -26,6 +26,7 @@ from qonnx_tools.passes.base import Context, Pass, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes
 from qonnx_tools.pipeline.compiled import measure
 from qonnx_tools.program.cadence import Cadence
+from qonnx_tools.quality.meaning import shown_outputs
 from qonnx_tools.quality.probe import Probe, calibration_probe
 from qonnx_tools.report.answers import check_answers
 from qonnx_tools.verify.streaming import compare_streamed
@@ -108,7 +109,7 @@ class Conversion:
 
 
 def _ports(model: Model) -> dict[str, tuple[int, ...]]:
-    return {value.name: shape_of(value) for value in (*model.inputs, *model.outputs)}
+    return {value.name: shape_of(value) for value in (*model.inputs, *shown_outputs(model))}
 
 
 def prepare(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, shape_of
+from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, is_op, producer, shape_of
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.affine import affine_input, constant_terms
@@ -78,13 +78,17 @@ def _as_slice(places: Array, size: int) -> str:
 
 
 def shown_outputs(model: Model) -> list[Value]:
-    """Those that firmware reads. State is not among them, unless there is nothing else."""
+    """Those that firmware reads. State is not among them, unless there is nothing else.
+
+    Left out are those that cannot be compared value by value, as the data sets their size, or they hold no numbers.
+    """
     fed = state_pairs(model.metadata).values()
-    return [value for value in model.outputs if value.name not in fed] or model.outputs
+    shown = [value for value in model.outputs if value.name not in fed] or model.outputs
+    return [value for value in shown if has_shape(value) and _size(value) and np.dtype(value.dtype).kind in "biuf"]
 
 
 def meanings_of(model: Model) -> list[Meaning]:
-    return [_meaning(value, model.is_quantized) for value in shown_outputs(model) if math.prod(shape_of(value))]
+    return [_meaning(value, model.is_quantized) for value in shown_outputs(model)]
 
 
 def _meaning(output: Value, is_quantized: bool) -> Meaning:

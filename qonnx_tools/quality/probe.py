@@ -82,11 +82,11 @@ class Probe:
 def calibration_probe(network: Network, dataset: Dataset, meanings: Sequence[Meaning]) -> Probe:
     """The held-out samples, and the rare ones that they lack. All samples, if there are too few to hold any out."""
     state = state_pairs(network.model.metadata)
-    if not dataset.held_out_indices:
+    if not dataset.unfitted_indices:
         return Probe.of_all(dataset.samples, state, "calibration samples")
     rare = [*sorted(dataset.outliers), *_of_scarce_classes(network, dataset, meanings)]
     rare = list(dict.fromkeys(rare))[: tuning.MAX_RARE_SAMPLES]
-    return Probe(dataset.samples, "held-out samples", state, dataset.held_out_indices, set(rare))
+    return Probe(dataset.samples, "held-out samples", state, dataset.unfitted_indices, set(rare))
 
 
 def _of_scarce_classes(network: Network, dataset: Dataset, meanings: Sequence[Meaning]) -> list[int]:
@@ -102,9 +102,9 @@ def _of_scarce_classes(network: Network, dataset: Dataset, meanings: Sequence[Me
         winners = {each.output: _winners(each, scores[each.scores]) for each in choosing}
         for row in zip(*winners.values(), strict=True):
             classes.append({(name, number) for name, found in zip(winners, row, strict=True) for number in found})
-    examples = Counter(found for index in dataset.held_out_indices for found in classes[index])
+    examples = Counter(found for index in dataset.unfitted_indices for found in classes[index])
     frequencies = Counter(found for each in classes for found in each)
-    others = [index for index in range(len(classes)) if index not in dataset.held_out_indices]
+    others = [index for index in range(len(classes)) if index not in dataset.unfitted_indices]
     chosen = []
     for index in sorted(others, key=lambda index: min(frequencies[found] for found in classes[index])):
         if any(examples[found] < tuning.EXAMPLES_OF_A_CLASS for found in classes[index]):

@@ -54,7 +54,8 @@ class Channels:
 
     def __init__(self, network: Network, entries: Iterable[Value] = (), free_outputs: Collection[str] = ()) -> None:
         self.network = network
-        self.fixed_outputs = [value for value in network.outputs if value.name not in free_outputs]
+        outputs = zip(network.model.outputs, network.outputs, strict=True)
+        self.fixed_outputs = [quantized for output, quantized in outputs if output.name not in free_outputs]
         self.labels: dict[str, Array] = {}
         self.count = 1
         self._joined: list[Array] = []

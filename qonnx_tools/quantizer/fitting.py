@@ -45,7 +45,7 @@ class Fitter:
         layers = self.network.layers
         last_use = {value.name: index for index, layer in enumerate(layers) for value in layer.inputs}
         count = int(np.clip(LIVE_VALUES // self._most_live(last_use), MIN_SAMPLES, MAX_SAMPLES))
-        (float_values,) = in_batches(dataset.fitting(count), count)
+        (float_values,) = in_batches(dataset.for_weights(count), count)
         quantized_values = self._quantized({name: array.copy() for name, array in float_values.items()})
         fitted: dict[str, RoundedWeights] = {}
         for index, layer in enumerate(with_progress(layers, "Rounding weights", len(layers))):

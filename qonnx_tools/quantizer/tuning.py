@@ -152,6 +152,8 @@ SMALL_OUTPUT = 1024
 """In values."""
 OUTPUT_SPARE_RANGE = 8.0
 """Three of the eight further bits."""
+STATE_SPARE_RANGE = 4.0
+"""A recording shows little of where slow state can drift. But it needs fine steps too, or small changes are lost."""
 SCORE_SPARE_RANGE = 32.0
 """A squared error needs the square of the room that the error gets."""
 

@@ -22,13 +22,13 @@ def spare_ranges(network: Network) -> SpareRanges:
     factors = {}
     scores = {}
     for output in network.outputs:
-        if output.name in state or output.name not in network.tensors:
+        if output.name not in network.tensors:
             continue
         tail = _tail(network, output)
-        if _is_score(network, output, tail):
+        if output.name not in state and _is_score(network, output, tail):
             scores.update(dict.fromkeys(tail, tuning.SCORE_SPARE_RANGE))
         elif _is_unbounded(network, output):
-            factors[output.name] = tuning.OUTPUT_SPARE_RANGE
+            factors[output.name] = tuning.STATE_SPARE_RANGE if output.name in state else tuning.OUTPUT_SPARE_RANGE
     return SpareRanges(factors | scores, list(scores))
 
 
