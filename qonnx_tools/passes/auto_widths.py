@@ -55,15 +55,20 @@ class AutoWidths(QuantizingPass):
                 search.widen(ranked, free, _free_measurements(network), tuning.MIN_NOISE_FOR_A_TRY)
         search.refused = None
         if context.samples is not None and context.meanings(model):
-            rescue = Rescue(search, self.aim)
-            moderate = _moderate(search.cost(), plain, limits, context)
-            rescue.run(moderate)
-            if search.refused and moderate != limits and not rescue.is_within(tuning.FAR_FROM_AIM_DB):
-                search.refused = None
-                rescue.run(limits)
-            if not rescue.is_within(tuning.NEAR_AIM_DB):
-                _explain_shortfall(search, limits, rescue.sqnr)
+            self._rescue(search, plain, limits)
         _describe(search, plain)
+
+    def _rescue(self, search: WidthSearch, plain: Cost, limits: Limits) -> None:
+        rescue = Rescue(search, self.aim)
+        moderate = _moderate(search.cost(), plain, limits, search.context)
+        if not rescue.is_within(2 * tuning.FAR_FROM_AIM_DB):
+            moderate = limits
+        rescue.run(moderate)
+        if search.refused and moderate != limits and not rescue.is_within(tuning.FAR_FROM_AIM_DB):
+            search.refused = None
+            rescue.run(limits)
+        if not rescue.is_within(tuning.NEAR_AIM_DB):
+            _explain_shortfall(search, limits, rescue.sqnr)
 
 
 def _nearly_free(cost: Cost, limits: Limits, context: Context) -> Limits:

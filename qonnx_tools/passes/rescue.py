@@ -12,7 +12,8 @@ from qonnx_tools.passes.quantizing import dataset_of
 from qonnx_tools.passes.round_weights import fitted_weights
 from qonnx_tools.passes.width_search import Limits, WidthSearch
 from qonnx_tools.progress import activity
-from qonnx_tools.quality.blame import Blame, Source, affordable_calls, all_views
+from qonnx_tools.quality.blame import Blame, Source, all_views
+from qonnx_tools.quality.effort import affordable_calls
 from qonnx_tools.quality.engines import OnnxEngine, Rows, scored
 from qonnx_tools.quality.meaning import Meaning
 from qonnx_tools.quality.probe import calibration_probe
@@ -100,7 +101,7 @@ class Rescue:
 
     def _remedies(self, quantized: Model, noise: Array, too_dear: Sequence[Candidate]) -> list[Candidate]:
         search = self._search
-        calls = affordable_calls(search.network, iter(self._probe), tuning.RESCUE_TRACING_WORK)
+        calls = affordable_calls(search.network, self._probe, tuning.RESCUE_TRACING_WORK)
         blame = Blame(search.network, quantized, self._meanings, calls)
         caused = blame.by_source(np.where(noise > self._aims, 1 / np.maximum(blame.total, self._aims), 0))
         # Tracing has fewer samples, and noises do not quite add up. So it says only how the noise is divided.

@@ -5,13 +5,12 @@ what piles up in state.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from qonnx_tools.calibrate.batches import loop_steps
-from qonnx_tools.calibrate.network import Network, total_size
+from qonnx_tools.calibrate.network import Network
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Session, Value, constant_of, is_op, producer, shape_of
 from qonnx_tools.graph.editor import redirect
@@ -20,19 +19,13 @@ from qonnx_tools.ops import Layer, Role
 from qonnx_tools.progress import with_progress
 from qonnx_tools.quality.engines import OnnxEngine, Rows, rare
 from qonnx_tools.quality.meaning import Meaning
-from qonnx_tools.quality.probe import Call, Use
+from qonnx_tools.quality.probe import Call
 from qonnx_tools.quality.tally import Tally
 
 _BRANCHES = 6
 """Sources are tried in this many runs of neighbours, and those that matter in as many again."""
 _NEGLIGIBLE_SHARE = 0.01
 """A run of sources with less of the noise is not taken apart."""
-_USUAL_RUNS = 100
-_MIN_SAMPLES = 4
-_MIN_FRAMES = 32
-# The work of a call, in the time that onnxruntime takes for one value of a tensor. Measured on a desktop processor.
-_WORK_OF_A_LAYER = 4000
-_MACS_FOR_A_VALUE = 60
 
 
 class Source(NamedTuple):
@@ -47,13 +40,23 @@ class Source(NamedTuple):
 class Blame:
     """Every figure is an array of all `Views` of all the `meanings`, end to end."""
 
-    def __init__(self, network: Network, quantized: Model, meanings: Sequence[Meaning], calls: Sequence[Call]) -> None:
-        """`network` is the model just before its quantizers went in."""
+    def __init__(
+        self,
+        network: Network,
+        quantized: Model,
+        meanings: Sequence[Meaning],
+        calls: Sequence[Call],
+        in_loops: bool = False,
+    ) -> None:
+        """`network` is the model just before its quantizers went in.
+
+        The 16-bit tensors inside loops take most of the time and are seldom at fault, so only `in_loops` rounds them.
+        """
         self.network = network
         self._meanings = meanings
         self._calls = calls
         switched = quantized.copy()
-        self._switches = _add_switches(network, switched)
+        self._switches = _add_switches(network, switched, in_loops)
         names = [meaning.scores for meaning in meanings]
         outputs = list(dict.fromkeys([*names, *state_pairs(switched.metadata).values()]))
         self._engine = OnnxEngine(switched, names, Session(switched.to_proto(), outputs))
@@ -97,38 +100,7 @@ def _split(sources: list[Source]) -> list[list[Source]]:
     return [sources[start : start + length] for start in range(0, len(sources), length)]
 
 
-def work_of_tracing(network: Network) -> float:
-    """For one call: roughly, how many values onnxruntime could round in that time."""
-    steps = max((loop_steps(layer.head) for layer in network.layers), default=1)
-    work = 0.0
-    for layer in network.all_layers:
-        made = total_size(layer.outputs)
-        own = float(_WORK_OF_A_LAYER + made)
-        if layer.role is Role.LINEAR:
-            rows = layer.weights.rows
-            own += rows.size + made * rows.shape[1] / _MACS_FOR_A_VALUE
-        work += own * steps if network.in_loop(layer.outputs[0].name) else own
-    return work * min(2 * len(network.tensors), _USUAL_RUNS)
-
-
-def affordable_calls(network: Network, calls: Iterator[Call], work: float) -> list[Call]:
-    """The first that tracing can take in so much work, or the least that says anything.
-
-    With state every frame of those is scored, as the fit matters little to where the noise comes from.
-    """
-    count = int(work / max(work_of_tracing(network), 1))
-    if state_pairs(network.model.metadata):
-        frames = zip(range(max(count, _MIN_FRAMES)), calls, strict=False)
-        return [call._replace(use=Use.USUAL) if call.use is Use.UNSCORED else call for _, call in frames]
-    count = max(count, _MIN_SAMPLES)
-    kept: dict[Use, list[Call]] = {Use.USUAL: [], Use.RARE: []}
-    for call in calls:
-        if len(kept[call.use]) < count:
-            kept[call.use].append(call)
-    return [*kept[Use.USUAL], *kept[Use.RARE]]
-
-
-def _add_switches(network: Network, model: Model) -> dict[Source, str]:
+def _add_switches(network: Network, model: Model, in_loops: bool) -> dict[Source, str]:
     """Makes each quantizer of the model optional. Returns the input that turns each source on, in running order."""
     switches: dict[Source, Value] = {}
 
@@ -146,7 +118,10 @@ def _add_switches(network: Network, model: Model) -> dict[Source, str]:
             names = (node.outputs[0].name, unrounded.name)
             tensor = names[0] if names[0] in network.tensors else names[1]
             origins[tensor] = origins.get(tensor) or _origin(network, tensor, origins)
-            _switch_values(scope, node, unrounded, switch(origins[tensor]))
+            if in_loops or not network.in_loop(tensor):
+                _switch_values(scope, node, unrounded, switch(origins[tensor]))
+            else:
+                scope.replace(node.outputs[0], unrounded)
     model.graph.inputs += switches.values()
     model.tidy()
     return {source: value.name for source, value in switches.items()}

@@ -33,7 +33,7 @@ class Use(Enum):
 
 class Call(NamedTuple):
     feed: Feed
-    """Without state: each model runs on its own."""
+    """Without state, unless the call is to start from that: each model runs on its own."""
     resets: bool
     """Whether a recording starts here."""
     use: Use

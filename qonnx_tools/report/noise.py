@@ -16,7 +16,8 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, readers
 from qonnx_tools.graph.runner import Batch, Runner
 from qonnx_tools.ops import Layer, Role, traits
-from qonnx_tools.quality.blame import Blame, affordable_calls, work_of_tracing
+from qonnx_tools.quality.blame import Blame
+from qonnx_tools.quality.effort import affordable_calls, work_of_tracing
 from qonnx_tools.quality.meaning import Meaning
 from qonnx_tools.quality.probe import Probe
 from qonnx_tools.quality.sqnr import MAX_DECIBELS, decibels, power, sqnr_db
@@ -96,7 +97,8 @@ def trace_noise(
     network = Network(original)
     dequantizers = _dequantizers(quantized, network)
     batch = _first_batch(original, probe, size=min(max(network.batch_size, 2), MAX_SAMPLES), with_rare=thorough)
-    is_measured = thorough or bool(probe.state) or work_of_tracing(network) * _CHEAP_SAMPLES <= _TRACING_WORK
+    is_small = work_of_tracing(network) * _CHEAP_SAMPLES <= _TRACING_WORK
+    is_measured = thorough or is_small or bool(probe.state)
     gradients = Gradients(network)
 
     wanted = Runner(network.parts.proto, [*gradients.needs, *dequantizers], optimize=True).run(batch)
@@ -108,8 +110,8 @@ def trace_noise(
 
     shares = None if is_measured else _linear_shares(network, values, gradients.of(wanted))
     if shares is None:
-        calls = affordable_calls(network, iter(probe), _THOROUGH_WORK if thorough else _TRACING_WORK)
-        shares = _measured_shares(Blame(network, quantized, meanings, calls), meanings)
+        calls = affordable_calls(network, probe, _THOROUGH_WORK if thorough else _TRACING_WORK)
+        shares = _measured_shares(Blame(network, quantized, meanings, calls, in_loops=thorough or is_small), meanings)
     layers = [
         _layer_noise(name, network.makers.get(name), node, values[name], shares) for name, node in dequantizers.items()
     ]
