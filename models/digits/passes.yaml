@@ -5,4 +5,4 @@ evaluation: evaluation.npz
 target: cortex-m4
 name: digits
 output: build
-passes: int8
+passes: auto
