@@ -1,6 +1,6 @@
 """The calibrator's heuristic constants. Those that follow from a format or bound the memory stand beside their use.
 
-Those of the default recipe were chosen with the SQNR of the nine small models of docs/accuracy.md in view. Small
+Those of `int8` and `auto` were chosen with the SQNR of the nine small models of docs/accuracy.md in view. Small
 changes move one model by about 0.3 dB, so judge a new value on all of them. No sweep of a single one is on record.
 """
 

@@ -128,8 +128,8 @@ class Rescue:
         found: list[Candidate] = []
         while removed and self._shortfall(noise) > 0:
             gains = {each: self._gain(noise, noise - part) for each, part in removed.items()}
-            best = max(gains, key=lambda each: gains[each] / (each.work + tuning.MIN_WIDENING_WORK))
-            if gains[best] < tuning.LEAST_DB_FOR_ALL_WORK * (best.work + tuning.MIN_WIDENING_WORK):
+            best = max(gains, key=lambda each: gains[each] / each.price)
+            if gains[best] < tuning.LEAST_DB_FOR_ALL_WORK * best.price:
                 break
             found.append(replace(best, noise=gains[best] / self._shortfall(start)))
             noise = np.maximum(noise - removed.pop(best), 0)

@@ -12,6 +12,7 @@ from qonnx_tools.graph import Model
 from qonnx_tools.passes.base import Context, Cost
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.encodings import WIDE_BITS, Encodings, choose_encodings
+from qonnx_tools.quantizer.width_queue import Spare, WidthQueue
 from qonnx_tools.quantizer.widths import Candidate, Candidates
 from qonnx_tools.quantizer.writer import quantized_copy
 
@@ -75,7 +76,7 @@ class WidthSearch:
     def cost(self) -> Cost:
         """Without a back end there are only cycles, guessed from the work that 16 bits would double."""
         if self.context.measure is None or self.in_float:
-            return Cost(flash=0, ram=0, cycles=round(_NOMINAL_CYCLES * (1 + _work(self.chosen))))
+            return Cost(flash=0, ram=0, cycles=round(_NOMINAL_CYCLES * (1 + sum(each.work for each in self.chosen))))
         key = frozenset(self.chosen)
         if key not in self._costs:
             self._costs[key] = self.context.measure(self.quantized())
@@ -119,9 +120,10 @@ class WidthSearch:
         """
         kept = self.chosen
         cost = self.cost()
-        queue = _Queue(candidates, cycles_of_all_work=max(cost.cycles, 1), least_noise=least_noise)
+        queue = WidthQueue(candidates, least_noise)
         for left in reversed(range(measurements)):
-            step = queue.next_step(spare_cycles=limits.cycles - cost.cycles, is_last=left == 0)
+            spare = Spare(work=limits.cycles / max(cost.cycles, 1) - 1, flash=limits.flash / max(cost.flash, 1) - 1)
+            step = queue.next_step(spare, is_last=left == 0)
             if not step:
                 break
             self.choose([*kept, *step])
@@ -137,7 +139,7 @@ class WidthSearch:
             elif tried.ram > limits.ram:
                 queue.defer_largest(step)
             else:
-                queue.learn_cycles(step, added=tried.cycles - cost.cycles)
+                queue.learn_work(step, added=tried.cycles / max(cost.cycles, 1) - 1)
         self.choose(kept)
         return queue.too_dear
 
@@ -147,80 +149,3 @@ class WidthSearch:
             return self.cost()
         except QonnxError:
             return None
-
-
-class _Queue:
-    """What to try next. Each try compiles the model, so it takes together all that are expected to fit."""
-
-    def __init__(self, candidates: Sequence[Candidate], cycles_of_all_work: float, least_noise: float) -> None:
-        self._least_noise = least_noise
-        self._waiting = list(candidates)
-        self._deferred: list[Candidate] = []
-        """Too large to fit all together. Whether one fits depends on the memory plan, so each is tried alone."""
-        self._refused: list[Candidate] = []
-        self._cycles_of_all_work = cycles_of_all_work
-        self._most = len(candidates)
-        self._has_taken_many = False
-        self._alone: list[Candidate] = []
-
-    @property
-    def too_dear(self) -> list[Candidate]:
-        return [*self._refused, *self._deferred]
-
-    def next_step(self, spare_cycles: float, is_last: bool) -> list[Candidate]:
-        spare_work = spare_cycles / self._cycles_of_all_work
-        together = _within(self._waiting, spare_work)[: self._most]
-        others = (each for each in (*self._deferred, *self._waiting) if each not in together)
-        doubtful = [each for each in others if each.work <= tuning.WORK_DOUBT * spare_work]
-        alone = self._alone = sorted(doubtful, key=lambda each: -each.noise)[:1]
-        if (
-            together
-            and not self._has_taken_many
-            and (is_last or _noise(alone) < max(_noise(together), self._least_noise))
-        ):
-            return together
-        best = max(together, alone, key=_noise)
-        return best if _noise(best) >= self._least_noise else []
-
-    def taken(self, step: Sequence[Candidate]) -> None:
-        self._remove(step)
-        self._most *= 2
-        self._has_taken_many |= step != self._alone
-
-    def halve(self, step: Sequence[Candidate]) -> None:
-        if len(step) > 1:
-            self._most = len(step) // 2
-        else:
-            self._remove(step)
-            self._refused += step
-
-    def defer_largest(self, step: Sequence[Candidate]) -> None:
-        largest = max(each.size for each in step)
-        large = [each for each in self._waiting if each.size > largest * tuning.LIKE_SIZE]
-        self._remove(large)
-        self._deferred += large
-
-    def learn_cycles(self, step: Sequence[Candidate], added: float) -> None:
-        self._cycles_of_all_work = tuning.CYCLES_MARGIN * max(added / _work(step), self._cycles_of_all_work)
-        self._most = len(step) - 1
-
-    def _remove(self, step: Sequence[Candidate]) -> None:
-        self._waiting = [each for each in self._waiting if each not in step]
-        self._deferred = [each for each in self._deferred if each not in step]
-
-
-def _noise(candidates: Sequence[Candidate]) -> float:
-    return sum(candidate.noise for candidate in candidates)
-
-
-def _work(candidates: Sequence[Candidate]) -> float:
-    return sum(candidate.work for candidate in candidates)
-
-
-def _within(candidates: Sequence[Candidate], work: float) -> list[Candidate]:
-    found = []
-    for candidate in candidates:
-        if candidate.work <= work:
-            found.append(candidate)
-            work -= candidate.work
-    return found

@@ -8,7 +8,7 @@ import onnx
 from qonnx_tools.codegen import Generated
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, shape_of
-from qonnx_tools.graph.state import record_state, state_pairs
+from qonnx_tools.graph.state import record_state, require_state_names, state_pairs
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.pipeline import engines
@@ -83,8 +83,13 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) ->
     names = {value.name for value in other.graph.input}
     result = Model.from_proto(other, {value.name: shape_of(value) for value in original.inputs if value.name in names})
     _require_interface(original, {value.name: shape_of(value) for value in (*result.inputs, *shown_outputs(result))})
-    record_state(result.metadata, state_pairs(original.metadata))
-    yield evaluator(conversion, engines.as_written(result))
+    state = state_pairs(original.metadata)
+    require_state_names(state, names, [value.name for value in other.graph.output])
+    record_state(result.metadata, state)
+    is_for_runtime = not conversion.settings.writes_c
+    yield evaluator(
+        conversion, engines.in_default_session(result, other) if is_for_runtime else engines.as_written(result)
+    )
 
 
 def _require_interface(original: Model, shapes: dict[str, tuple[int, ...]]) -> None:

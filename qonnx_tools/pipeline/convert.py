@@ -22,7 +22,7 @@ from qonnx_tools.graph.state import record_state, recorded_state, require_state_
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.ops.traits import mixes_axis
-from qonnx_tools.passes.base import Context, Pass, run_passes
+from qonnx_tools.passes.base import Context, Cost, Pass, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes
 from qonnx_tools.pipeline.compiled import measure
 from qonnx_tools.program.cadence import Cadence
@@ -48,10 +48,16 @@ class Conversion:
 
     def run(self, passes: Sequence[Pass]) -> None:
         self.inexact_passes += [step.name() for step in passes if not step.exact and not step.is_builtin()]
+        self.context.measure = partial(self._cost_after, [step for step in passes if step.runs_last])
         run_passes(self.model, passes, self.context)
         self.warnings += [warning for log in self.context.logs for warning in log.warnings]
         if self.ships_c and self.settings.compare_rewrites:
             self._verify_streaming()
+
+    def _cost_after(self, last_passes: Sequence[Pass], model: Model) -> Cost:
+        """That of what would ship: a streamed model takes far less than its windowed form."""
+        run_passes(model, last_passes, Context(compare_rewrites=False))
+        return measure(model, self.settings)
 
     def _verify_streaming(self) -> None:
         """This is what lets the report measure the windowed model in place of the streamed one."""
@@ -157,7 +163,6 @@ def prepare(
         float_fallback=not settings.writes_c,
         compare_rewrites=settings.compare_rewrites,
         folder=folder,
-        measure=partial(measure, settings=settings),
         flash=settings.flash,
         ram=settings.ram,
         optimize=settings.optimize,

@@ -67,6 +67,8 @@ def _not_quantization(conversion: Conversion, noise: Noise | None) -> str:
     inexact = [f'"{name}"' for name in conversion.inexact_passes]
     if inexact:
         return f"Rounding does not explain that. Passes that change the model ran: {', '.join(inexact)}."
+    if noise is None and not conversion.settings.writes_c:
+        return "A default session does not compute what this file says. Quantize the float model with `target: onnx`."
     level = f" The QDQ model itself has {noise.traced_db:.1f} dB." if noise else ""
     return f"It does not compute what the QDQ model does.{level} This is a fault in qonnx_tools; please report it."
 

@@ -1,6 +1,6 @@
 """The quantizer's heuristic constants. Those that follow from a format or bound the memory stand beside their use.
 
-Those of the default recipe were chosen with the SQNR of the nine small models of docs/accuracy.md in view. Small
+Those of `int8` and `auto` were chosen with the SQNR of the nine small models of docs/accuracy.md in view. Small
 changes move one model by about 0.3 dB, so judge a new value on all of them. No sweep of a single one is on record.
 """
 
@@ -135,7 +135,7 @@ CYCLES_MARGIN = 1.25
 
 # What `auto_widths` takes for nearly free
 
-FREE_GROWTH = 1.05
+FREE_GROWTH = 1.06
 """Of the cycles, and of flash or RAM where the run favours that."""
 FREE_CYCLES = 1500
 """What one more kernel takes to start, which in a tiny model is more than that."""
@@ -159,7 +159,7 @@ SCORE_SPARE_RANGE = 32.0
 
 # How it rescues a poor model
 
-NEAR_AIM_DB = 0.5
+NEAR_AIM_DB = 1.0
 CHANNEL_ALLOWANCE_DB = 5
 """The worst channel may be this far under the aim. By chance alone, it is by a few dB."""
 FEATURE_ALLOWANCE_DB = 12

@@ -32,8 +32,15 @@ class Candidate:
     """What it is expected to add to the cycles, as a share."""
     size: int = field(default=0, compare=False)
     """The values that it holds in RAM."""
+    flash: float = field(default=0, compare=False)
+    """What it is expected to add to the flash, as a share."""
     noise: float = field(default=0, compare=False)
     """The share of the output noise that it is expected to remove."""
+
+    @property
+    def price(self) -> float:
+        """As a share of the model."""
+        return self.work + self.flash + tuning.MIN_WIDENING_WORK
 
 
 class Candidates:
@@ -67,11 +74,12 @@ class Candidates:
         return Candidate(tuple(group), work=reading + tuning.WIDE_STORE_WORK * size / self._all_work, size=size)
 
     def for_weights(self, layer: Layer) -> Candidate | None:
-        """None if they have 16 bits already. The flash that they take counts as work too."""
+        """None if they have 16 bits already."""
         if weight_format(layer, self._plan).weight_bits > 8:
             return None
-        work = self._added(layer) + layer.weights.rows.size / self._all_weights
-        return Candidate(names=(), weights=layer.head.name, work=work)
+        return Candidate(
+            (), layer.head.name, work=self._added(layer), flash=layer.weights.rows.size / self._all_weights
+        )
 
     def by_sensitivity(self, statistics: Statistics, with_weights: bool) -> list[Candidate]:
         """All that have 8 bits or fewer, with the best gain for its cost first."""
@@ -84,7 +92,7 @@ class Candidates:
                 noises[candidate] = tuning.FITTED_NOISE_SHARE * float(per_step @ np.square(steps))
         all_noise = sum(noises.values()) or 1
         found = [replace(each, noise=noise / all_noise) for each, noise in noises.items()]
-        return sorted(found, key=lambda each: -each.noise / (each.work + tuning.MIN_WIDENING_WORK))
+        return sorted(found, key=lambda each: -each.noise / each.price)
 
     def _tensor_noise(self, group: Sequence[str], statistics: Statistics) -> float:
         if any(name in self._plan.input_steps for name in group):

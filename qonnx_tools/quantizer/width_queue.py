@@ -1,0 +1,92 @@
+"""Which wider formats to try next. Each try compiles the model, so a few have to do."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from qonnx_tools.quantizer import tuning
+from qonnx_tools.quantizer.widths import Candidate
+
+
+class Spare(NamedTuple):
+    """What the limits leave, as shares of the model's cycles and flash."""
+
+    work: float
+    flash: float
+
+
+class WidthQueue:
+    """Offers together all that are expected to fit, and learns from each failure what is too dear."""
+
+    def __init__(self, candidates: Sequence[Candidate], least_noise: float) -> None:
+        """Once a group has been taken, a step must promise to remove `least_noise`."""
+        self._waiting = list(candidates)
+        self._deferred: list[Candidate] = []
+        """Too large for the RAM all together. Whether one fits depends on the memory plan, so each is tried alone."""
+        self._refused: list[Candidate] = []
+        self._least_noise = least_noise
+        self._most = len(candidates)
+        self._work_factor = 1.0
+        """By which the work of the candidates was underrated."""
+        self._has_taken_group = False
+        self._offered_group = False
+
+    @property
+    def too_dear(self) -> list[Candidate]:
+        return [*self._refused, *self._deferred]
+
+    def next_step(self, spare: Spare, is_last: bool) -> list[Candidate]:
+        """The group, or one candidate that promises more than the group does. Empty if nothing is worth a try."""
+        spare = spare._replace(work=spare.work / self._work_factor)
+        group = _within(self._waiting, spare)[: self._most]
+        others = [each for each in (*self._deferred, *self._waiting) if each not in group]
+        doubtful = [
+            each for each in others if each.work <= tuning.WORK_DOUBT * spare.work and each.flash <= spare.flash
+        ]
+        single = sorted(doubtful, key=lambda each: -each.noise)[:1]
+        is_group_due = bool(group) and not self._has_taken_group and (is_last or _noise(single) < self._least_noise)
+        self._offered_group = is_group_due or (bool(group) and _noise(group) >= _noise(single))
+        step = group if self._offered_group else single
+        is_first_group = self._offered_group and not self._has_taken_group
+        return step if is_first_group or _noise(step) >= self._least_noise else []
+
+    def taken(self, step: Sequence[Candidate]) -> None:
+        self._remove(step)
+        self._most *= 2
+        self._has_taken_group |= self._offered_group
+
+    def halve(self, step: Sequence[Candidate]) -> None:
+        if len(step) > 1:
+            self._most = len(step) // 2
+        else:
+            self._remove(step)
+            self._refused += step
+
+    def defer_largest(self, step: Sequence[Candidate]) -> None:
+        largest = max(each.size for each in step)
+        large = [each for each in self._waiting if each.size > largest * tuning.LIKE_SIZE]
+        if not large:  # Wide weights need no tensor, but their kernels may need more scratch.
+            self.halve(step)
+        self._remove(large)
+        self._deferred += large
+
+    def learn_work(self, step: Sequence[Candidate], added: float) -> None:
+        expected = sum(each.work for each in step)
+        self._work_factor = tuning.CYCLES_MARGIN * max(added / expected if expected else 0, self._work_factor)
+        self._most = len(step) - 1
+
+    def _remove(self, step: Sequence[Candidate]) -> None:
+        self._waiting = [each for each in self._waiting if each not in step]
+        self._deferred = [each for each in self._deferred if each not in step]
+
+
+def _noise(candidates: Sequence[Candidate]) -> float:
+    return sum(candidate.noise for candidate in candidates)
+
+
+def _within(candidates: Sequence[Candidate], spare: Spare) -> list[Candidate]:
+    found = []
+    for candidate in candidates:
+        if candidate.work <= spare.work and candidate.flash <= spare.flash:
+            found.append(candidate)
+            spare = Spare(spare.work - candidate.work, spare.flash - candidate.flash)
+    return found
