@@ -15,7 +15,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Value
 from qonnx_tools.graph.runner import Batch, Runner
 from qonnx_tools.ops import Layer, Role, traits
-from qonnx_tools.ops.description import Vjp
+from qonnx_tools.ops.description import OutputKind, Vjp
 from qonnx_tools.ops.gradients import movement_vjp, summed_to
 
 
@@ -90,6 +90,8 @@ class Gradients:
 def _exact(layer: Layer) -> Vjp | None:
     if layer.role is Role.UNSUPPORTED or not (layer.mask or only_clamps(layer)):
         return None
+    if not layer.mask and len(layer.nodes) > 1 and traits.output_kind(layer.head) is not OutputKind.PLAIN:
+        return None  # The rule reads the operator's own result, which the clamp hides.
     rule = traits.vjp(layer.main)
     if rule is None:
         is_movement = layer.role is Role.MOVE and all(map(is_activation, layer.inputs))

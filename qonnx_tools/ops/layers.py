@@ -77,9 +77,9 @@ def find_layers(model: Model, is_body: bool = False) -> list[Layer]:
 
     The postludes of the outputs are left out.
     """
-    preludes = [] if is_body else [_prelude(model, value) for value in model.inputs]
-    layers = [layer for layer in preludes if layer]
     postludes = set() if is_body else {id(node) for value in model.outputs for node in postlude(model, value)}
+    preludes = [] if is_body else [_prelude(model, value, postludes) for value in model.inputs]
+    layers = [layer for layer in preludes if layer]
     taken = {id(node) for layer in layers for node in layer.nodes} | postludes
     roots: dict[int, Value] = {}  # For each value inside a chain of element-wise nodes, where the chain starts.
     order: dict[int, int] = {}  # For each node of such a chain, its position in the model.
@@ -108,7 +108,7 @@ def unsupported_error(refusals: Iterable[tuple[Node, str]]) -> QonnxError:
     return QonnxError("\n  ".join([f"{len(lines)} nodes cannot be converted to integers:", *lines]))
 
 
-def _prelude(model: Model, start: Value) -> Layer | None:
+def _prelude(model: Model, start: Value, postludes: set[int]) -> Layer | None:
     """The longest run from a float input that ends in scaling by constants, or its cast to indices."""
     if (cast := model.only_reader(start)) and casts_to_indices(cast):
         return Layer(Role.PRELUDE, [cast], [start], [cast.outputs[0]])
@@ -117,7 +117,7 @@ def _prelude(model: Model, start: Value) -> Layer | None:
     while is_float(start) and (node := model.only_reader(value)):
         if not (is_affine(node) or is_permutation(node)) or model.is_output(node.outputs[0]):
             break
-        if masked_softmax(model, node):
+        if id(node) in postludes or masked_softmax(model, node):
             break
         nodes.append(node)
         value = node.outputs[0]

@@ -67,6 +67,8 @@ class AutoWidths(QuantizingPass):
         if search.refused and moderate != limits and not rescue.is_within(tuning.FAR_FROM_AIM_DB):
             search.refused = None
             rescue.run(limits)
+        if not rescue.is_within(tuning.FAR_FROM_AIM_DB):
+            rescue.give_up_spare_ranges()
         if not rescue.is_within(tuning.NEAR_AIM_DB):
             _explain_shortfall(search, limits, rescue.sqnr)
 

@@ -75,6 +75,21 @@ class Rescue:
         chosen, search.plan.fit = best
         search.choose(chosen)
 
+    def give_up_spare_ranges(self) -> None:
+        """If the outputs need the finer steps more."""
+        plan = self._search.plan
+        spare_ranges, fit = plan.spare_ranges, plan.fit
+        plan.spare_ranges = {
+            name: factor for name, factor in spare_ranges.items() if factor == tuning.SCORE_SPARE_RANGE
+        }
+        if plan.spare_ranges == spare_ranges:
+            return
+        quantized, noise = self._measure()
+        if self._gain(self._noise, noise) >= tuning.NEAR_AIM_DB:
+            self._quantized, self._noise = quantized, noise
+        else:
+            plan.spare_ranges, plan.fit = spare_ranges, fit
+
     def _run(self, model: Model) -> Rows:
         names = [meaning.scores for meaning in self._meanings]
         engine = OnnxEngine(model, names)

@@ -130,14 +130,17 @@ class _Scaler:
             self._postludes[output] = _after(changes.get(value.name, _UNCHANGED), self._postludes[output])
 
     def _carriers(self) -> list[Node]:
-        """The nodes that only move or scale values on their way to the postludes, in running order."""
+        """The nodes that only move or scale values on their way to the postludes, in running order.
+
+        One that reads an input is none, as the input needs its quantizer first.
+        """
         found = {id(postlude(self._model, output)[0]): None for output in self._outputs}
         carriers = []
         for node in reversed(self._model.nodes):
             is_private = not any(map(self._model.is_output, node.outputs)) and all(
                 id(reader) in found for value in node.outputs for reader in readers(value)
             )
-            if id(node) not in found and is_private and _carries(node):
+            if id(node) not in found and is_private and _carries(node) and all(map(producer, activations(node))):
                 found[id(node)] = None
                 carriers.append(node)
         return carriers[::-1]
@@ -222,6 +225,8 @@ class _Scaler:
                 return _UNCHANGED
             low = float(seen[source.name].lows.min())
             high = float(seen[source.name].highs.max())
+            if min(abs(low), abs(high)) <= high - low:  # With no offset, a zero stays exact.
+                return Rescaling(np.array(max(-low, high) or 1), np.zeros(()))
             return Rescaling(np.array((high - low) / 2 or 1), np.array((high + low) / 2))
 
         self._pass_to_postludes(normalizing)

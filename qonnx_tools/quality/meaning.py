@@ -21,6 +21,7 @@ from qonnx_tools.quality import tuning
 _MAX_DEPTH = 64
 """How many nodes an output is traced back through."""
 _CONVERSIONS = ("Cast", "Clip", "DequantizeLinear", "QuantizeLinear")
+_SQUASHING = ("HardSigmoid", "Sigmoid", "Tanh")
 _DISTRIBUTIONS = (OutputKind.DISTRIBUTION, OutputKind.LOG_DISTRIBUTION)
 
 
@@ -146,6 +147,8 @@ class _Channel(NamedTuple):
     has_own_unit: bool
     least_spread: float = 0
     is_probability: bool = False
+    is_distribution: bool = False
+    """Whether it stands for all the scores of a Softmax, of which some may never rise above zero."""
 
 
 class _Tracer:
@@ -198,13 +201,15 @@ class _Tracer:
         used, numbers = np.unique(labels, return_inverse=True)
         first = len(self._channels)
         keeps_units = _keeps_units(node)
+        is_many = len(activations(node)) > 1 and len(used) > tuning.MAX_OWN_UNITS
         for label in used:
             before = self._channels[label]
+            least_spread = before.least_spread if keeps_units or is_op(node, "Clip", "Max", "Min") else 0
             self._channels.append(
                 _Channel(
                     layer=before.layer if keeps_units else first,
-                    has_own_unit=before.has_own_unit and keeps_units,
-                    least_spread=tuning.SATURATED_SPREAD if is_op(node, "HardSigmoid", "Sigmoid", "Tanh") else 0,
+                    has_own_unit=before.has_own_unit and keeps_units and not is_many,
+                    least_spread=tuning.SATURATED_SPREAD if is_op(node, *_SQUASHING) else least_spread,
                     is_probability=traits.output_kind(node) is OutputKind.PROBABILITY,
                 )
             )
@@ -218,7 +223,7 @@ class _Tracer:
         first = len(self._channels)
         for label, size in pairs.T:
             before = self._channels[int(label)]
-            has_own_unit = before.has_own_unit or gives_units
+            has_own_unit = before.has_own_unit or (gives_units and not before.is_distribution)
             self._channels.append(_Channel(before.layer, has_own_unit, before.least_spread * size))
         return np.asarray(first + numbers.reshape(labels.shape))
 
@@ -227,7 +232,7 @@ class _Tracer:
         shape = shape_of(value)
         kind = traits.output_kind(node) if node else OutputKind.PLAIN
         if kind in _DISTRIBUTIONS:
-            self._channels.append(_Channel(layer=first, has_own_unit=False))
+            self._channels.append(_Channel(layer=first, has_own_unit=False, is_distribution=True))
             return np.array(first)
         axis = _channel_axis(shape, node)
         count = shape[axis] if shape else 1

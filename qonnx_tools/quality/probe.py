@@ -80,9 +80,9 @@ class Probe:
 
 
 def calibration_probe(network: Network, dataset: Dataset, meanings: Sequence[Meaning]) -> Probe:
-    """The held-out samples, and the rare ones that they lack. All samples, if there are too few to hold any out."""
+    """The held-out samples, and the rare ones that they lack. All samples, if too few are held out to say much."""
     state = state_pairs(network.model.metadata)
-    if not dataset.unfitted_indices:
+    if len(dataset.unfitted_indices) < tuning.MIN_SAMPLES_FOR_MEAN:
         return Probe.of_all(dataset.samples, state, "calibration samples")
     rare = [*sorted(dataset.outliers), *_of_scarce_classes(network, dataset, meanings)]
     rare = list(dict.fromkeys(rare))[: tuning.MAX_RARE_SAMPLES]

@@ -35,7 +35,7 @@ class Views(NamedTuple):
     """Each is the power of the noise over that of the signal."""
 
     pooled: float
-    """Of all values, with each channel's mean taken from the signal."""
+    """Of all channels that vary, with each channel's mean taken from the signal."""
     median_sample: float
     rare_samples: float
     """The mean over those samples, or 0 if there are none."""
@@ -74,7 +74,9 @@ class Tally:
         self._floor = meaning.least_spread[meaning.channels]
         self._origin = np.zeros(len(meaning.layers))
         """For each channel, a value near its mean. Sums of squares round it lose no digits."""
-        self._counts, self._sums, self._squares, self._active, self._noise = np.zeros((5, len(meaning.layers)))
+        self._counts, self._sums, self._squares, self._changes, self._noise = np.zeros((5, len(meaning.layers)))
+        self._last = np.full(len(meaning.channels), np.nan)
+        """The sample before."""
         self._samples = 0
         self._sample_ratios: list[float] = []
         self._rare_ratios: list[float] = []
@@ -101,7 +103,8 @@ class Tally:
         self._counts += self._by_channel(is_known)
         self._sums += self._by_channel(centred)
         self._squares += self._by_channel(np.square(centred))
-        self._active += self._by_channel(wanted != 0)
+        self._changes += self._by_channel(np.diff(wanted, axis=0, prepend=self._last[None]) != 0)
+        self._last = wanted[-1]
         self._noise += self._by_channel(noise)
         self._largest = max(self._largest, float(np.sqrt(noise.max())))
 
@@ -117,14 +120,15 @@ class Tally:
         is_constant = variance <= tuning.CONSTANT_SPREAD**2 * mean_square
         if is_constant.all() or self._samples < tuning.MIN_SAMPLES_FOR_MEAN:
             variance += mean_square
+            is_constant[:] = False
         variance = np.maximum(variance, np.square(meaning.least_spread))
-        pooled = float(noise_ratio(variance @ counts, self._noise.sum()))
+        pooled = float(noise_ratio(variance @ counts, self._noise[~is_constant].sum()))
 
         of_layer = (np.bincount(meaning.layers, variance * counts) / np.bincount(meaning.layers, counts))[
             meaning.layers
         ]
         of_layer = np.where(of_layer > 0, of_layer, variance @ counts / counts.sum())
-        stands_alone = meaning.has_own_unit & ~is_constant & (self._active >= tuning.MIN_ACTIVE_SHARE * counts)
+        stands_alone = meaning.has_own_unit & ~is_constant & (self._changes >= tuning.MIN_CHANGING_SHARE * counts)
         least = np.maximum(tuning.FEATURE_SPREAD**2 * of_layer, mean_square * is_constant)
         signal = np.where(stands_alone, variance, np.maximum(variance, least))
         return Views(

@@ -8,8 +8,8 @@ MAX_OWN_UNITS = 16
 """So many channels of a layer may each be a quantity of its own. More are features, of which some are nearly dead."""
 FEATURE_SPREAD = 1 / 2
 """A feature counts as having at least this share of the spread of its layer."""
-MIN_ACTIVE_SHARE = 1 / 2
-"""A channel that is zero more often than this, as behind a Relu, shows no spread of its own."""
+MIN_CHANGING_SHARE = 3 / 4
+"""A channel that changes in fewer samples mostly rests at a limit, as behind a Relu, and shows no spread of its own."""
 SATURATED_SPREAD = 0.02
 """The least spread of a sigmoid or a tanh. A detector that rightly stays silent has none, and is not ruined by that."""
 REQUANTIZED_STEPS = 16

@@ -124,8 +124,8 @@ MIN_NOISE_LEFT = 0.01
 """Stands for the noise of the weights, which no wide activation removes."""
 MAX_WIDTH_MEASUREMENTS = 14
 """Each compiles the model."""
-MIN_NOISE_FOR_A_TRY = 0.025
-"""A smaller share of the noise is not worth another measurement, in a model that is good already."""
+MIN_NOISE_FOR_A_TRY = 0.05
+"""A smaller share of the noise that is left is not worth another measurement, in a model that is good already."""
 LIKE_SIZE = 0.7
 """Where the largest tensor does not fit the RAM, those above this share of its size are in doubt too."""
 WORK_DOUBT = 2
@@ -145,7 +145,7 @@ FREE_RAM = 3 * 1024
 FREE_FLASH_GROWTH = 1.1
 FREE_FLASH = 2 * 1024
 """Kernels for 16 bits are more code."""
-FREE_MEASUREMENTS = (3, 7)
+FREE_MEASUREMENTS = (4, 7)
 FREE_MEASURED_LAYERS = 400
 """The least and the most measurements, and between those, the layers that all of them compile together."""
 SMALL_OUTPUT = 1024

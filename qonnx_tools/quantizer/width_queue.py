@@ -18,12 +18,13 @@ class WidthQueue:
     """Offers together all that are expected to fit, and learns from each failure what is too dear."""
 
     def __init__(self, candidates: Sequence[Candidate], least_noise: float) -> None:
-        """Once a group has been taken, a step must promise to remove `least_noise`."""
+        """Once a group has been taken, a step must promise to remove `least_noise`, as a share of what is left."""
         self._waiting = list(candidates)
         self._deferred: list[Candidate] = []
         """Too large for the RAM all together. Whether one fits depends on the memory plan, so each is tried alone."""
         self._refused: list[Candidate] = []
-        self._least_noise = least_noise
+        self._least_share = least_noise
+        self._noise_left = 1.0
         self._most = len(candidates)
         self._work_factor = 1.0
         """By which the work of the candidates was underrated."""
@@ -33,6 +34,10 @@ class WidthQueue:
     @property
     def too_dear(self) -> list[Candidate]:
         return [*self._refused, *self._deferred]
+
+    @property
+    def _least_noise(self) -> float:
+        return self._least_share * max(self._noise_left, tuning.MIN_NOISE_LEFT)
 
     def next_step(self, spare: Spare, is_last: bool) -> list[Candidate]:
         """The group, or one candidate that promises more than the group does. Empty if nothing is worth a try."""
@@ -51,6 +56,7 @@ class WidthQueue:
 
     def taken(self, step: Sequence[Candidate]) -> None:
         self._remove(step)
+        self._noise_left -= _noise(step)
         self._most *= 2
         self._has_taken_group |= self._offered_group
 

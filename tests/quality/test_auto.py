@@ -8,6 +8,7 @@ from qonnx_tools.passes.registry import load_passes
 from qonnx_tools.passes.scale_outputs import ScaleOutputs
 from qonnx_tools.report import text
 from tests.builder import Builder, random_data, run_onnx, sqnr
+from tests.differential.graphs import layered_graph
 from tests.projects import classifier, write_project
 from tests.quality.models import anomaly_score, dense, fall_detector, integrator, magnitudes, normal, weather
 from tests.quantized import run
@@ -207,3 +208,24 @@ def test_for_onnxruntime_what_needs_more_bits_stays_in_float():
     assert onnx.TensorProto.INT16 not in {tensor.data_type for tensor in result.graph.initializer}
     test = random_data(model, 16, seed=1)
     assert sqnr(run_onnx(model, test)[0], run_onnx(result, test)[0]) > 28
+
+
+def test_an_output_that_only_scales_the_input_still_converts():
+    b = Builder()
+    x = b.input(1, 3, name="x")
+    model = b.model(in_units(b, x), dense(b, x, 3, 2))
+    qdq = qonnx_tools.quantize(model, normal(3)(100), min_sqnr=-100)
+    assert [port.name for port in qonnx_tools.compile(qdq, self_check=False).program.inputs] == ["x"]
+
+
+def test_a_clamped_softmax_is_calibrated():
+    b = Builder()
+    model = b.model(dense(b, b.Clip(b.Softmax(dense(b, b.input(1, 8, name="x"), 8, 6)), 0.01, 0.9), 6, 3))
+    ((wanted, got),) = wanted_and_got(model, normal(8)(100), normal(8)(50, seed=1))
+    assert sqnr(wanted, got) > 30
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_graph_is_not_stopped(seed):
+    model = layered_graph(seed)
+    assert qonnx_tools.quantize(model, random_data(model, 32, seed), target="cortex-m4").graph.node
