@@ -1,14 +1,14 @@
 # The default: int8, with 16 bits where they are nearly free, and wherever an output needs them to reach about 30 dB.
 - simplify
 - unify_recurrence
-- limit_state
+- limit_state: {lowest: 64}
 - fold_rescaling
 - fuse_batchnorm
 - scale_outputs
 - snap_inputs
 - shift_means
 - align_scales  # Cross-layer equalization.
-- calibrate: {method: output, keep_outliers: true}
+- calibrate: {method: output, keep_outliers: ranges}
 - auto_widths
 - round_weights  # GPTQ and bias correction.
 - insert_qdq

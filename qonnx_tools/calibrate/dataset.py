@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 import numpy as np
 
@@ -23,9 +24,11 @@ GOLDEN_STEP = 0.618034
 """Its multiples spread evenly over [0, 1) without falling in step with data whose classes alternate."""
 NAMED_OUTLIERS = 8
 
+KeepOutliers = bool | Literal["ranges"]
+
 
 class Dataset:
-    def __init__(self, network: Network, samples: Samples, keep_outliers: bool) -> None:
+    def __init__(self, network: Network, samples: Samples, keep_outliers: KeepOutliers) -> None:
         if not len(samples):
             raise QonnxError(f"{samples.source}: there are no samples to calibrate on.")
         self.samples = samples
@@ -36,9 +39,10 @@ class Dataset:
         input_size = total_size(network.model.inputs)
         if input_size * len(samples) <= KEPT_VALUES:
             self._feeds = list(self._feeds)
-        self.outliers = self._find_outliers(network, keep_outliers)
+        self.outliers = self._find_outliers(network, are_kept=bool(keep_outliers))
         """The numbers of the samples that lie far beyond all others."""
-        self._left_out = set() if keep_outliers else self.outliers
+        self._left_out = set() if keep_outliers is True else self.outliers
+        self._only_for_ranges = self.outliers if keep_outliers == "ranges" else set()
         # A trial holds the scored tensors of both the float and the quantized model.
         fitting_memory = KEPT_VALUES // (input_size + 2 * total_size(network.scored))
         count = min(
@@ -85,6 +89,13 @@ class Dataset:
         else:
             feeds = with_progress(self.fitting(), description, len(self) - self.held_out_count)
         return in_batches(feeds, self._batch_size)
+
+    def for_ranges(self, *, held_out: bool | None = None) -> Iterator[Batch]:
+        """Like `batches`. Outliers that are to set the ranges, and nothing else, come last."""
+        yield from self.batches("Calibrating", held_out=held_out)
+        if self._only_for_ranges and held_out is not False:
+            feeds = (feed for index, feed in enumerate(self._feeds) if index in self._only_for_ranges)
+            yield from in_batches(feeds, self._batch_size)
 
     def every_batch(self) -> Iterator[Batch]:
         """With the outliers that were left out."""

@@ -17,7 +17,7 @@ from qonnx_tools.passes.rescue import Rescue
 from qonnx_tools.passes.width_search import Limits, WidthSearch
 from qonnx_tools.progress import activity
 from qonnx_tools.quantizer import tuning
-from qonnx_tools.quantizer.unbounded import spare_ranges
+from qonnx_tools.quantizer.unbounded import room_for
 from qonnx_tools.quantizer.widths import Candidate, Candidates
 
 _KINDS = {
@@ -39,7 +39,9 @@ class AutoWidths(QuantizingPass):
         network = network_of(model, context)
         statistics = statistics_of(network, context, Detail.SENSITIVITY)
         search = WidthSearch(network, statistics, context, in_float=context.float_fallback)
-        context.plan.spare_ranges, scores = spare_ranges(network)
+        room = room_for(network)
+        context.plan.spare_ranges = room.factors
+        context.plan.least_ranges = room.ranges
         limits = Limits(flash=context.flash or math.inf, ram=context.ram or math.inf)
         with activity("Choosing widths"):
             plain = search.cost()
@@ -47,7 +49,7 @@ class AutoWidths(QuantizingPass):
                 context.log.kept("8 bits", "the model does not fit its limits as it is")
                 return
             candidates = search.candidates()
-            needed = dict.fromkeys(candidates.for_tensor(name, any_width=search.in_float) for name in scores)
+            needed = dict.fromkeys(candidates.for_tensor(name, any_width=search.in_float) for name in room.needed)
             search.widen([each for each in needed if each], limits, tuning.RESCUE_MEASUREMENTS)
             if not search.in_float:
                 free = _nearly_free(search.cost(), limits, context)
@@ -70,7 +72,7 @@ class AutoWidths(QuantizingPass):
         if not rescue.is_within(tuning.FAR_FROM_AIM_DB):
             rescue.give_up_spare_ranges()
         if not rescue.is_within(tuning.NEAR_AIM_DB):
-            _explain_shortfall(search, limits, rescue.sqnr)
+            _explain_shortfall(search, limits, rescue.sqnr, is_far=not rescue.is_within(tuning.FAR_FROM_AIM_DB))
 
 
 def _nearly_free(cost: Cost, limits: Limits, context: Context) -> Limits:
@@ -107,7 +109,7 @@ def _small_outputs_first(search: WidthSearch, candidates: Candidates) -> list[Ca
     return [*unranked, *sorted(ranked, key=lambda each: each not in small)]
 
 
-def _explain_shortfall(search: WidthSearch, limits: Limits, reached: float) -> None:
+def _explain_shortfall(search: WidthSearch, limits: Limits, reached: float, is_far: bool) -> None:
     context = search.context
     if cost := search.refused:
         needs = {"flash": (cost.flash, limits.flash), "ram": (cost.ram, limits.ram)}
@@ -115,6 +117,8 @@ def _explain_shortfall(search: WidthSearch, limits: Limits, reached: float) -> N
     reason = "more bits would gain too little for their cost"
     if context.shortfall:
         reason = "more bits need " + " and ".join(f"`{key}: {needed}`" for key, needed in context.shortfall.items())
+    if is_far and context.dataset and context.dataset.outlier_notes:
+        context.log.warn(f"{context.dataset.outlier_notes[0]} That costs accuracy; if it is a fault, remove it.")
     context.log.kept(f"{reached:.1f} dB", reason)
 
 

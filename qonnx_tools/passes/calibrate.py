@@ -8,6 +8,7 @@ from functools import reduce
 from pathlib import Path
 
 from qonnx_tools.calibrate.collect import Collector
+from qonnx_tools.calibrate.dataset import KeepOutliers
 from qonnx_tools.calibrate.extents import Extent
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Statistics
@@ -29,8 +30,8 @@ class Calibrate(QuantizingPass, RangeOptions):
 
     overrides: tuple[RangeOverride, ...] = ()
     """Other methods for some layers."""
-    keep_outliers: bool = False
-    """Use every sample, also one whose values lie far beyond those of all others."""
+    keep_outliers: KeepOutliers = False
+    """Use every sample, also one far beyond all others. With `ranges`, such a one sets ranges and nothing else."""
     save: Path | None = None
     """A file to write the statistics to."""
     load: Path | tuple[Path, ...] = ()
@@ -75,9 +76,9 @@ class Calibrate(QuantizingPass, RangeOptions):
         dataset = dataset_of(network, context)
         collector = Collector(network, plan.detail)
         if self.method != "output":
-            return collector.collect(dataset.batches("Calibrating"))
+            return collector.collect(dataset.for_ranges())
         plain = replace(plan, ranges=RangeOptions())
-        fitted = collector.collect(dataset.batches("Calibrating", held_out=False))
+        fitted = collector.collect(dataset.for_ranges(held_out=False))
         if not dataset.held_out_count:
             plan.ranges = plain.ranges
             context.log.kept("min/max ranges", "there are too few samples to try others")
@@ -89,7 +90,7 @@ class Calibrate(QuantizingPass, RangeOptions):
             context.log.kept("min/max ranges", f"output-aware ones would take {comparison(before, after)}")
         else:
             context.log.changed("output-aware ranges", comparison(before, after))
-        return fitted + collector.collect(dataset.batches("Calibrating", held_out=True))
+        return fitted + collector.collect(dataset.for_ranges(held_out=True))
 
 
 def saved_shapes(passes: Iterable[Pass], inputs: Iterable[Input], folder: Path) -> dict[str, Shape]:

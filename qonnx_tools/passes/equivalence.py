@@ -99,7 +99,9 @@ class Reference:
                 allowed[meaning.output] = max(allowed[meaning.output], _SIGMOID_ERROR)
         limits = [dict(allowed) for _ in feeds]
         for seed in range(_PERTURBED_COPIES):
-            perturbed = self._run(Session(_perturbed(self._model, seed).to_proto()), feeds)
+            perturbed = self._run(
+                Session(_perturbed(self._model, seed).to_proto()), [_nudged(feed, seed) for feed in feeds]
+            )
             for limit, old, new in zip(limits, wanted, perturbed, strict=True):
                 for name in limit:
                     limit[name] = max(limit[name], _MARGIN * _distance(old[name], new[name]))
@@ -148,6 +150,17 @@ def _perturbed(model: Model, seed: int) -> Model:
         for index, value in enumerate(node.inputs):
             array = constant_of(value)
             if array is not None and array.dtype == np.float32:
-                factors = 1 + _PERTURBATION * random.choice(np.array([-1, 1], np.float32), array.shape)
-                node.inputs[index] = twin.constant(np.asarray(array * factors, np.float32), value.name)
+                node.inputs[index] = twin.constant(_rounded_otherwise(array, random), value.name)
     return twin
+
+
+def _nudged(feed: Arrays, seed: int) -> Arrays:
+    """Large inputs that the model subtracts from each other show its rounding, which no constant does."""
+    random = np.random.default_rng(seed)
+    floats = {name: array for name, array in feed.items() if array.dtype == np.float32}
+    return feed | {name: _rounded_otherwise(array, random) for name, array in floats.items()}
+
+
+def _rounded_otherwise(array: Array, random: np.random.Generator) -> Array:
+    factors = 1 + _PERTURBATION * random.choice(np.array([-1, 1], np.float32), array.shape)
+    return np.asarray(array * factors, np.float32)

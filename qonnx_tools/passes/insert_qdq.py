@@ -13,6 +13,7 @@ from qonnx_tools.quantizer.encodings import choose_encodings
 from qonnx_tools.quantizer.floats import has_quantizer, integer_layers
 from qonnx_tools.quantizer.formats import Format, FormatOverride
 from qonnx_tools.quantizer.overrides import require_matches
+from qonnx_tools.quantizer.unbounded import room_for
 from qonnx_tools.quantizer.writer import write_qdq
 
 
@@ -42,6 +43,8 @@ class InsertQdq(QuantizingPass, Format):
         require_matches(network, self.overrides)
         encodings = choose_encodings(network, plan, statistics_of(network, context))
         fitted = fitted_weights(network, encodings, context)
+        for name in room_for(network).scores if not plan.spare_ranges else ():
+            log.warn(f'"{name}" is a score, and cannot rise much above what calibration saw. `passes: auto` lets it.')
         context.float_model = model.copy()
         write_qdq(network, plan, encodings, fitted)
         in_float = [layer for layer in network.all_layers if layer.role is Role.UNSUPPORTED]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, readers, shape_of
@@ -32,6 +33,9 @@ class LimitState(QuantizingPass):
     A few cells of an LSTM often count up without end. A range that held them would leave the others too few bits.
     """
 
+    lowest: float = Field(default=8, ge=1)
+    """The first limit that is tried. A cell that is held at a low one changes its sign too early when it is drained."""
+
     def apply(self, model: Model, context: Context) -> None:
         if context.samples is None or context.only_faster or not any(is_op(node, "Scan") for node in model.nodes):
             return
@@ -44,8 +48,8 @@ class LimitState(QuantizingPass):
         if not wanted:
             return
         for state, peak in runaway.items():
-            doublings = math.floor(math.log2(peak / tuning.LOWEST_STATE_LIMIT))
-            for limit in tuning.LOWEST_STATE_LIMIT * 2.0 ** np.arange(doublings):
+            doublings = math.floor(math.log2(peak / self.lowest))
+            for limit in self.lowest * 2.0 ** np.arange(doublings):
                 trial = model.copy()
                 _limit(trial, state, limit)
                 if all(map(_is_close, wanted, _outputs(trial, pairs, context))):

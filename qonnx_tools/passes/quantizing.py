@@ -65,6 +65,6 @@ def statistics_of(network: Network, context: Context, detail: Detail = Detail.NO
             " they were gathered for another method. Give the calibration data, so that they can be gathered again."
         )
     collector = Collector(network, detail)
-    gathered = collector.collect(dataset_of(network, context).batches("Calibrating"))
+    gathered = collector.collect(dataset_of(network, context).for_ranges())
     plan.statistics = replace(gathered, revision=context.revision)
     return plan.statistics

@@ -19,7 +19,7 @@ from qonnx_tools.quality.meaning import Meaning
 from qonnx_tools.quality.probe import calibration_probe
 from qonnx_tools.quality.sqnr import decibels
 from qonnx_tools.quality.tally import View, Views, kinds_of_views
-from qonnx_tools.quality.tuning import MAX_OWN_UNITS
+from qonnx_tools.quality.tuning import FEW_CHANNELS
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.widths import Candidate, Candidates
 from qonnx_tools.quantizer.writer import quantized_copy
@@ -76,16 +76,14 @@ class Rescue:
         search.choose(chosen)
 
     def give_up_spare_ranges(self) -> None:
-        """If the outputs need the finer steps more."""
+        """If the outputs need the finer steps more. A score keeps some."""
         plan = self._search.plan
         spare_ranges, fit = plan.spare_ranges, plan.fit
-        plan.spare_ranges = {
-            name: factor for name, factor in spare_ranges.items() if factor == tuning.SCORE_SPARE_RANGE
-        }
-        if plan.spare_ranges == spare_ranges:
+        plan.spare_ranges = {name: factor / tuning.OUTPUT_SPARE_RANGE for name, factor in spare_ranges.items()}
+        if not spare_ranges:
             return
         quantized, noise = self._measure()
-        if self._gain(self._noise, noise) >= tuning.NEAR_AIM_DB:
+        if self._gain(self._noise, noise) >= tuning.SPARE_RANGE_WORTH_DB:
             self._quantized, self._noise = quantized, noise
         else:
             plan.spare_ranges, plan.fit = spare_ranges, fit
@@ -156,6 +154,6 @@ class Rescue:
 
 def _allowances(meaning: Meaning) -> Views:
     """How many dB each view may be under the aim."""
-    is_among_few = np.bincount(meaning.layers)[meaning.layers] <= MAX_OWN_UNITS
-    channels = np.where(meaning.has_own_unit | is_among_few, tuning.CHANNEL_ALLOWANCE_DB, tuning.FEATURE_ALLOWANCE_DB)
+    is_among_few = np.bincount(meaning.layers)[meaning.layers] <= FEW_CHANNELS
+    channels = np.where(is_among_few, tuning.CHANNEL_ALLOWANCE_DB, tuning.FEATURE_ALLOWANCE_DB)
     return Views(pooled=0, median_sample=0, rare_samples=tuning.RARE_ALLOWANCE_DB, channels=channels)

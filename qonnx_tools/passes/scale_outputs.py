@@ -1,6 +1,7 @@
 """Giving each channel of an output a scale and an offset of its own."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -70,12 +71,23 @@ def _uneven_outputs(network: Network, context: Context) -> list[Meaning]:
     ties = necessary_ties(network)
     uneven = []
     for group in ties.sets(each.output for each in meanings):
-        sharing = [each for each in meanings if each.output in group]
+        sharing = [_as_seen(each, seen[each.output]) for each in meanings if each.output in group]
         low = min(0, *(seen[name].lows.min() for name in group))
         high = max(0, *(seen[name].highs.max() for name in group))
         if min(_narrowest(each, seen[each.output]) for each in sharing) < tuning.UNEVEN_OUTPUT_SHARE * (high - low):
             uneven += sharing
     return uneven
+
+
+def _as_seen(meaning: Meaning, seen: Extremes) -> Meaning:
+    """With the channels that have their own unit by what the data shows.
+
+    One that keeps away from zero is a quantity. One behind a Relu that few samples drive says little of its range.
+    """
+    is_off_centre = meaning.may_have_own_unit & ((seen.lows[0] > 0) | (seen.highs[0] < 0))
+    middle = min(seen.samples // 2, len(seen.highs) - 1)
+    is_often_active = (seen.highs[middle] != 0) | (seen.lows[middle] != 0)
+    return replace(meaning, has_own_unit=(meaning.has_own_unit | is_off_centre) & is_often_active)
 
 
 def _narrowest(meaning: Meaning, seen: Extremes) -> float:
@@ -84,15 +96,9 @@ def _narrowest(meaning: Meaning, seen: Extremes) -> float:
     highs = seen.highs[0].astype(np.float64)
     widths = np.maximum(highs - lows, meaning.least_spread / quality.SATURATED_SPREAD)
     widths[widths <= quality.CONSTANT_SPREAD * np.abs(highs)] = 0
-    found = list(widths[meaning.has_own_unit & _is_often_active(seen)])
+    found = list(widths[meaning.has_own_unit])
     found += [widths[meaning.layers == layer].max() for layer in np.unique(meaning.layers)]
     return float(min(filter(None, found), default=np.inf))
-
-
-def _is_often_active(seen: Extremes) -> Array:
-    """Behind a Relu, a channel that few samples drive says little of its range."""
-    middle = min(seen.samples // 2, len(seen.highs) - 1)
-    return np.asarray((seen.highs[middle] != 0) | (seen.lows[middle] != 0))
 
 
 class _Scaler:
@@ -205,7 +211,7 @@ class _Scaler:
             labels = np.broadcast_to(channels.of(value), meaning.shape).ravel()
             present, firsts = np.unique(labels, return_index=True)
             peaks = np.maximum(seen[value.name].highs[0], -seen[value.name].lows[0])
-            stands_alone = meaning.has_own_unit[meaning.channels[firsts]] & _is_often_active(seen[value.name])
+            stands_alone = meaning.has_own_unit[meaning.channels[firsts]]
             layers = meaning.layers[meaning.channels[firsts]]
             for layer in np.unique(layers):
                 alike = (layers == layer) & ~stands_alone

@@ -87,4 +87,12 @@ def _remedy(conversion: Conversion, layer: LayerNoise) -> str:
     if context.dataset and context.dataset.outlier_notes:
         note = context.dataset.outlier_notes[0]
         return f"{note} If that is a fault in the data, remove it, or set `passes: mixed`, which leaves it out."
-    return "More bits do not help. End the model before that layer with `outputs:`, or scale its values to a like size."
+    if not layer.inputs:
+        return (
+            "16 bits are too few for it. Bring it to a smaller range in firmware, and export the model from there on."
+        )
+    known = {value.name for node in conversion.original.nodes for value in node.outputs}
+    setting = (
+        f"outputs: {json.dumps(layer.inputs, ensure_ascii=False)}" if known.issuperset(layer.inputs) else "outputs:"
+    )
+    return f"16 bits are too few for it. End the model before it with `{setting}`, and do the rest in firmware."

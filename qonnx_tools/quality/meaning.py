@@ -48,6 +48,8 @@ class Meaning:
     """For each channel, a number that it shares with those which the same layer made."""
     has_own_unit: Array
     """For each channel."""
+    may_have_own_unit: Array
+    """For each channel, whether it has one if it is off centre."""
     least_spread: Array
     """For each channel: errors well under this do not matter, however little it varies."""
     choice: Choice = Choice.NONE
@@ -62,7 +64,8 @@ class Meaning:
         """For an output that labels speak of."""
         if self.choice is Choice.INDEX or len(self.channels) == 1:
             return self
-        return replace(self, choice=Choice.HIGHEST, has_own_unit=np.zeros_like(self.has_own_unit))
+        none = np.zeros_like(self.has_own_unit)
+        return replace(self, choice=Choice.HIGHEST, has_own_unit=none, may_have_own_unit=none)
 
     def place_of(self, channel: int) -> str:
         """Where a channel lies in the output, in numpy's notation."""
@@ -138,6 +141,7 @@ def _of_one_channel(output: str, scores: Value, least_spread: float) -> Meaning:
         channels=np.zeros(_size(scores), int),
         layers=np.zeros(1, int),
         has_own_unit=np.zeros(1, bool),
+        may_have_own_unit=np.zeros(1, bool),
         least_spread=np.array([least_spread]),
     )
 
@@ -146,6 +150,7 @@ class _Channel(NamedTuple):
     layer: int
     has_own_unit: bool
     least_spread: float = 0
+    may_have_own_unit: bool = False
     is_probability: bool = False
     is_distribution: bool = False
     """Whether it stands for all the scores of a Softmax, of which some may never rise above zero."""
@@ -170,6 +175,7 @@ class _Tracer:
             channels=numbers,
             layers=np.unique([channel.layer for channel in channels], return_inverse=True)[1],
             has_own_unit=np.array([channel.has_own_unit for channel in channels]),
+            may_have_own_unit=np.array([channel.may_have_own_unit for channel in channels]),
             least_spread=np.array([channel.least_spread for channel in channels], np.float64),
             choice=Choice.THRESHOLD if probabilities.any() else Choice.NONE,
             probabilities=probabilities,
@@ -201,7 +207,7 @@ class _Tracer:
         used, numbers = np.unique(labels, return_inverse=True)
         first = len(self._channels)
         keeps_units = _keeps_units(node)
-        is_many = len(activations(node)) > 1 and len(used) > tuning.MAX_OWN_UNITS
+        is_many = len(activations(node)) > 1 and len(used) > tuning.FEW_CHANNELS
         for label in used:
             before = self._channels[label]
             least_spread = before.least_spread if keeps_units or is_op(node, "Clip", "Max", "Min") else 0
@@ -210,6 +216,7 @@ class _Tracer:
                     layer=before.layer if keeps_units else first,
                     has_own_unit=before.has_own_unit and keeps_units and not is_many,
                     least_spread=tuning.SATURATED_SPREAD if is_op(node, *_SQUASHING) else least_spread,
+                    may_have_own_unit=before.may_have_own_unit and keeps_units,
                     is_probability=traits.output_kind(node) is OutputKind.PROBABILITY,
                 )
             )
@@ -224,7 +231,9 @@ class _Tracer:
         for label, size in pairs.T:
             before = self._channels[int(label)]
             has_own_unit = before.has_own_unit or (gives_units and not before.is_distribution)
-            self._channels.append(_Channel(before.layer, has_own_unit, before.least_spread * size))
+            self._channels.append(
+                _Channel(before.layer, has_own_unit, before.least_spread * size, before.may_have_own_unit)
+            )
         return np.asarray(first + numbers.reshape(labels.shape))
 
     def _made(self, value: Value, node: Node | None) -> Array:
@@ -236,7 +245,9 @@ class _Tracer:
             return np.array(first)
         axis = _channel_axis(shape, node)
         count = shape[axis] if shape else 1
-        self._channels += [_Channel(first, has_own_unit=count <= tuning.MAX_OWN_UNITS and _keeps_units(node))] * count
+        is_linear = node is not None and traits.weights(node) is not None
+        has_own_unit = _keeps_units(node) and count <= (tuning.MAX_OWN_UNITS if is_linear else tuning.FEW_CHANNELS)
+        self._channels += [_Channel(first, has_own_unit, may_have_own_unit=is_linear)] * count
         return first + np.arange(count).reshape([count if place == axis else 1 for place in range(len(shape))])
 
 

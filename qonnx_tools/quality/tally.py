@@ -78,7 +78,8 @@ class Tally:
         self._last = np.full(len(meaning.channels), np.nan)
         """The sample before."""
         self._samples = 0
-        self._sample_ratios: list[float] = []
+        self._sample_signals: list[float] = []
+        self._sample_noises: list[float] = []
         self._rare_ratios: list[float] = []
         self._largest = 0.0
 
@@ -89,9 +90,9 @@ class Tally:
         error = np.nan_to_num(got - wanted, nan=_LARGEST_ERROR).clip(-_LARGEST_ERROR, _LARGEST_ERROR) * is_known
         noise = np.square(error)
         signal = np.square(np.maximum(np.abs(wanted), self._floor)).sum(1)
-        ratios = noise_ratio(signal, noise.sum(1))
-        self._rare_ratios += ratios[is_rare & (signal > 0)].tolist()
-        self._sample_ratios += ratios[~is_rare & (signal > 0)].tolist()
+        self._rare_ratios += noise_ratio(signal, noise.sum(1))[is_rare & (signal > 0)].tolist()
+        self._sample_signals += signal[~is_rare].tolist()
+        self._sample_noises += noise.sum(1)[~is_rare].tolist()
         if not is_rare.all():
             self._add_usual(wanted[~is_rare], noise[~is_rare], is_known[~is_rare])
 
@@ -128,15 +129,27 @@ class Tally:
             meaning.layers
         ]
         of_layer = np.where(of_layer > 0, of_layer, variance @ counts / counts.sum())
-        stands_alone = meaning.has_own_unit & ~is_constant & (self._changes >= tuning.MIN_CHANGING_SHARE * counts)
+        is_off_centre = meaning.may_have_own_unit & (mean_square > tuning.OFF_CENTRE**2 * variance)
+        stands_alone = (
+            (meaning.has_own_unit | is_off_centre)
+            & ~is_constant
+            & (self._changes >= tuning.MIN_CHANGING_SHARE * counts)
+        )
         least = np.maximum(tuning.FEATURE_SPREAD**2 * of_layer, mean_square * is_constant)
         signal = np.where(stands_alone, variance, np.maximum(variance, least))
         return Views(
             pooled=pooled,
-            median_sample=float(np.median(self._sample_ratios or [0])),
+            median_sample=self._median_sample(),
             rare_samples=float(np.mean(self._rare_ratios or [0])),
             channels=noise_ratio(signal * counts, self._noise),
         )
+
+    def _median_sample(self) -> float:
+        signals = np.array(self._sample_signals)
+        if not signals.any():
+            return 0
+        signals = np.maximum(signals, tuning.QUIETEST_SAMPLE * np.quantile(signals[signals > 0], tuning.LOUD_QUANTILE))
+        return float(np.median(noise_ratio(signals, self._sample_noises)))
 
     def error(self) -> OutputError:
         views = self.views()

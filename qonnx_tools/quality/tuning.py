@@ -4,8 +4,12 @@ tests is stopped, while a column or a class that is lost always is.
 
 # Signal
 
-MAX_OWN_UNITS = 16
-"""So many channels of a layer may each be a quantity of its own. More are features, of which some are nearly dead."""
+MAX_OWN_UNITS = 256
+"""So many channels of a linear layer may each be a quantity of its own. More are features, some nearly dead."""
+FEW_CHANNELS = 16
+"""The same for a layer without weights, such as a pool."""
+OFF_CENTRE = 2
+"""A channel whose mean is so many times its spread is a quantity even among features."""
 FEATURE_SPREAD = 1 / 2
 """A feature counts as having at least this share of the spread of its layer."""
 MIN_CHANGING_SHARE = 3 / 4
@@ -16,6 +20,9 @@ REQUANTIZED_STEPS = 16
 """The least spread of a model that arrived quantized, in steps. Correct runtimes differ by a few."""
 CONSTANT_SPREAD = 4e-6
 """A channel whose spread is less than this share of its mean varies only by float32 rounding."""
+LOUD_QUANTILE = 0.9
+QUIETEST_SAMPLE = 0.01
+"""A sample counts as having at least this share of a loud one's power. Silence need not be kept to 30 dB."""
 MIN_SAMPLES_FOR_MEAN = 4
 """Fewer say little about the spread, so the mean counts as signal."""
 

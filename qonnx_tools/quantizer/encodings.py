@@ -194,17 +194,20 @@ class _Chooser:
             spare_bits = max(grid.bits - 8, 0) / 8
             headroom = advised * 2**spare_bits
             chosen = Range(chosen.low * headroom, chosen.high * headroom)
-        spare = map(self._with_spare_range, group) if grid.bits == WIDE_BITS else ()
-        return reduce(Range.union, spare, chosen.within(limits))
+        further = [self.plan.least_ranges[name] for name in group if name in self.plan.least_ranges]
+        if grid.bits == WIDE_BITS:
+            further += map(self._with_spare_range, group)
+        return reduce(Range.union, further, chosen.within(limits))
 
     def _with_spare_range(self, name: str) -> Range:
-        """From the usual extremes, as an outlier has taken such room already."""
+        """Mostly from the usual extremes, as an outlier has taken such room already."""
         if name not in self.plan.spare_ranges or name not in self.statistics.tensors:
             return Range(0, 0)
-        extremes = self.statistics.tensors[name].extremes
-        low, high = sorted(float(np.median(each)) for each in (extremes.lows, extremes.highs))
-        beyond = (self.plan.spare_ranges[name] - 1) * min(high - low, max(-low, high))
-        return Range(low - beyond if low < 0 else 0, high + beyond if high > 0 else 0)
+        tensor = self.statistics.tensors[name]
+        factor = self.plan.spare_ranges[name]
+        usual = Range(*sorted(float(np.median(each)) for each in (tensor.extremes.lows, tensor.extremes.highs)))
+        of_peaks = _extended(Range(tensor.low, tensor.high), min(factor, tuning.PEAK_SPARE_RANGE))
+        return _extended(usual, factor).union(of_peaks)
 
     def _affordable_headroom(self, group: Sequence[str]) -> float:
         """What rescaling gained may be spent, and a tensor that adds little to the noise may add a little more."""
@@ -231,6 +234,12 @@ class _Chooser:
         is_coarse = seen.width < tuning.COARSE_INPUT_LEVELS * step
         codes_per_step = int(step * tuning.STEP_SLACK / encoding.scale) if is_coarse else 1
         return replace(encoding, scale=float(np.float32(step / codes_per_step)))
+
+
+def _extended(seen: Range, factor: float) -> Range:
+    """By multiples of its width, or of its peak if that is less. It does not cross zero anew."""
+    beyond = max(factor - 1, 0) * min(seen.width, max(-seen.low, seen.high))
+    return Range(seen.low - beyond if seen.low < 0 else 0, seen.high + beyond if seen.high > 0 else 0)
 
 
 def _whole_table(embedding: Layer) -> Range:

@@ -7,6 +7,8 @@ from typing import Annotated
 
 from pydantic import Field, PlainSerializer, TypeAdapter, ValidationError
 
+from qonnx_tools.calibrate.dataset import KeepOutliers
+from qonnx_tools.calibrate.grid import Range
 from qonnx_tools.calibrate.ranges import RangeRule
 from qonnx_tools.calibrate.statistics import Detail, Statistics
 from qonnx_tools.errors import QonnxError
@@ -44,7 +46,7 @@ class Plan:
     format_overrides: tuple[FormatOverride, ...] = ()
     ranges: RangeOptions = field(default_factory=RangeOptions)
     range_overrides: tuple[RangeOverride, ...] = ()
-    keep_outliers: bool = False
+    keep_outliers: KeepOutliers = False
     statistics: Statistics | None = None
     tie_merges: bool = False
     """Whether all inputs of a Concat, and those of an Add in a power-of-two format, share one encoding."""
@@ -54,6 +56,8 @@ class Plan:
     """For the tensors whose channels were rescaled."""
     spare_ranges: dict[str, float] = field(default_factory=dict)
     """For tensors that nothing bounds, how many times their usual peak their range holds if they are wide."""
+    least_ranges: dict[str, Range] = field(default_factory=dict)
+    """What the ranges of some tensors hold, whatever calibration saw."""
     activation_bits: dict[str, int] = field(default_factory=dict)
     """Widths that were chosen for single tensors."""
     weight_bits: dict[str, int] = field(default_factory=dict)

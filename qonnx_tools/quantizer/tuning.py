@@ -150,6 +150,12 @@ FREE_MEASURED_LAYERS = 400
 """The least and the most measurements, and between those, the layers that all of them compile together."""
 SMALL_OUTPUT = 1024
 """In values."""
+TINY_OUTPUT = 16
+"""One of so few values gets 16 bits whatever that costs."""
+SURE_LOGIT = 4.0
+"""The input of a final sigmoid reaches this, which is 98%, though calibration saw no event."""
+PEAK_SPARE_RANGE = 4.0
+"""However far the highest sample is above the usual ones, a spare range holds it up to so many times."""
 OUTPUT_SPARE_RANGE = 8.0
 """Three of the eight further bits."""
 STATE_SPARE_RANGE = 4.0
@@ -162,8 +168,8 @@ SCORE_SPARE_RANGE = 32.0
 NEAR_AIM_DB = 1.0
 CHANNEL_ALLOWANCE_DB = 5
 """The worst channel may be this far under the aim. By chance alone, it is by a few dB."""
-FEATURE_ALLOWANCE_DB = 12
-"""The same for one of many channels that share a unit."""
+FEATURE_ALLOWANCE_DB = 10
+"""The same for one of many channels."""
 RARE_ALLOWANCE_DB = 10
 """The same for rare samples. They only have to survive, and many of them are near ties."""
 OVERSHOOT_DB = 1.0
@@ -173,6 +179,8 @@ MODERATE_RAM = 16 * 1024
 """RAM decides which chip a product needs. It grows by more than that factor, or these bytes, only for a model ..."""
 FAR_FROM_AIM_DB = 6
 """... that is otherwise this far from an aim."""
+SPARE_RANGE_WORTH_DB = 3
+"""Such a model gives up its spare ranges, if that gains more than this."""
 MAX_RESCUE_ROUNDS = 5
 MIN_ROUND_GAIN_DB = 0.3
 RESCUE_MEASUREMENTS = 6
@@ -185,8 +193,6 @@ LEAST_DB_FOR_ALL_WORK = 3
 
 HARMLESS_STATE_PEAK = 32.0
 """Up to here, 16 bits leave steps that are fine enough beside the unit-sized values that a cell adds."""
-LOWEST_STATE_LIMIT = 8.0
-"""The first limit that is tried. Each further one is twice the last."""
 STATE_LIMIT_NOISE = 1e-5
 """The share of the outputs' power that a limit may change: 50 dB."""
 

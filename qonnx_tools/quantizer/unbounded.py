@@ -1,65 +1,114 @@
-"""Outputs that nothing bounds. In use they go beyond what calibration saw, and an anomaly score is meant to."""
+"""Outputs that in use go beyond what calibration saw. An anomaly score or an alarm is meant to."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
+import numpy as np
+
+from qonnx_tools.calibrate.grid import Range
 from qonnx_tools.calibrate.network import Network, total_size
 from qonnx_tools.graph import Value, is_op
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops import Layer, Role, traits
+from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.description import OutputKind
 from qonnx_tools.quantizer import tuning
 
-
-class SpareRanges(NamedTuple):
-    factors: dict[str, float]
-    """For some tensors, how many times their usual peak their range is to hold, if they get 16 bits."""
-    scores: list[str]
-    """Those that need it: scores, and the tensors that feed them."""
+_SQUASHING = ("HardSigmoid", "Sigmoid", "Tanh")
+_FAR = 1e6
+"""Where a squashing function has surely saturated."""
 
 
-def spare_ranges(network: Network) -> SpareRanges:
-    state = state_pairs(network.model.metadata).values()
-    factors = {}
-    scores = {}
+@dataclass
+class Room:
+    factors: dict[str, float] = field(default_factory=dict)
+    """For some tensors, how many times their usual range is to fit, if they get 16 bits."""
+    ranges: dict[str, Range] = field(default_factory=dict)
+    """For others, what is to fit at any width."""
+    needed: list[str] = field(default_factory=list)
+    """Those that have to get 16 bits: scores with the tensors that feed them, and tiny outputs."""
+    scores: list[str] = field(default_factory=list)
+    """The outputs that are scores."""
+
+
+def room_for(network: Network) -> Room:
+    room = Room()
+    state = state_pairs(network.model.metadata)
     for output in network.outputs:
-        if output.name not in network.tensors:
+        if output.name in state.values():
             continue
-        tail = _tail(network, output)
-        if output.name not in state and _is_score(network, output, tail):
-            scores.update(dict.fromkeys(tail, tuning.SCORE_SPARE_RANGE))
-        elif _is_unbounded(network, output):
-            factors[output.name] = tuning.STATE_SPARE_RANGE if output.name in state else tuning.OUTPUT_SPARE_RANGE
-    return SpareRanges(factors | scores, list(scores))
+        for source in _sources(network, output):
+            _add_output(network, source, output, room)
+    for given, source in state.items():
+        made = network.tensors.get(source)
+        if made and not any(_is_squashed(network, each) for each in _sources(network, made)):
+            # State that is first scaled is stored so, under another name.
+            stored = [each.outputs[0].name for each in network.readers[given] if each.role is Role.PRELUDE]
+            room.factors.update(dict.fromkeys([source, *stored], tuning.STATE_SPARE_RANGE))
+    return room
 
 
-def _bounds(layer: Layer) -> bool:
-    last = layer.nodes[-1]
-    is_squashed = traits.output_kind(last) in (OutputKind.PROBABILITY, OutputKind.DISTRIBUTION)
-    is_clamped = layer.clamp[1] < float("inf")
-    return is_squashed or is_clamped or is_op(last, "Clip", "HardSigmoid", "Tanh") or layer.role is Role.LOOP
+def _add_output(network: Network, source: Value, output: Value, room: Room) -> None:
+    """`source` is moved to the output. Behind a squashing function, it is what that reads which needs the room."""
+    roomy = [source.name, output.name]
+    if _is_squashed(network, source):
+        layer = network.makers[source.name]
+        if layer.role is not Role.TABLE:
+            return
+        ends = layer.function(np.array([-_FAR, _FAR]))
+        if np.isfinite(ends).all():
+            room.ranges.update(dict.fromkeys(roomy, Range(float(ends.min()), float(ends.max()))))
+        source = layer.inputs[0]
+        if len(layer.nodes) == 1 and traits.output_kind(layer.head) is OutputKind.PROBABILITY:
+            room.ranges[source.name] = Range(0, tuning.SURE_LOGIT)
+        roomy = [source.name]
+    tail = _tail(network, source)
+    if _is_score(network, source, tail):
+        room.factors.update(dict.fromkeys([*tail, *roomy], tuning.SCORE_SPARE_RANGE))
+        room.needed += [*tail, *roomy]
+        room.scores.append(output.name)
+        return
+    for name in roomy:
+        room.factors.setdefault(name, tuning.OUTPUT_SPARE_RANGE)
+    if total_size([output]) <= tuning.TINY_OUTPUT:
+        room.needed += roomy
 
 
-def _is_unbounded(network: Network, value: Value) -> bool:
-    waiting = [value]
+def _sources(network: Network, value: Value) -> list[Value]:
+    """The tensors that are only moved to make this one."""
+    found = {}
+    waiting = {value.name: value}
+    seen = set()
     while waiting:
-        maker = network.makers.get(waiting.pop().name)
+        name, value = waiting.popitem()
+        seen.add(name)
+        maker = network.makers.get(name)
         if maker and maker.role is Role.MOVE:
-            waiting += maker.inputs
-        elif maker is None or not _bounds(maker):
-            return True
-    return False
+            waiting.update((each.name, each) for each in maker.inputs if each.name not in seen)
+        elif name in network.tensors:
+            found[name] = value
+    return list(found.values())
+
+
+def _is_squashed(network: Network, value: Value) -> bool:
+    layer = network.makers.get(value.name)
+    if layer is None:
+        return False
+    if layer.role is Role.LOOP or traits.output_kind(layer.nodes[-1]) is OutputKind.DISTRIBUTION:
+        return True
+    unscaled = [node for node in layer.nodes if not is_affine(node)]
+    return bool(unscaled) and is_op(unscaled[-1], *_SQUASHING)
 
 
 def _tail(network: Network, output: Value) -> list[str]:
-    """The tensors from the last linear layers, or the inputs, to the output. What is bounded ends it."""
+    """The tensors from the last linear layers, or the inputs, to this one. What is squashed ends it."""
     found: dict[str, None] = {}
     waiting = [output]
     while waiting:
-        name = waiting.pop().name
-        maker = network.makers.get(name)
-        if name in found or name not in network.tensors or (maker and _bounds(maker)):
+        value = waiting.pop()
+        if value.name in found or value.name not in network.tensors or _is_squashed(network, value):
             continue
-        found[name] = None
+        found[value.name] = None
+        maker = network.makers.get(value.name)
         if maker and (maker.role is not Role.LINEAR or _weighs_squares(network, maker)):
             waiting += maker.inputs
     return list(found)

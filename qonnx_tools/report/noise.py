@@ -42,6 +42,8 @@ class LayerNoise:
     operator: str
     nodes: tuple[str, ...]
     """The ONNX nodes that it consists of."""
+    inputs: list[str]
+    """The tensors that it reads."""
     only_moves: bool
     encoding: str
     sqnr_db: float
@@ -205,6 +207,7 @@ def _layer_noise(name: str, layer: Layer | None, dequantizer: Node, values: _Val
         name=layer.head.name if layer else name,
         operator=operator,
         nodes=_node_names(layer, dequantizer),
+        inputs=[value.name for value in layer.inputs] if layer and layer.role is not Role.PRELUDE else [],
         only_moves=layer is not None and only_moves(layer),
         encoding=describe_encoding(zero_point.dtype, float(scale), int(zero_point)),
         sqnr_db=sqnr_db(values.wanted, values.got),

@@ -48,7 +48,7 @@ def fall_detector():
     return model, draw
 
 
-def anomaly_score(reduction="ReduceMean"):
+def anomaly_score(reduction="ReduceMean", ending=lambda b, score: score):
     """Normal data lies near a plane, which the model projects onto."""
     b = Builder()
     plane = np.linalg.qr(b.random.normal(size=(16, 3)))[0].astype(np.float32)
@@ -56,7 +56,9 @@ def anomaly_score(reduction="ReduceMean"):
     error = b.Sub(b.Gemm(b.Gemm(x, plane), plane, transB=1), x)
     squares = b.Mul(error, error)
     score = b.Gemm(squares, np.ones((16, 1), np.float32)) if reduction == "Gemm" else b.node(reduction, squares, [1])
-    return b.model(score), lambda count, seed=0: normal(3)(count, seed) @ plane.T + normal(16)(count, seed + 1) / 20
+    return b.model(
+        ending(b, score)
+    ), lambda count, seed=0: normal(3)(count, seed) @ plane.T + normal(16)(count, seed + 1) / 20
 
 
 def integrator():

@@ -229,3 +229,54 @@ def test_a_clamped_softmax_is_calibrated():
 def test_a_random_graph_is_not_stopped(seed):
     model = layered_graph(seed)
     assert qonnx_tools.quantize(model, random_data(model, 32, seed), target="cortex-m4").graph.node
+
+
+@pytest.mark.parametrize("columns", [17, 60, 300])
+def test_many_columns_whose_units_are_in_the_weights_survive_or_are_stopped(columns):
+    b = Builder()
+    units = np.resize(UNITS, columns)
+    hidden = b.Relu(dense(b, b.input(1, 8, name="x"), 8, 24))
+    model = b.model(b.Gemm(hidden, b.weights(columns, 24) * units[:, None], np.resize(MEANS, columns), transB=1))
+    ((wanted, got),) = wanted_and_got(model, normal(8)(300), normal(8)(100, seed=1) * 0.9)
+    assert worst_column(wanted, got) > 25
+    with pytest.raises(qonnx_tools.QonnxError, match="too poor"):
+        qonnx_tools.quantize(model, normal(8)(300), passes="int8")
+
+
+@pytest.mark.parametrize("squash", ["Sigmoid", "Tanh"])
+def test_an_alarm_rises_though_calibration_saw_none(squash):
+    model, draw = anomaly_score(ending=lambda b, score: b.node(squash, b.Mul(b.Sub(score, 0.02), 300.0)))
+    anomalies = draw(50, seed=5) + normal(16)(50, seed=9) / 3
+    ((wanted, got),) = wanted_and_got(model, draw(300), np.concatenate([draw(300), anomalies]))
+    assert wanted[:300].max() < 0.1 < 0.9 < wanted[300:].min()
+    assert np.abs(got - wanted).max() < 0.02
+
+
+def test_a_detector_fires_though_calibration_saw_no_event():
+    b = Builder()
+    model = b.model(b.Sigmoid(b.Gemm(b.input(1, 64, name="x"), np.full((1, 64), 0.1, np.float32), [-6.0], transB=1)))
+    ((wanted, got),) = wanted_and_got(model, normal(64)(200), 1.5 + normal(64)(20, seed=1) / 2)
+    assert wanted.min() > 0.9
+    assert np.abs(got - wanted).max() < 0.02
+
+
+def test_plain_int8_says_that_it_caps_a_score():
+    model, draw = anomaly_score()
+    with pytest.warns(UserWarning, match="is a score.*passes: auto"):
+        qonnx_tools.quantize(model, draw(100), passes="int8")
+
+
+def test_state_that_is_still_rising_at_the_end_of_calibration_has_room():
+    model, _, state = integrator()
+    frames = 1 + normal(4)(1500) / 10
+    compiled = qonnx_tools.compile(qonnx_tools.quantize(model, frames[:80], state=state), self_check=False)
+    (got,) = compiled.predict({"x": frames}).values()
+    assert got[-1] / got[79] == pytest.approx(1 / (1 - 0.995**80), rel=0.05)
+
+
+def test_large_counts_that_the_model_centres_pass_the_comparison_of_rewrites():
+    b = Builder()
+    x = b.InstanceNormalization(b.input(1, 2, 64, name="x"), np.ones(2, np.float32), np.zeros(2, np.float32))
+    model = b.model(dense(b, b.Flatten(x), 128, 3))
+    counts = np.rint(1.5e5 + 300 * normal(2, 64)(64))
+    assert qonnx_tools.quantize(model, counts, passes="optimize").graph.node

@@ -52,6 +52,12 @@ def test_one_large_sample_cannot_cover_for_the_rest():
     assert "median sample" in found.subject
 
 
+def test_silence_need_not_be_as_clean_as_sound():
+    wanted = normal(100, 4)
+    wanted[:70] *= 1e-3
+    assert error(meaning(), wanted, wanted + normal(100, 4) / 200).sqnr_db > 20
+
+
 def test_channels_are_followed_through_joins_and_transposes():
     def detector(b, x):
         boxes = b.Reshape(b.Mul(x, 640.0), [1, 4, 5])
@@ -67,7 +73,7 @@ def test_channels_are_followed_through_joins_and_transposes():
 @pytest.mark.parametrize(
     ("ending", "width", "quiet"),
     [
-        (lambda b, x: x, 64, lambda y: 1e-4 * y),
+        (lambda b, x: x, 400, lambda y: 1e-4 * y),
         (lambda b, x: b.Relu(x), 4, lambda y: 1e-4 * (y > 1.5)),
         (lambda b, x: b.Sigmoid(x), 4, lambda y: 1e-6 * np.abs(y)),
         (lambda b, x: b.Softmax(x), 4, lambda y: 1e-6 * np.abs(y)),
