@@ -65,7 +65,7 @@ def measure(folder: Path, job: list[str]) -> str:
     if job[0] != "analyze":
         command += ["--calibration", folder / "data.npz", "--evaluation", folder / "data.npz"]
     if job[0] == "run":
-        command += ["--output", folder / "build"]
+        command += ["--output", folder / "build", "--set=min_sqnr=-200"]  # So deep a random network is chaotic.
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         errors = process.stderr.read().decode(errors="replace")
         _, status, usage = os.wait4(process.pid, 0)

@@ -86,24 +86,25 @@ class Difference(SilentDifference):
         return True
 
 
-def confirm_one_rounding(family, floor):
-    """The operator's constant moves from 10,000 to the next float below. One real sample lies just there."""
+def confirm_one_rounding(family, limits):
+    """The operator's constant moves from 10,000 to the next float below. One real sample is clipped to just there."""
     b = Builder()
-    proto = b.model(b.node(*family.types, b.Max(b.input(1, 4), floor), 10_000.0, domain=family.domain))
+    proto = b.model(b.node(*family.types, b.Clip(b.input(1, 4), *limits), 10_000.0, domain=family.domain))
     with registered(family):
         model = Model.from_proto(proto)
-        reference = Reference(model, ArraySamples({"input0": np.full((1, 4), 10_000, np.float32)}))
+        reference = Reference(model, ArraySamples({"input0": np.full((1, 4), 20_000, np.float32)}))
         model.nodes[-1].inputs[1] = model.constant(np.nextafter(np.float32(10_000), np.float32(0)), "rounded")
         reference.confirm(model, "culprit")
 
 
 @pytest.mark.parametrize(
-    ("described", "silent", "floor"), [(Step, SilentStep, 0.0), (Difference, SilentDifference, 10_001.0)]
+    ("described", "silent", "limits"),
+    [(Step, SilentStep, (0.0, 1e4)), (Difference, SilentDifference, (10_001.0, 10_001.0))],
 )
-def test_rounding_is_excused_where_a_users_operator_says_that_it_magnifies_it(described, silent, floor):
-    confirm_one_rounding(described, floor)
+def test_rounding_is_excused_where_a_users_operator_says_that_it_magnifies_it(described, silent, limits):
+    confirm_one_rounding(described, limits)
     with pytest.raises(QonnxError, match='the pass "culprit" changed the output'):
-        confirm_one_rounding(silent, floor)
+        confirm_one_rounding(silent, limits)
 
 
 def test_a_fold_that_forgets_the_shift_stops_the_run(monkeypatch):
