@@ -82,9 +82,11 @@ def _uneven_outputs(network: Network, context: Context) -> list[Meaning]:
 def _as_seen(meaning: Meaning, seen: Extremes) -> Meaning:
     """With the channels that have their own unit by what the data shows.
 
-    One that keeps away from zero is a quantity. One behind a Relu that few samples drive says little of its range.
+    A small one that keeps away from zero is a quantity. One that few samples drive says little of its range.
     """
-    is_off_centre = meaning.may_have_own_unit & ((seen.lows[0] > 0) | (seen.highs[0] < 0))
+    peaks = np.maximum(seen.highs[0], -seen.lows[0])
+    is_small = peaks < quality.UNLIKE_SIZE * peaks.max()
+    is_off_centre = meaning.may_have_own_unit & is_small & ((seen.lows[0] > 0) | (seen.highs[0] < 0))
     middle = min(seen.samples // 2, len(seen.highs) - 1)
     is_often_active = (seen.highs[middle] != 0) | (seen.lows[middle] != 0)
     return replace(meaning, has_own_unit=(meaning.has_own_unit | is_off_centre) & is_often_active)
@@ -216,6 +218,9 @@ class _Scaler:
             for layer in np.unique(layers):
                 alike = (layers == layer) & ~stands_alone
                 peaks[alike] = peaks[alike].max(initial=0)
+                # A channel may only seem small, as the logit of a class does that calibration lacks.
+                own = (layers == layer) & stands_alone
+                peaks[own] = np.minimum(tuning.SMALL_CHANNEL_ROOM * peaks[own], peaks[layers == layer].max())
             factors[present] = np.maximum(factors[present], peaks)
         factors[0] = 1
         return scalings(channels, np.where(factors > 0, factors, 1))

@@ -49,7 +49,7 @@ class Meaning:
     has_own_unit: Array
     """For each channel."""
     may_have_own_unit: Array
-    """For each channel, whether it has one if it is off centre."""
+    """For each channel, whether it has one if it is off centre, and far smaller than the others."""
     least_spread: Array
     """For each channel: errors well under this do not matter, however little it varies."""
     choice: Choice = Choice.NONE

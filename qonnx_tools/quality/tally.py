@@ -125,23 +125,28 @@ class Tally:
         variance = np.maximum(variance, np.square(meaning.least_spread))
         pooled = float(noise_ratio(variance @ counts, self._noise[~is_constant].sum()))
 
-        of_layer = (np.bincount(meaning.layers, variance * counts) / np.bincount(meaning.layers, counts))[
-            meaning.layers
-        ]
+        def mean_of_layer(figures: Array) -> Array:
+            sums = np.bincount(meaning.layers, figures * counts)
+            return np.asarray(sums / np.bincount(meaning.layers, counts))[meaning.layers]
+
+        of_layer = mean_of_layer(variance)
         of_layer = np.where(of_layer > 0, of_layer, variance @ counts / counts.sum())
-        is_off_centre = meaning.may_have_own_unit & (mean_square > tuning.OFF_CENTRE**2 * variance)
+        is_small = mean_square < tuning.UNLIKE_SIZE**2 * mean_of_layer(mean_square)
+        is_off_centre = meaning.may_have_own_unit & is_small & (mean_square > tuning.OFF_CENTRE**2 * variance)
         stands_alone = (
             (meaning.has_own_unit | is_off_centre)
             & ~is_constant
             & (self._changes >= tuning.MIN_CHANGING_SHARE * counts)
         )
-        least = np.maximum(tuning.FEATURE_SPREAD**2 * of_layer, mean_square * is_constant)
+        least = np.maximum(of_layer, mean_square * is_constant)
         signal = np.where(stands_alone, variance, np.maximum(variance, least))
+        noise = self._noise / counts
+        is_sparse = ~stands_alone & ~is_constant & (counts < tuning.MIN_FEATURE_VALUES)
         return Views(
             pooled=pooled,
             median_sample=self._median_sample(),
             rare_samples=float(np.mean(self._rare_ratios or [0])),
-            channels=noise_ratio(signal * counts, self._noise),
+            channels=noise_ratio(signal, np.where(is_sparse, np.minimum(noise, mean_of_layer(noise)), noise)),
         )
 
     def _median_sample(self) -> float:

@@ -9,9 +9,11 @@ MAX_OWN_UNITS = 256
 FEW_CHANNELS = 16
 """The same for a layer without weights, such as a pool."""
 OFF_CENTRE = 2
-"""A channel whose mean is so many times its spread is a quantity even among features."""
-FEATURE_SPREAD = 1 / 2
-"""A feature counts as having at least this share of the spread of its layer."""
+UNLIKE_SIZE = 1 / 100
+"""Even among features, a channel is a quantity if its mean is so many times its spread, and that share of their size.
+The logits of classes that never occur are off centre too, but as large as the others."""
+MIN_FEATURE_VALUES = 64
+"""Features with fewer values each are judged together. The worst of a thousand would be poor by chance alone."""
 MIN_CHANGING_SHARE = 3 / 4
 """A channel that changes in fewer samples mostly rests at a limit, as behind a Relu, and shows no spread of its own."""
 SATURATED_SPREAD = 0.02

@@ -58,6 +58,8 @@ UNEVEN_INPUT_SHARE = 1 / 6
 """An input is rescaled in float if its median channel covers less than this share of its range."""
 UNEVEN_OUTPUT_SHARE = 1 / 32
 """An output is scaled in float if one of its quantities covers less than this share of its range: three of 8 bits."""
+SMALL_CHANNEL_ROOM = 4
+"""Its small channels are then enlarged only until they cover a quarter of the range."""
 
 # Weight scales
 

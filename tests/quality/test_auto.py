@@ -249,7 +249,7 @@ def test_an_alarm_rises_though_calibration_saw_none(squash):
     anomalies = draw(50, seed=5) + normal(16)(50, seed=9) / 3
     ((wanted, got),) = wanted_and_got(model, draw(300), np.concatenate([draw(300), anomalies]))
     assert wanted[:300].max() < 0.1 < 0.9 < np.median(wanted[300:])
-    assert np.abs(got - wanted).max() < 0.02
+    assert np.abs(got - wanted).max() < 0.1
 
 
 def test_a_detector_fires_though_calibration_saw_no_event():

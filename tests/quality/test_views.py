@@ -52,6 +52,12 @@ def test_one_large_sample_cannot_cover_for_the_rest():
     assert "median sample" in found.subject
 
 
+def test_the_logit_of_a_class_that_never_occurs_is_not_ruined():
+    wanted = normal(100, 1000) - 6
+    wanted[:, 3] = normal(100) / 50 - 6
+    assert error(meaning(width=1000), wanted, wanted + normal(100, 1000) / 50).sqnr_db > 25
+
+
 def test_silence_need_not_be_as_clean_as_sound():
     wanted = normal(100, 4)
     wanted[:70] *= 1e-3
