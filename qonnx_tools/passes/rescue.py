@@ -108,9 +108,10 @@ class Rescue:
         with activity("Measuring the result"):
             return quantized, all_views(self._meanings, self._wanted, self._run(quantized), self._scored_calls)
 
-    def _shortfall(self, noise: Array) -> float:
+    def _shortfall(self, noise: Array) -> Array:
+        """The views are on the last axis."""
         excess = np.maximum(noise / self._aims - 1, 0)
-        return float(10 * np.log10(1 + np.add.reduceat(excess, self._output_starts)).sum())
+        return np.asarray(10 * np.log10(1 + np.add.reduceat(excess, self._output_starts, axis=-1)).sum(-1))
 
     def _remedies(self, quantized: Model, noise: Array, too_dear: Sequence[Candidate]) -> list[Candidate]:
         search = self._search
@@ -120,9 +121,10 @@ class Rescue:
         # Tracing has fewer samples, and noises do not quite add up. So it says only how the noise is divided.
         all_caused = np.maximum(sum(caused.values(), np.zeros_like(noise)), np.finfo(float).tiny)
         candidates = search.candidates()
+        settled = {*search.chosen, *too_dear}
         removed: dict[Candidate, Array] = {}
         for source, part in caused.items():
-            if (candidate := self._remedy_for(source, candidates)) and candidate not in (*search.chosen, *too_dear):
+            if (candidate := self._remedy_for(source, candidates)) and candidate not in settled:
                 removed[candidate] = removed.get(candidate, 0) + part / all_caused * noise
         overshoot = 10 ** (tuning.OVERSHOOT_DB / 10)
         return self._cheapest({each: overshoot * part for each, part in removed.items()}, overshoot * noise)
@@ -137,19 +139,23 @@ class Rescue:
 
     def _cheapest(self, removed: dict[Candidate, Array], noise: Array) -> list[Candidate]:
         """Those that are expected to reach the aims, or as near as pays, with the best gain for its cost first."""
+        candidates = list(removed)
+        parts = np.array(list(removed.values())).reshape(-1, len(noise))
+        prices = np.array([each.price for each in candidates])
         start = noise
         found: list[Candidate] = []
-        while removed and self._shortfall(noise) > 0:
-            gains = {each: self._gain(noise, noise - part) for each, part in removed.items()}
-            best = max(gains, key=lambda each: gains[each] / each.price)
-            if gains[best] < tuning.LEAST_DB_FOR_ALL_WORK * best.price:
+        while len(found) < len(candidates):
+            gains = self._gain(noise, noise - parts)
+            best = int(np.argmax(gains / prices))
+            if gains[best] < tuning.LEAST_DB_FOR_ALL_WORK * prices[best]:
                 break
-            found.append(replace(best, noise=gains[best] / self._shortfall(start)))
-            noise = np.maximum(noise - removed.pop(best), 0)
+            found.append(replace(candidates[best], noise=float(gains[best] / self._shortfall(start))))
+            noise = np.maximum(noise - parts[best], 0)
+            parts[best] = 0
         return found if self._gain(start, noise) >= tuning.MIN_ROUND_GAIN_DB else []
 
-    def _gain(self, before: Array, after: Array) -> float:
-        return self._shortfall(before) - self._shortfall(np.maximum(after, 0))
+    def _gain(self, before: Array, after: Array) -> Array:
+        return np.asarray(self._shortfall(before) - self._shortfall(after))
 
 
 def _allowances(meaning: Meaning) -> Views:

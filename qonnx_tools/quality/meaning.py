@@ -67,9 +67,9 @@ class Meaning:
         none = np.zeros_like(self.has_own_unit)
         return replace(self, choice=Choice.HIGHEST, has_own_unit=none, may_have_own_unit=none)
 
-    def place_of(self, channel: int) -> str:
-        """Where a channel lies in the output, in numpy's notation."""
-        places = np.nonzero(self.channels.reshape(self.shape) == channel)
+    def place_of(self, channels: Array) -> str:
+        """Where the marked channels lie in the output, in numpy's notation."""
+        places = np.nonzero(channels[self.channels].reshape(self.shape))
         return f"[{', '.join(_as_slice(along, size) for along, size in zip(places, self.shape, strict=True))}]"
 
 
@@ -207,15 +207,17 @@ class _Tracer:
         used, numbers = np.unique(labels, return_inverse=True)
         first = len(self._channels)
         keeps_units = _keeps_units(node)
-        is_many = len(activations(node)) > 1 and len(used) > tuning.FEW_CHANNELS
+        is_squashing = is_op(node, *_SQUASHING)
+        is_few = len(used) <= tuning.FEW_CHANNELS
+        stays_alone = (keeps_units and (is_few or len(activations(node)) == 1)) or (is_squashing and is_few)
         for label in used:
             before = self._channels[label]
             least_spread = before.least_spread if keeps_units or is_op(node, "Clip", "Max", "Min") else 0
             self._channels.append(
                 _Channel(
                     layer=before.layer if keeps_units else first,
-                    has_own_unit=before.has_own_unit and keeps_units and not is_many,
-                    least_spread=tuning.SATURATED_SPREAD if is_op(node, *_SQUASHING) else least_spread,
+                    has_own_unit=before.has_own_unit and stays_alone,
+                    least_spread=tuning.SATURATED_SPREAD if is_squashing else least_spread,
                     may_have_own_unit=before.may_have_own_unit and keeps_units,
                     is_probability=traits.output_kind(node) is OutputKind.PROBABILITY,
                 )
@@ -223,9 +225,11 @@ class _Tracer:
         return np.asarray(first + numbers.reshape(labels.shape))
 
     def _scaled(self, labels: Array, gain: Array, node: Node) -> Array:
-        """A gain for each channel is how models give their results units. A batch normalization's is not."""
+        """A gain for each channel is how models give their results units, unless it belongs to a normalization."""
         sizes = np.abs(np.broadcast_to(gain, labels.shape))
-        gives_units = sizes.min() < sizes.max() and not is_op(node, "BatchNormalization")
+        gives_units = 1 < len(np.unique(sizes)) <= tuning.MAX_OWN_UNITS and not _ends_normalization(node)
+        if not gives_units:
+            sizes = np.full(labels.shape, sizes.max())
         pairs, numbers = np.unique(np.stack([labels.ravel(), sizes.ravel()]), axis=1, return_inverse=True)
         first = len(self._channels)
         for label, size in pairs.T:
@@ -249,6 +253,13 @@ class _Tracer:
         has_own_unit = _keeps_units(node) and count <= (tuning.MAX_OWN_UNITS if is_linear else tuning.FEW_CHANNELS)
         self._channels += [_Channel(first, has_own_unit, may_have_own_unit=is_linear)] * count
         return first + np.arange(count).reshape([count if place == axis else 1 for place in range(len(shape))])
+
+
+def _ends_normalization(scaling: Node) -> bool:
+    """Spelled out, a normalization divides one tensor by another, or multiplies it by a reciprocal."""
+    source = producer(activations(scaling)[0])
+    is_quotient = source is not None and is_op(source, "Div", "Mul") and len(activations(source)) == 2
+    return is_quotient or is_op(scaling, "BatchNormalization")
 
 
 def _only_copies(node: Node) -> bool:

@@ -40,7 +40,7 @@ class Views(NamedTuple):
     rare_samples: float
     """The mean over those samples, or 0 if there are none."""
     channels: Array
-    """Each less its mean."""
+    """Each less its mean. The features of a layer all have one figure."""
 
     def flat(self) -> Array:
         return np.concatenate([[self.pooled, self.median_sample, self.rare_samples], self.channels])
@@ -66,6 +66,18 @@ class OutputError:
         if self.sqnr_db == self.worst_channel_db:
             return f'"{self.name}"{self.worst_channel}'
         return f'"{self.name}" in the median sample'
+
+
+class _Signals(NamedTuple):
+    """For each channel."""
+
+    counts: Array
+    mean_square: Array
+    """The square of its mean."""
+    variance: Array
+    is_constant: Array
+    stands_alone: Array
+    """Whether it is judged by itself. The features of a layer are judged together."""
 
 
 class Tally:
@@ -113,6 +125,25 @@ class Tally:
         return np.bincount(self.meaning.channels, rows.sum(0), len(self._origin))
 
     def views(self) -> Views:
+        signals = self._signals()
+        counts = signals.counts
+        noise = self._noise / counts
+        is_feature = ~signals.stands_alone & ~signals.is_constant
+        overall = signals.variance @ counts / counts.sum()
+        of_layer = self._mean_of_layer(signals.variance, counts)
+        of_layer = np.where(of_layer > 0, of_layer, overall)
+        signal = np.where(signals.is_constant, np.maximum(signals.mean_square, of_layer), of_layer)
+        return Views(
+            pooled=float(noise_ratio(overall * counts.sum(), self._noise[~signals.is_constant].sum())),
+            median_sample=self._median_sample(),
+            rare_samples=float(np.mean(self._rare_ratios or [0])),
+            channels=noise_ratio(
+                np.where(signals.stands_alone, signals.variance, signal),
+                np.where(is_feature, self._mean_of_layer(noise * is_feature, counts), noise),
+            ),
+        )
+
+    def _signals(self) -> _Signals:
         meaning = self.meaning
         counts = np.maximum(self._counts, 1)
         shift = self._sums / counts
@@ -123,31 +154,15 @@ class Tally:
             variance += mean_square
             is_constant[:] = False
         variance = np.maximum(variance, np.square(meaning.least_spread))
-        pooled = float(noise_ratio(variance @ counts, self._noise[~is_constant].sum()))
+        is_small = mean_square < tuning.UNLIKE_SIZE**2 * self._mean_of_layer(mean_square, counts)
+        is_off_centre = mean_square > tuning.OFF_CENTRE**2 * variance
+        has_own_unit = meaning.has_own_unit | (meaning.may_have_own_unit & is_small & is_off_centre)
+        is_changing = ~is_constant & (self._changes >= tuning.MIN_CHANGING_SHARE * counts)
+        return _Signals(counts, mean_square, variance, is_constant, stands_alone=has_own_unit & is_changing)
 
-        def mean_of_layer(figures: Array) -> Array:
-            sums = np.bincount(meaning.layers, figures * counts)
-            return np.asarray(sums / np.bincount(meaning.layers, counts))[meaning.layers]
-
-        of_layer = mean_of_layer(variance)
-        of_layer = np.where(of_layer > 0, of_layer, variance @ counts / counts.sum())
-        is_small = mean_square < tuning.UNLIKE_SIZE**2 * mean_of_layer(mean_square)
-        is_off_centre = meaning.may_have_own_unit & is_small & (mean_square > tuning.OFF_CENTRE**2 * variance)
-        stands_alone = (
-            (meaning.has_own_unit | is_off_centre)
-            & ~is_constant
-            & (self._changes >= tuning.MIN_CHANGING_SHARE * counts)
-        )
-        least = np.maximum(of_layer, mean_square * is_constant)
-        signal = np.where(stands_alone, variance, np.maximum(variance, least))
-        noise = self._noise / counts
-        is_sparse = ~stands_alone & ~is_constant & (counts < tuning.MIN_FEATURE_VALUES)
-        return Views(
-            pooled=pooled,
-            median_sample=self._median_sample(),
-            rare_samples=float(np.mean(self._rare_ratios or [0])),
-            channels=noise_ratio(signal, np.where(is_sparse, np.minimum(noise, mean_of_layer(noise)), noise)),
-        )
+    def _mean_of_layer(self, figures: Array, counts: Array) -> Array:
+        layers = self.meaning.layers
+        return np.asarray((np.bincount(layers, figures * counts) / np.bincount(layers, counts))[layers])
 
     def _median_sample(self) -> float:
         signals = np.array(self._sample_signals)
@@ -159,6 +174,7 @@ class Tally:
     def error(self) -> OutputError:
         views = self.views()
         worst = int(views.channels.argmax())
+        judged_with_it = (views.channels == views.channels[worst]) & (self.meaning.layers == self.meaning.layers[worst])
         return OutputError(
             self.meaning.output,
             sqnr_db=decibels(max(views.pooled, views.median_sample, views.channels[worst])),
@@ -166,5 +182,5 @@ class Tally:
             pooled_db=decibels(views.pooled),
             median_sample_db=decibels(views.median_sample),
             worst_channel_db=decibels(views.channels[worst]),
-            worst_channel=self.meaning.place_of(worst),
+            worst_channel=self.meaning.place_of(judged_with_it),
         )

@@ -12,8 +12,6 @@ OFF_CENTRE = 2
 UNLIKE_SIZE = 1 / 100
 """Even among features, a channel is a quantity if its mean is so many times its spread, and that share of their size.
 The logits of classes that never occur are off centre too, but as large as the others."""
-MIN_FEATURE_VALUES = 64
-"""Features with fewer values each are judged together. The worst of a thousand would be poor by chance alone."""
 MIN_CHANGING_SHARE = 3 / 4
 """A channel that changes in fewer samples mostly rests at a limit, as behind a Relu, and shows no spread of its own."""
 SATURATED_SPREAD = 0.02

@@ -147,8 +147,8 @@ FREE_RAM = 3 * 1024
 FREE_FLASH_GROWTH = 1.1
 FREE_FLASH = 2 * 1024
 """Kernels for 16 bits are more code."""
-FREE_MEASUREMENTS = (4, 7)
-FREE_MEASURED_LAYERS = 400
+FREE_MEASUREMENTS = (1, 7)
+FREE_MEASURED_LAYERS = 450
 """The least and the most measurements, and between those, the layers that all of them compile together."""
 SMALL_OUTPUT = 1024
 """In values."""

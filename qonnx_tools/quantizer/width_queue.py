@@ -43,7 +43,7 @@ class WidthQueue:
         """The group, or one candidate that promises more than the group does. Empty if nothing is worth a try."""
         spare = spare._replace(work=spare.work / self._work_factor)
         group = _within(self._waiting, spare)[: self._most]
-        others = [each for each in (*self._deferred, *self._waiting) if each not in group]
+        others = _without([*self._deferred, *self._waiting], group)
         doubtful = [
             each for each in others if each.work <= tuning.WORK_DOUBT * spare.work and each.flash <= spare.flash
         ]
@@ -81,8 +81,13 @@ class WidthQueue:
         self._most = len(step) - 1
 
     def _remove(self, step: Sequence[Candidate]) -> None:
-        self._waiting = [each for each in self._waiting if each not in step]
-        self._deferred = [each for each in self._deferred if each not in step]
+        self._waiting = _without(self._waiting, step)
+        self._deferred = _without(self._deferred, step)
+
+
+def _without(candidates: Sequence[Candidate], others: Sequence[Candidate]) -> list[Candidate]:
+    unwanted = set(others)
+    return [each for each in candidates if each not in unwanted]
 
 
 def _noise(candidates: Sequence[Candidate]) -> float:

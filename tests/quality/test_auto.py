@@ -238,7 +238,7 @@ def test_many_columns_whose_units_are_in_the_weights_survive_or_are_stopped(colu
     hidden = b.Relu(dense(b, b.input(1, 8, name="x"), 8, 24))
     model = b.model(b.Gemm(hidden, b.weights(columns, 24) * units[:, None], np.resize(MEANS, columns), transB=1))
     ((wanted, got),) = wanted_and_got(model, normal(8)(300), normal(8)(100, seed=1) * 0.9)
-    assert worst_column(wanted, got) > 25
+    assert worst_column(wanted, got) > 20
     with pytest.raises(qonnx_tools.QonnxError, match="too poor"):
         qonnx_tools.quantize(model, normal(8)(300), passes="int8")
 

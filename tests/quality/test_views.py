@@ -58,6 +58,14 @@ def test_the_logit_of_a_class_that_never_occurs_is_not_ruined():
     assert error(meaning(width=1000), wanted, wanted + normal(100, 1000) / 50).sqnr_db > 25
 
 
+def test_the_gains_of_a_normalization_are_no_units():
+    def normalized(b, x):
+        return b.Mul(b.Div(x, b.ReduceL2(x, [1])), np.geomspace(1e-3, 1, 40, dtype=np.float32))
+
+    wanted = normal(100, 40) * np.geomspace(1e-3, 1, 40)
+    assert error(meaning(normalized, 40), wanted, wanted + normal(100, 40) / 500).sqnr_db > 30
+
+
 def test_silence_need_not_be_as_clean_as_sound():
     wanted = normal(100, 4)
     wanted[:70] *= 1e-3
