@@ -37,7 +37,7 @@ AXES = {
 }
 JOBS = {
     **{f"run {name}": ["run", "--passes", name] for name in recipes()},
-    **{name: [name] for name in ("analyze", "evaluate", "check", "record", "verify", "profile")},
+    **{name: [name, "--passes", "int8"] for name in ("analyze", "evaluate", "check", "record", "verify", "profile")},
 }
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 """In bytes."""

@@ -163,6 +163,10 @@ class Statistics:
         return [self.tensors[name] for name in names if name in self.tensors]
 
     @property
+    def samples(self) -> int:
+        return max((tensor.extremes.samples for tensor in self.tensors.values()), default=0)
+
+    @property
     def detail(self) -> Detail:
         detail = Detail.NONE
         if all(tensor.histogram for tensor in self.tensors.values()):

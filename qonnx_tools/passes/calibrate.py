@@ -57,19 +57,37 @@ class Calibrate(QuantizingPass, RangeOptions):
         require_matches(network, self.overrides)
         plan.ranges = RangeOptions(method=self.method, percentile=self.percentile)
         plan.range_overrides = self.overrides
-        if self.load:
+        if self.load and not self._is_outdated(network, context):
             shards = (_loaded(path, network, context, index > 0) for index, path in enumerate(self._files))
             plan.statistics = reduce(operator.add, shards)
         else:
             plan.statistics = replace(self._gathered(network, context), revision=context.revision)
         if self.save:
             replace(plan.statistics, inputs=context.extents).save(context.folder / self.save)
-        count = max((tensor.extremes.samples for tensor in plan.statistics.tensors.values()), default=0)
+        count = plan.statistics.samples
         context.log.changed(f"{len(network.tensors)} tensors", f"{plan.ranges.method} ranges from {count} samples")
 
     @property
     def _files(self) -> tuple[Path, ...]:
         return (self.load,) if isinstance(self.load, Path) else self.load
+
+    def _is_outdated(self, network: Network, context: Context) -> bool:
+        """Whether the one file is an earlier revision's, from this very data, which now rescales the model otherwise.
+
+        A pass such as align_scales decides by a trial of the quantizer, so any change of that can tip it. The file
+        then holds nothing that the data does not.
+        """
+        saved = list(self.saved(context.folder))
+        if context.samples is None or len(self._files) != 1 or not saved:
+            return False
+        (statistics,) = saved
+        is_of_this_data = statistics.samples <= len(context.samples)  # It may lack the outliers.
+        if statistics.model == network.fingerprint or statistics.revision == LATEST_REVISION or not is_of_this_data:
+            return False
+        context.log.warn(
+            f"{self._files[0]}: an earlier release rescaled the model otherwise, so it is calibrated anew."
+        )
+        return True
 
     def _gathered(self, network: Network, context: Context) -> Statistics:
         plan = context.plan

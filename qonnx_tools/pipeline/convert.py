@@ -106,7 +106,7 @@ class Conversion:
         state = state_pairs(self.reference.metadata)
         if self.evaluation:
             return Probe.of_all(self.evaluation, state)
-        if context.samples is None or not self.model.is_quantized:
+        if context.samples is None or not self.model.is_quantized or not shown_outputs(self.reference):
             return None
         model = context.float_model or self.reference
         network = Network(model)

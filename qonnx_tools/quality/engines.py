@@ -32,7 +32,7 @@ class OnnxEngine:
         self._names = list(dict.fromkeys(names))
         if session is None:
             outputs = list(dict.fromkeys([*names, *pairs.values()]))
-            session = Session(model.to_proto(), outputs, optimize=not model.is_quantized)
+            session = Session(model.to_proto(), outputs or None, optimize=not model.is_quantized)
         self._session = StatefulSession(session, model, pairs)
 
     def __call__(self, calls: Sequence[Call], fixed: Mapping[str, Array] | None = None) -> Rows:

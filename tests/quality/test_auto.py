@@ -280,3 +280,11 @@ def test_large_counts_that_the_model_centres_pass_the_comparison_of_rewrites():
     model = b.model(dense(b, b.Flatten(x), 128, 3))
     counts = np.rint(1.5e5 + 300 * normal(2, 64)(64))
     assert qonnx_tools.quantize(model, counts, passes="optimize").graph.node
+
+
+def test_the_passes_of_auto_work_one_call_at_a_time():
+    model, draw = fall_detector()
+    for step in load_passes("auto"):
+        model = step(model, draw(300))
+    (got,) = qonnx_tools.compile(model, self_check=False).predict({"x": draw(300)}).values()
+    assert (got > 0.5).sum() == 5

@@ -8,7 +8,7 @@ import qonnx_tools
 from qonnx_tools.errors import QonnxError
 from tests.builder import Builder, random_data
 from tests.projects import classifier, command, contents, write_project
-from tests.quality.models import fall_detector, integrator, magnitudes, normal, weather
+from tests.quality.models import dense, fall_detector, integrator, magnitudes, normal, weather
 
 
 def project(folder, model, draw, count=300, **keys):
@@ -144,3 +144,12 @@ def test_state_whose_errors_pile_up_gets_the_blame(tmp_path):
 def test_a_handful_of_samples_does_not_stop_a_good_model(count):
     model = classifier()
     assert qonnx_tools.quantize(model, random_data(model, count)).graph.node
+
+
+@pytest.mark.parametrize("evaluation", [None, "calibration.npz"])
+def test_an_output_whose_size_the_data_sets_is_left_out(tmp_path, evaluation):
+    b = Builder()
+    model = b.model(b.NonZero(b.Relu(dense(b, b.input(1, 512, name="x"), 512, 512))))
+    with pytest.warns(UserWarning, match="NonZero"):
+        report = qonnx_tools.convert(write_project(tmp_path, model, target="onnx", evaluation=evaluation)).report
+    assert not (report.evaluation and report.evaluation.outputs)

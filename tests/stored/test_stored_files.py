@@ -106,3 +106,19 @@ def test_new_statistics_keep_the_new_rewrites(tmp_path):
     saving = {"calibrate": {"save": tmp_path / "new.json"}}
     quantize(model, calibration_data(model), passes=["optimize", saving, "insert_qdq"])
     assert "Transpose" not in ops(with_statistics(model, tmp_path / "new.json"))
+
+
+def test_statistics_of_a_model_that_the_release_equalized_otherwise_give_way_to_their_data():
+    passes = [
+        "optimize",
+        "snap_inputs",
+        "shift_means",
+        "align_scales",
+        {"calibrate": {"load": OLD / "equalized.statistics.json"}},
+    ]
+    with pytest.warns(UserWarning) as caught:
+        qdq = quantize(
+            DIGITS / "digits.onnx", DIGITS / "calibration.npz", passes=[*passes, "insert_qdq"], target="onnx"
+        )
+    assert accuracy(lambda feed: run_onnx(qdq, feed)[0]) > 0.97
+    assert any("calibrated anew" in str(each.message) for each in caught)
