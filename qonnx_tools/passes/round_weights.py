@@ -35,7 +35,12 @@ class RoundWeights(QuantizingPass):
             context.log.kept("nearest rounding", "any other needs calibration data")
             return
         network = network_of(model, context)
-        context.plan.fit = Fit(self.refit, self.compensate)
+        fit = context.plan.fit
+        if fit is None or (fit.refit, fit.compensate) != (
+            self.refit,
+            self.compensate,
+        ):  # Else a pass before has fitted.
+            context.plan.fit = Fit(self.refit, self.compensate)
         encodings = choose_encodings(network, context.plan, statistics_of(network, context))
         fitted_weights(network, encodings, context)
 

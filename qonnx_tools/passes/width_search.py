@@ -88,7 +88,8 @@ class WidthSearch:
     @cached_property
     def _growth(self) -> dict[str, float] | None:
         """From a build with no wide tensor and one with all, as kernels differ too much in this to guess it."""
-        if self.context.measure is None or self.in_float:
+        is_too_large = len(self.network.all_layers) > tuning.FREE_MEASURED_LAYERS
+        if self.context.measure is None or self.in_float or is_too_large:
             return None
         chosen = self.chosen
         self.choose([])

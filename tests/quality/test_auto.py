@@ -288,3 +288,9 @@ def test_the_passes_of_auto_work_one_call_at_a_time():
         model = step(model, draw(300))
     (got,) = qonnx_tools.compile(model, self_check=False).predict({"x": draw(300)}).values()
     assert (got > 0.5).sum() == 5
+
+
+def test_the_weights_are_fitted_once_where_nothing_needs_a_rescue():
+    model = classifier()
+    _, context = run(model, random_data(model, 64), "auto")
+    assert sum("GPTQ" in line for log in context.logs for line in (*log.changes, *log.refusals)) == 1
