@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat, PositiveInt, WithJsonSchema, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt, WithJsonSchema, model_validator
 
 from qonnx_tools.codegen.selection.options import Goal
-from qonnx_tools.config.values import Identifier, ListOrSingle, c_name, match_choice, one_of
+from qonnx_tools.config.values import Decibels, Identifier, ListOrSingle, c_name, match_choice, one_of
 from qonnx_tools.data import DataSource
 from qonnx_tools.data.paths import FilePath, name_text
 from qonnx_tools.errors import QonnxError
@@ -43,7 +43,7 @@ class Settings(BaseModel):
     """The name of the files, and the prefix in C. By default, from the model's file name."""
     passes: Any = DEFAULT_RECIPE
     """The name of a recipe, or a list of passes."""
-    min_sqnr: FiniteFloat = DEFAULT_MIN_SQNR
+    min_sqnr: Decibels = DEFAULT_MIN_SQNR
     """A result under this many dB stops the run. So do changed choices of a classifier, unless this is 0 or less."""
     optimize: Annotated[Goal, one_of(get_args(Goal))] = "speed"
     """What the choice of kernels favours."""

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, FiniteFloat
 
 from qonnx_tools.errors import did_you_mean
 
@@ -59,3 +59,10 @@ def _as_list(value: Any) -> Any:
 ListOrSingle = BeforeValidator(_as_list)
 """Lets a single text stand for a list of it."""
 Identifier = Annotated[str, AfterValidator(_identifier)]
+
+
+def _without_decibels(value: object) -> object:
+    return value.lower().removesuffix("db").strip() if isinstance(value, str) else value
+
+
+Decibels = Annotated[FiniteFloat, BeforeValidator(_without_decibels)]

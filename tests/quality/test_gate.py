@@ -153,3 +153,7 @@ def test_an_output_whose_size_the_data_sets_is_left_out(tmp_path, evaluation):
     with pytest.warns(UserWarning, match="NonZero"):
         report = qonnx_tools.convert(write_project(tmp_path, model, target="onnx", evaluation=evaluation)).report
     assert not (report.evaluation and report.evaluation.outputs)
+
+
+def test_the_least_sqnr_may_be_written_with_its_unit(tmp_path, capsys):
+    assert "95 is the least" in command(capsys, "run", write_project(tmp_path, min_sqnr="95 dB"))[2]
