@@ -77,8 +77,7 @@ class Dataset:
 
     def held_out(self) -> Iterator[Feed]:
         """The samples that tell whether what was learned holds."""
-        feeds = islice(self._feeds, max(self.held_out_indices, default=-1) + 1)
-        return (feed for index, feed in enumerate(feeds) if index in self.held_out_indices)
+        return self._only(self.held_out_indices)
 
     def batches(self, description: str, *, held_out: bool | None = None) -> Iterator[Batch]:
         """All the samples, or only those that are held out, or only the others."""
@@ -93,13 +92,16 @@ class Dataset:
     def for_ranges(self, *, held_out: bool | None = None) -> Iterator[Batch]:
         """Like `batches`. Outliers that are to set the ranges, and nothing else, come last."""
         yield from self.batches("Calibrating", held_out=held_out)
-        if self._only_for_ranges and held_out is not False:
-            feeds = (feed for index, feed in enumerate(self._feeds) if index in self._only_for_ranges)
-            yield from in_batches(feeds, self._batch_size)
+        if held_out is not False:
+            yield from in_batches(self._only(self._only_for_ranges), self._batch_size)
 
     def every_batch(self) -> Iterator[Batch]:
         """With the outliers that were left out."""
         return in_batches(self._feeds, self._batch_size)
+
+    def _only(self, chosen: set[int]) -> Iterator[Feed]:
+        feeds = islice(self._feeds, max(chosen, default=-1) + 1)
+        return (feed for index, feed in enumerate(feeds) if index in chosen)
 
     def _without(self, left_out: set[int]) -> Iterator[Feed]:
         return (feed for index, feed in enumerate(self._feeds) if index not in left_out)

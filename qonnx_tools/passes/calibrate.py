@@ -77,8 +77,10 @@ class Calibrate(QuantizingPass, RangeOptions):
         A pass such as align_scales decides by a trial of the quantizer, so any change of that can tip it. The file
         then holds nothing that the data does not.
         """
+        if context.samples is None or len(self._files) != 1:
+            return False
         saved = list(self.saved(context.folder))
-        if context.samples is None or len(self._files) != 1 or not saved:
+        if not saved:
             return False
         (statistics,) = saved
         is_of_this_data = statistics.samples <= len(context.samples)  # It may lack the outliers.

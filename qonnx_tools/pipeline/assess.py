@@ -38,7 +38,7 @@ def evaluator_for(conversion: Conversion) -> Iterator[Evaluator]:
     calls = len(conversion.probe)
     if program.buffers(MemorySpace.STATE) or calls > _MOST_SIMULATED_CALLS:
         with _hosted_if_possible(portable_c(program), calls) as model:
-            yield evaluator(conversion, engines.in_c(model) if model else engines.in_simulator(program))
+            yield evaluator(conversion, engines.in_c(model, program))
     else:
         yield evaluator(conversion, engines.in_simulator(program))
 
@@ -57,7 +57,7 @@ def engine_for(conversion: Conversion, compiled: Compiled | None = None, model: 
     if windowed:
         return engines.in_simulator(lower(windowed.to_proto()))
     assert compiled
-    return engines.in_c(model) if model else engines.in_simulator(compiled.program)
+    return engines.in_c(model, compiled.program)
 
 
 @contextmanager
@@ -78,7 +78,7 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) ->
         program = other.program
         _require_interface(original, {port.name: port.tensor.shape for port in (*program.inputs, *program.outputs)})
         with _hosted_if_possible(other.generated, len(conversion.probe)) as model:
-            yield evaluator(conversion, engines.in_c(model) if model else engines.in_simulator(program))
+            yield evaluator(conversion, engines.in_c(model, program))
         return
     names = {value.name for value in other.graph.input}
     result = Model.from_proto(other, {value.name: shape_of(value) for value in original.inputs if value.name in names})

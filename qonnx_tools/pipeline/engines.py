@@ -14,7 +14,11 @@ from qonnx_tools.quality.probe import Call
 from qonnx_tools.verify.hosted import HostedModel
 
 
-def in_c(model: HostedModel) -> Engine:
+def in_c(model: HostedModel | None, program: Program) -> Engine:
+    """Where the C was not built, the simulator stands in for it."""
+    if model is None:
+        return in_simulator(program)
+
     def run(calls: Sequence[Call]) -> Rows:
         outputs = model.predict(_stacked(calls), resets=np.array([call.resets for call in calls]))
         return {name: rows[scored(calls)] for name, rows in outputs.items()}

@@ -12,7 +12,7 @@ import numpy as np
 
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model, Node, Session, Value, constant_of, is_op, producer, shape_of
+from qonnx_tools.graph import Model, Node, Value, constant_of, is_op, producer, shape_of
 from qonnx_tools.graph.editor import redirect
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops import Layer, Role
@@ -57,9 +57,7 @@ class Blame:
         self._calls = calls
         switched = quantized.copy()
         self._switches = _add_switches(network, switched, in_loops)
-        names = [meaning.scores for meaning in meanings]
-        outputs = list(dict.fromkeys([*names, *state_pairs(switched.metadata).values()]))
-        self._engine = OnnxEngine(switched, names, Session(switched.to_proto(), outputs))
+        self._engine = OnnxEngine(switched, [meaning.scores for meaning in meanings])
         self._wanted = self._run([])
         self.total = self._noise(list(self._switches))
 

@@ -21,7 +21,7 @@ from qonnx_tools.quality import tuning
 _MAX_DEPTH = 64
 """How many nodes an output is traced back through."""
 _CONVERSIONS = ("Cast", "Clip", "DequantizeLinear", "QuantizeLinear")
-_SQUASHING = ("HardSigmoid", "Sigmoid", "Tanh")
+SQUASHING = ("HardSigmoid", "Sigmoid", "Tanh")
 _DISTRIBUTIONS = (OutputKind.DISTRIBUTION, OutputKind.LOG_DISTRIBUTION)
 
 
@@ -104,10 +104,14 @@ def _meaning(output: Value, is_quantized: bool) -> Meaning:
         found = _of_one_channel(output.name, output, tuning.REQUANTIZED_STEPS * _last_step(output))
     else:
         found = _Tracer().meaning(output)
-    is_vector = _size(output) == max(shape_of(output), default=1) > 1
-    if last and is_vector and traits.output_kind(last) in _DISTRIBUTIONS:
+    if last and is_vector(output) and _size(output) > 1 and traits.output_kind(last) in _DISTRIBUTIONS:
         return replace(found, choice=Choice.HIGHEST)
     return found
+
+
+def is_vector(value: Value) -> bool:
+    """Whether at most one axis is longer than 1."""
+    return _size(value) == max(shape_of(value), default=1)
 
 
 def _size(value: Value) -> int:
@@ -207,7 +211,7 @@ class _Tracer:
         used, numbers = np.unique(labels, return_inverse=True)
         first = len(self._channels)
         keeps_units = _keeps_units(node)
-        is_squashing = is_op(node, *_SQUASHING)
+        is_squashing = is_op(node, *SQUASHING)
         is_few = len(used) <= tuning.FEW_CHANNELS
         stays_alone = (keeps_units and (is_few or len(activations(node)) == 1)) or (is_squashing and is_few)
         for label in used:

@@ -11,9 +11,9 @@ from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.description import OutputKind
+from qonnx_tools.quality.meaning import SQUASHING
 from qonnx_tools.quantizer import tuning
 
-_SQUASHING = ("HardSigmoid", "Sigmoid", "Tanh")
 _FAR = 1e6
 """Where a squashing function has surely saturated."""
 
@@ -96,7 +96,7 @@ def _is_squashed(network: Network, value: Value) -> bool:
     if layer.role is Role.LOOP or traits.output_kind(layer.nodes[-1]) is OutputKind.DISTRIBUTION:
         return True
     unscaled = [node for node in layer.nodes if not is_affine(node)]
-    return bool(unscaled) and is_op(unscaled[-1], *_SQUASHING)
+    return bool(unscaled) and is_op(unscaled[-1], *SQUASHING)
 
 
 def _tail(network: Network, output: Value) -> list[str]:

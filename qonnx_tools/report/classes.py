@@ -12,6 +12,7 @@ from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError, some_of
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, producer, shape_of
+from qonnx_tools.quality.meaning import is_vector
 
 MAX_CONFUSION_CLASSES = 100
 _CLASSIFIER_ENDINGS = ("Softmax", "LogSoftmax", "ArgMax")
@@ -52,12 +53,6 @@ def _last_operator(value: Value) -> str:
     return str(node.op) if node else ""
 
 
-def _is_vector(value: Value) -> bool:
-    """Whether at most one axis is longer than 1."""
-    shape = shape_of(value)
-    return math.prod(shape) == max(shape, default=1)
-
-
 def _class_count(value: Value) -> int:
     """How many classes an output chooses between. A single score chooses between two."""
     node = _last_node(value)
@@ -68,14 +63,14 @@ def _class_count(value: Value) -> int:
 
 def _suits_labels(value: Value, samples: Samples) -> bool:
     labels = samples.labels
-    if labels is None or not _is_vector(value):
+    if labels is None or not is_vector(value):
         return False
     count = _class_count(value)
     return bool(labels.min() >= 0 and labels.max() < count and samples.class_count in (None, count))
 
 
 def _likeliest_first(outputs: Sequence[Value]) -> list[Value]:
-    vectors = filter(_is_vector, outputs)
+    vectors = filter(is_vector, outputs)
     return sorted(vectors, key=lambda value: _last_operator(value) not in _CLASSIFIER_ENDINGS)
 
 
