@@ -8,11 +8,12 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from qonnx_tools.graph import opsets, precision, quirks
-from qonnx_tools.graph.batch import MixesAxis, restore_batch
+from qonnx_tools.graph.batch import MixesAxis
 from qonnx_tools.graph.checks import check_constants, check_structure
 from qonnx_tools.graph.copying import copy_graph
 from qonnx_tools.graph.dependence import unused_inputs
 from qonnx_tools.graph.editor import Editor
+from qonnx_tools.graph.export import export_model
 from qonnx_tools.graph.float_steps import FLOAT_STEPS_KEY
 from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.fused import expansion_of
@@ -127,14 +128,7 @@ class Model(Editor):
 
         `mixes_axis` is `qonnx_tools.ops.traits.mixes_axis`. Without it, only shapes and a trial run tell.
         """
-        pinned = self.whole()._expanded()
-        pinned.refresh()
-        dynamic = pinned.copy()
-        model = dynamic if restore_batch(dynamic, self.interface, mixes_axis) else pinned
-        self.interface.restore_types(model)
-        proto = model.to_proto()
-        self.interface.restore_unused(proto)
-        return proto
+        return export_model(self.whole()._expanded(), mixes_axis)
 
     def copy(self) -> Self:
         """Keeps every name, and shares the arrays of constants, which nothing may change in place."""

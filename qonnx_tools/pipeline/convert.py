@@ -21,12 +21,12 @@ from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
 from qonnx_tools.graph.state import record_state, recorded_state, require_state_names, state_pairs
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
-from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.base import Context, Cost, Pass, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes, saved_statistics
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, measure
+from qonnx_tools.pipeline.exporting import exported
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
 from qonnx_tools.pipeline.start import Start
 from qonnx_tools.pipeline.subject import Subject
@@ -92,7 +92,7 @@ class Conversion:
 
     @cached_property
     def serialized(self) -> bytes:
-        return bytes(self.model.export(mixes_axis).SerializeToString())
+        return bytes(exported(self.model, self.settings).SerializeToString())
 
     def reloaded(self) -> onnx.ModelProto:
         """The back end sees the bytes of the file and nothing else, as it does for anyone's model."""

@@ -1,0 +1,21 @@
+"""From the model that is worked on to the one that users get."""
+
+from typing import TYPE_CHECKING
+
+import onnx
+
+from qonnx_tools.graph.batch import MixesAxis, restore_batch
+
+if TYPE_CHECKING:
+    from qonnx_tools.graph.model import Model
+
+
+def export_model(pinned: "Model", mixes_axis: MixesAxis | None) -> onnx.ModelProto:
+    """`pinned` has fixed shapes and only standard nodes."""
+    pinned.refresh()
+    dynamic = pinned.copy()
+    model = dynamic if restore_batch(dynamic, pinned.interface, mixes_axis) else pinned
+    pinned.interface.restore_types(model)
+    proto = model.to_proto()
+    pinned.interface.restore_unused(proto)
+    return proto
