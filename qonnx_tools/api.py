@@ -20,6 +20,7 @@ from qonnx_tools.pipeline.compiled import PASSED, Compiled
 from qonnx_tools.pipeline.convert import prepare
 from qonnx_tools.pipeline.gate import require_quality
 from qonnx_tools.pipeline.job import Outcome, run_job
+from qonnx_tools.pipeline.source import load_source
 from qonnx_tools.report.accuracy import Evaluation
 
 __all__ = ["Compiled", "compile", "convert", "evaluate", "quantize"]
@@ -36,6 +37,7 @@ def quantize(
     min_sqnr: float = DEFAULT_MIN_SQNR,
     target: str = "portable",
     memory: Memory | None = None,
+    opset: int | None = None,
     inputs: Shapes | None = None,
     start: Sequence[str] = (),
     outputs: Sequence[str] = (),
@@ -55,6 +57,7 @@ def quantize(
         "min_sqnr": min_sqnr,
         "target": target,
         "memory": memory,
+        "opset": opset,
         "inputs": inputs,
         "start": start,
         "outputs": outputs,
@@ -64,7 +67,8 @@ def quantize(
         "max_detections": max_detections,
     }
     settings, steps = make_settings(keys)
-    conversion = prepare(load_model(model, example_inputs), settings, calibration, passes=steps)
+    proto, calibration = load_source(model, settings, calibration, example_inputs=example_inputs)
+    conversion = prepare(proto, settings, calibration, passes=steps)
     conversion.run(steps)
     if conversion.probe:
         with evaluator_for(conversion) as evaluator:

@@ -64,6 +64,8 @@ class Settings(BaseModel):
     """The chip or core to write C for. `onnx` writes no C, and lets operators without an integer form stay in float."""
     memory: MemorySettings | None = None
     """The wait states and caches of your chip's flash, where they differ from the target's."""
+    opset: Annotated[int, Field(ge=13, le=21, strict=True)] | None = None
+    """The opset of the ONNX file that is written. By default, the lowest that holds the model."""
     name: Identifier | None = None
     """The name of the files, and the prefix in C. By default, from the model's file name."""
     passes: Any = DEFAULT_RECIPE
@@ -133,7 +135,7 @@ class Config(Settings):
     """One run of qonnx_tools. Paths are relative to the file that holds them."""
 
     model: FilePath
-    """A float or quantized ONNX model, or a .keras, .h5, .tflite or .pt2 file."""
+    """A float or quantized ONNX model, a .keras, .h5, .pb, .tflite or .pt2 file, or a SavedModel folder."""
     calibration: DataSource | None = None
     """Samples to choose the ranges from. A quantized model needs none."""
     evaluation: DataSource | None = None

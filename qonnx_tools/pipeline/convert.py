@@ -14,7 +14,6 @@ from qonnx_tools.config import Job, Settings
 from qonnx_tools.data import Data, Samples, scale_mismatches
 from qonnx_tools.data.pixels import require_known_scales
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.frontends import load_model
 from qonnx_tools.graph import Model, has_shape, shape_of
 from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
@@ -28,6 +27,7 @@ from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, measure
 from qonnx_tools.pipeline.exporting import exported
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
+from qonnx_tools.pipeline.source import load_source
 from qonnx_tools.pipeline.start import Start
 from qonnx_tools.pipeline.subject import Subject
 from qonnx_tools.pipeline.ways_out import Advisor
@@ -199,8 +199,8 @@ def prepare(
 
 def prepare_job(job: Job) -> Conversion:
     config = job.config
-    proto = load_model(job.path(config.model))
-    conversion = prepare(proto, config, config.calibration, config.evaluation, job.folder, job.passes)
+    proto, calibration = load_source(job.path(config.model), config, config.calibration, job.folder)
+    conversion = prepare(proto, config, calibration, config.evaluation, job.folder, job.passes)
     if config.evaluation and config.evaluation.path:
         conversion.evaluation_path = str(config.evaluation.path)
     return conversion
