@@ -16,6 +16,7 @@ from qonnx_tools.frontends.keras_categories import plain_categories
 from qonnx_tools.frontends.keras_layers import plain_layer_normalization
 from qonnx_tools.frontends.keras_state import StatefulLayers
 from qonnx_tools.frontends.tensorflow_graphs import export_function
+from qonnx_tools.frontends.usage import Usage
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.graph.sample_rate import SAMPLE_RATE_KEY
 from qonnx_tools.graph.state import record_state
@@ -23,7 +24,7 @@ from qonnx_tools.graph.state import record_state
 _REMEDY = "Replace the layer at fault, or compute it outside the model."
 
 
-def export_keras(model: Any, place: str) -> onnx.ModelProto:
+def export_keras(model: Any, place: str, usage: Usage) -> onnx.ModelProto:
     if not getattr(model, "inputs", None):
         raise QonnxError(
             f"{place}: does not declare its inputs. Wrap it: x = keras.Input(shape); keras.Model(x, model(x))."

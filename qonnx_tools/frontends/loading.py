@@ -8,14 +8,17 @@ from typing import Any
 import onnx
 
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.frontends.dialects import standardized
 from qonnx_tools.frontends.frameworks import quiet
 from qonnx_tools.frontends.keras_files import load_keras
 from qonnx_tools.frontends.keras_models import export_keras
 from qonnx_tools.frontends.repairs import repaired
 from qonnx_tools.frontends.rewriter import CannotRepairError
+from qonnx_tools.frontends.tensorflow_models import export_concrete_function, export_tensorflow_file
 from qonnx_tools.frontends.tflite import convert_tflite
 from qonnx_tools.frontends.torch_files import load_pt2
 from qonnx_tools.frontends.torch_models import export_module, export_program
+from qonnx_tools.frontends.usage import UNKNOWN_USAGE, Usage
 from qonnx_tools.graph import load_onnx
 from qonnx_tools.graph.readable import check_readable
 
@@ -24,29 +27,28 @@ ModelSource = onnx.ModelProto | str | PathLike[str] | Any
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _PYTORCH_ADVICE = 'torch.export.save(torch.export.export(model.eval(), (example,)), "model.pt2")'
-_OTHER_FORMATS = dict.fromkeys((".pt", ".pth", ".ckpt", ".safetensors"), _PYTORCH_ADVICE) | {
-    ".pb": "python -m tf2onnx.convert",
-    ".pdmodel": "paddle2onnx",
-}
+_OTHER_FORMATS = dict.fromkeys((".pt", ".pth", ".ckpt", ".safetensors"), _PYTORCH_ADVICE) | {".pdmodel": "paddle2onnx"}
 
 
-def load_model(source: ModelSource, example_inputs: Any = None) -> onnx.ModelProto:
+def load_model(source: ModelSource, example_inputs: Any = None, usage: Usage = UNKNOWN_USAGE) -> onnx.ModelProto:
     """The model as ONNX. An export is run beside its source, and refused if it computes something else.
 
     A `torch.nn.Module` needs `example_inputs`: a tensor or array, or a tuple or dict of them.
     """
     if isinstance(source, onnx.ModelProto):
-        return _repaired_if_possible(source)
+        return _repaired_if_possible(standardized(source))
     if isinstance(source, str | PathLike):
-        return _load_file(Path(source))
+        return _load_file(Path(source), usage)
     with quiet():
         # Keras comes first: on the torch backend, its models are torch modules too.
         if _is_a(source, "keras", "Model") or _is_a(source, "tf_keras", "Model"):
-            return export_keras(source, f'the Keras model "{source.name}"')
+            return export_keras(source, f'the Keras model "{source.name}"', usage)
         if _is_a(source, "torch.nn", "Module"):
-            return export_module(source, example_inputs, f"the PyTorch module {type(source).__name__}")
+            return export_module(source, example_inputs, f"the PyTorch module {type(source).__name__}", usage)
         if _is_a(source, "torch.export", "ExportedProgram"):
-            return export_program(source, "the PyTorch program")
+            return export_program(source, "the PyTorch program", usage)
+        if _is_a(source, "tensorflow.python.types.core", "ConcreteFunction"):
+            return export_concrete_function(source, "the TensorFlow function", usage)
     raise QonnxError(f"a {type(source).__name__} is not a model. Give a path, or an ONNX, Keras or PyTorch model.")
 
 
@@ -63,16 +65,19 @@ def _is_a(source: Any, module: str, name: str) -> bool:
     return isinstance(source, getattr(sys.modules.get(module), name, ()))
 
 
-def _load_file(path: Path) -> onnx.ModelProto:
+def _load_file(path: Path, usage: Usage) -> onnx.ModelProto:
     suffix = path.suffix.lower()
     if advice := _OTHER_FORMATS.get(suffix):
         raise QonnxError(f"{path}: {suffix} files are not read. Convert the model with: {advice}")
+    if suffix == ".pb" or path.is_dir():
+        with quiet():
+            return export_tensorflow_file(path, usage)
     if suffix not in (*_KERAS_SUFFIXES, ".tflite", ".pt2"):
-        return _repaired_if_possible(load_onnx(path))
+        return _repaired_if_possible(standardized(load_onnx(path)))
     check_readable(path)
     with quiet():
         if suffix == ".tflite":
             return convert_tflite(path)
         if suffix == ".pt2":
-            return export_program(load_pt2(path), str(path))
-        return export_keras(load_keras(path), str(path))
+            return export_program(load_pt2(path), str(path), usage)
+        return export_keras(load_keras(path), str(path), usage)

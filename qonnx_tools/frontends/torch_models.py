@@ -11,12 +11,13 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.comparison import Step, confirm_export, probes
 from qonnx_tools.frontends.exported import tidy
 from qonnx_tools.frontends.frameworks import explained, require
+from qonnx_tools.frontends.usage import Usage
 
 _FAILURE = "cannot be exported to ONNX"
 _REMEDY = "Replace the layer at fault, or compute it outside the model."
 
 
-def export_module(module: Any, example_inputs: Any, place: str) -> onnx.ModelProto:
+def export_module(module: Any, example_inputs: Any, place: str, usage: Usage) -> onnx.ModelProto:
     require(place, "torch", "onnxscript")
     import torch
     from torch.utils._pytree import tree_map_only
@@ -40,7 +41,7 @@ def export_module(module: Any, example_inputs: Any, place: str) -> onnx.ModelPro
         return _export(torch.export.export(module, arguments, keywords), module, place)
 
 
-def export_program(program: Any, place: str) -> onnx.ModelProto:
+def export_program(program: Any, place: str, usage: Usage) -> onnx.ModelProto:
     require(place, "torch", "onnxscript")
     if program.example_inputs is None:
         raise QonnxError(f"{place}: has no example inputs to check its export with. Save it with them.")
