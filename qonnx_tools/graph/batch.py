@@ -257,8 +257,9 @@ class _BatchTracker(Inference):
         open_shape = list(shape)
         open_shape[axis] = -1
         sizes = model.integers(open_shape, f"{node.name}_sizes")
+        if node.op != "Reshape" or 0 in shape:
+            node.attrs = {}
         node.op = "Reshape"
-        node.attrs = {}
         node.inputs = [node.inputs[0], sizes]
 
     def _wanted_axis(self, value: Value) -> int | None:

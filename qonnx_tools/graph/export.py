@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING
 import onnx
 
 from qonnx_tools.graph.batch import MixesAxis, restore_batch
+from qonnx_tools.graph.lowest_opset import declare_opset, lower_opset
 
 if TYPE_CHECKING:
     from qonnx_tools.graph.model import Model
 
 
-def export_model(pinned: "Model", mixes_axis: MixesAxis | None) -> onnx.ModelProto:
+def export_model(pinned: "Model", mixes_axis: MixesAxis | None, opset: int | None = None) -> onnx.ModelProto:
     """`pinned` has fixed shapes and only standard nodes."""
     pinned.refresh()
     dynamic = pinned.copy()
     model = dynamic if restore_batch(dynamic, pinned.interface, mixes_axis) else pinned
     pinned.interface.restore_types(model)
+    opset = lower_opset(model, opset)
     proto = model.to_proto()
+    declare_opset(proto, opset)
     pinned.interface.restore_unused(proto)
     return proto

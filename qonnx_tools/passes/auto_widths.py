@@ -38,6 +38,9 @@ class AutoWidths(QuantizingPass):
     """Whether layers may compute in float32, where 16 bits leave an output far from the aim."""
 
     def apply(self, model: Model, context: Context) -> None:
+        if not (context.float_fallback or context.holds_wide_types):
+            context.log.kept("8 bits", f"opset {context.opset} has no wider quantizers")
+            return
         network = network_of(model, context)
         statistics = statistics_of(network, context, Detail.SENSITIVITY)
         search = WidthSearch(network, statistics, context, in_float=context.float_fallback)

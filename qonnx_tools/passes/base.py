@@ -17,11 +17,13 @@ from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.data.pixels import require_known_scales
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.lowest_opset import WIDE_OPSET
 from qonnx_tools.graph.state import recorded_state, state_pairs
 from qonnx_tools.ops.spectra import fuse_spectra
 from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
+from qonnx_tools.passes.handing_on import export_unchanged
 from qonnx_tools.passes.log import PassLog
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import FUSES_FRONT_ENDS, LATEST_REVISION
@@ -69,6 +71,8 @@ class Context:
     ram: int | None = None
     optimize: str = "speed"
     """What the run favours."""
+    opset: int | None = None
+    """That of the file, if the run asks for one."""
     original: Model | None = None
     """The model before any pass. Rewrites can hide what its outputs mean."""
     revision: int = LATEST_REVISION
@@ -95,6 +99,18 @@ class Context:
     def log(self) -> PassLog:
         """The log of the running pass."""
         return self.logs[-1]
+
+    @property
+    def holds_wide_types(self) -> bool:
+        """Whether the file may have quantizers of 16 and 4 bits."""
+        return self.opset is None or self.opset >= WIDE_OPSET
+
+    def require_wide_types(self, what: str, other_way: str) -> None:
+        if not self.holds_wide_types:
+            raise QonnxError(
+                f"`opset: {self.opset}` cannot hold {what}, which came with opset {WIDE_OPSET}. Set"
+                f" `opset: {WIDE_OPSET}`, or {other_way}."
+            )
 
     def meanings(self, model: Model) -> list[Meaning]:
         """Those of the model's outputs."""
@@ -145,7 +161,7 @@ class Pass(BaseModel):
         if samples:
             require_known_scales(model, samples)
         run_passes(model, [self], Context(samples))
-        return model.export(mixes_axis)
+        return model.export(mixes_axis) if model.is_for_c else export_unchanged(model)
 
 
 def run_passes(model: Model, passes: Iterable[Pass], context: Context) -> None:

@@ -15,7 +15,8 @@ from qonnx_tools.calibrate.statistics import Statistics
 from qonnx_tools.data.inputs import Input
 from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.graph import Model
+from qonnx_tools.graph import Model, describe
+from qonnx_tools.ops import Role
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
@@ -55,6 +56,9 @@ class Calibrate(QuantizingPass, RangeOptions):
         network = network_of(model, context)
         plan = context.plan
         require_matches(network, self.overrides)
+        loops = [layer.head for layer in network.layers if layer.role is Role.LOOP]
+        if loops and not plan.format_overrides:
+            context.require_wide_types(f"the type int16 inside {describe(loops[0])}", "`passes: float`")
         plan.ranges = RangeOptions(method=self.method, percentile=self.percentile)
         plan.range_overrides = self.overrides
         if self.load and not self._is_outdated(network, context):

@@ -35,6 +35,7 @@ class ChooseWidths(QuantizingPass):
     """The same for RAM."""
 
     def announce(self, context: Context) -> None:
+        context.require_wide_types("the int16 and int4 of choose_widths", "`passes: int8`")
         context.widens = True
 
     def apply(self, model: Model, context: Context) -> None:

@@ -29,6 +29,12 @@ class InsertQdq(QuantizingPass, Format):
     """For `target: onnx`: leave in float whatever onnxruntime runs faster so. On unless other formats are asked for."""
 
     def announce(self, context: Context) -> None:
+        if (kind := _wide_type(self)) and not self.overrides:
+            context.require_wide_types(f"the type {kind} that insert_qdq is asked for", "`passes: int8`")
+        for override in self.overrides:
+            if kind := _wide_type(override):
+                other_way = "leave that override out"
+                context.require_wide_types(f'the type {kind} of "{override.name or override.op}"', other_way)
         settings = {key: getattr(self, key) for key in Format.model_fields}
         if self.signed is None:
             # With its default settings, onnxruntime runs only unsigned activations on integer kernels throughout.
@@ -62,6 +68,12 @@ class InsertQdq(QuantizingPass, Format):
         groups = [group for group in encodings.groups if has_quantizer(group[0], network, plan, encodings)]
         log.changed(f"{len(quantized)} tensors", f"quantized, with {len(groups)} encodings")
         log.changed(f"{len(integer_layers(network, plan, encodings))} layers", "have integer weights")
+
+
+def _wide_type(asked: Format) -> str | None:
+    if max(asked.activation_bits, asked.weight_bits) > 8:
+        return "int16"
+    return "int4" if asked.weight_bits <= 4 else None
 
 
 def _report_floats(layers: list[Layer], has_quantizers: bool, log: PassLog) -> None:

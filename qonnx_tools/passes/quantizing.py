@@ -10,6 +10,7 @@ from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail, Statistics
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, constant_of, is_op
+from qonnx_tools.graph.lowest_opset import require_opset
 from qonnx_tools.graph.nodes import is_recurrent
 from qonnx_tools.ops import Role, is_constant, unsupported_error
 from qonnx_tools.passes.base import Context, Pass
@@ -40,6 +41,8 @@ def network_of(model: Model, context: Context) -> Network:
     unsupported = [(layer.head, layer.reason) for layer in network.all_layers if layer.role is Role.UNSUPPORTED]
     if unsupported and not context.float_fallback:
         raise unsupported_error(unsupported)
+    if context.opset:  # So that no time is spent on a model that cannot be written.
+        require_opset(model.whole(), context.opset)
     return network
 
 

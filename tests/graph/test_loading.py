@@ -259,7 +259,7 @@ def test_a_registered_operator_has_shapes_and_runs(monkeypatch):
 def test_an_unknown_operator_survives_and_is_named_when_it_must_run():
     result = Model.from_proto(with_custom_operator()).export()
     assert ops(result) == "Tanh Twice Neg"
-    assert [(entry.domain, entry.version) for entry in result.opset_import] == [("", 21), ("user", 2)]
+    assert [(entry.domain, entry.version) for entry in result.opset_import] == [("", 13), ("user", 2)]
     with pytest.raises(QonnxError, match='does not know Twice "mine"'):
         Session(result)
 

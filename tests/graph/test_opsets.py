@@ -58,7 +58,7 @@ def test_an_old_form_keeps_its_meaning(name):
     proto = b.model(make(b, b.input(1, 4, 5, 6)))
     del proto.graph.value_info[:]
     proto.graph.output[0].ClearField("type")
-    assert rewritten(proto)[0].opset_import[0].version == 21
+    assert rewritten(proto)[0].opset_import[0].version == (16 if name == "grid_sample" else 13)
 
 
 def assert_as_specified(proto):
@@ -117,7 +117,7 @@ def test_weights_that_are_listed_as_inputs_are_constants():
     proto.ir_version = 3
     proto.graph.input.append(onnx.helper.make_tensor_value_info("constant0", onnx.TensorProto.FLOAT, [4, 3]))
     result, _ = rewritten(proto)
-    assert (len(result.graph.input), result.ir_version, ops(result)) == (1, 10, "MatMul")
+    assert (len(result.graph.input), result.ir_version, ops(result)) == (1, 7, "MatMul")
 
 
 @pytest.mark.parametrize(("opset", "message"), [(6, "oldest supported is 7"), (999, "pip install -U onnx")])

@@ -45,7 +45,8 @@ def test_one_offset_pads_with_the_raw_value_that_becomes_zero(data):
 def test_an_offset_for_each_channel_gets_a_border_for_each(pad):
     b = Builder()
     result, _ = rewritten(b.model(pad(b, image(b))), FoldRescaling())
-    assert [op for op in ops(result).split() if op not in ("Shape", "Expand", "Concat")] == ["Transpose", "Conv"]
+    for_borders = ("Shape", "Slice", "Expand", "Concat")
+    assert [op for op in ops(result).split() if op not in for_borders] == ["Transpose", "Conv"]
     borders = [tensor for tensor in result.graph.initializer if list(tensor.dims) == [1, 3, 1, 6]]
     np.testing.assert_allclose(np.frombuffer(borders[0].raw_data, np.float32)[::6], MEAN * 255, rtol=1e-6)
 
