@@ -123,12 +123,13 @@ class Model(Editor):
             return None
         return type(self)(copy_graph(self.postprocessing), self.names.copy(), copy.deepcopy(self.interface))
 
-    def export(self, mixes_axis: MixesAxis | None = None) -> onnx.ModelProto:
+    def export(self, mixes_axis: MixesAxis | None = None, opset: int | None = None) -> onnx.ModelProto:
         """The model as users get it: with the types that it came with, and its dynamic batch where the graph allows.
 
         `mixes_axis` is `qonnx_tools.ops.traits.mixes_axis`. Without it, only shapes and a trial run tell.
+        `opset` is by default the lowest that holds the model.
         """
-        return export_model(self.whole()._expanded(), mixes_axis)
+        return export_model(self.whole()._expanded(), mixes_axis, opset)
 
     def copy(self) -> Self:
         """Keeps every name, and shares the arrays of constants, which nothing may change in place."""

@@ -192,6 +192,7 @@ def prepare(
         flash=settings.flash,
         ram=settings.ram,
         optimize=settings.optimize,
+        opset=settings.opset,
         original=original,
     )
     return Conversion(settings, original, model, context, advisor, evaluation=evaluation_samples, warnings=warnings)
