@@ -42,7 +42,9 @@ def write_starter(
         target=config.target,
         name=_yaml_scalar(config.prefix),
         is_quantized=any(node.op_type == "DequantizeLinear" for node in proto.graph.node),
-        inputs=[_Input(_yaml_scalar(each.name), str(each.dtype), show_shape(each.sizes or ())) for each in inputs],
+        inputs=[
+            _Input(_yaml_scalar(each.name), str(each.declared_dtype), show_shape(each.sizes or ())) for each in inputs
+        ],
         has_dynamic_sizes=any(each.sizes is None or None in each.sizes[1:] for each in inputs),
         targets=target_names(),
         recipes=recipes(),

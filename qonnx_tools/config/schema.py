@@ -9,7 +9,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PositiveInt,
+    NonNegativeInt,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -80,7 +80,7 @@ class Settings(BaseModel):
     """A limit on the arena, the state and the stack together, written likewise."""
     skip_zeros: bool = True
     """Let kernels skip zero activations where that is faster. Their time then depends on the data."""
-    inputs: dict[str, tuple[PositiveInt, ...]] = {}
+    inputs: dict[str, tuple[NonNegativeInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""
     start: Annotated[tuple[str, ...], ListOrSingle] = ()
     """Tensors to start the model at. They become its inputs, and what computes them is left out."""

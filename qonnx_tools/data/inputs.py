@@ -11,6 +11,8 @@ import onnx
 from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.graph.dependence import unused_inputs
+from qonnx_tools.graph.empty import empty_inputs
+from qonnx_tools.graph.precision import OTHER_FLOATS, working_dtype
 
 Sizes = tuple[int | None, ...]
 """A declared shape, in which None is a dynamic size."""
@@ -19,16 +21,23 @@ Sizes = tuple[int | None, ...]
 @dataclass(frozen=True)
 class Input:
     name: str
-    dtype: np.dtype[Any]
+    declared_dtype: np.dtype[Any]
     sizes: Sizes | None
     """None if the model does not even state a rank."""
     is_state: bool = False
     is_unused: bool = False
     """Whether no output depends on it. Data that holds it is then passed over."""
+    empty_shape: Shape | None = None
+    """If it is declared without elements. Data that has some shows that its 0 stood for a dynamic size."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of its feeds. Floats are rounded to the declared type, and then held as float32."""
+        return working_dtype(self.declared_dtype)
 
     @property
     def needs_data(self) -> bool:
-        return not (self.is_state or self.is_unused)
+        return not (self.is_state or self.is_unused or self.empty_shape)
 
     def sample_shape(self, stored: Shape, place: str, flat_rows: bool = False) -> Shape:
         """The shape of one feed, when an array of the shape `stored` is a whole number of them."""
@@ -53,6 +62,7 @@ def model_inputs(
         raise QonnxError(f'the model has no input "{name}". {did_you_mean(name, declared)}')
     if unused is None:
         unused = unused_inputs(proto.graph, state)
+    empty = empty_inputs(proto.graph)
     inputs = []
     for name, tensor in declared.items():
         if not tensor.elem_type and name not in unused:
@@ -63,7 +73,9 @@ def model_inputs(
         elif tensor.HasField("shape"):
             sizes = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
-        inputs.append(Input(name, dtype, sizes, is_state=name in state, is_unused=name in unused))
+        is_unused = name in unused or 0 in (sizes or ())
+        empty_shape = None if name in shapes else empty.get(name)
+        inputs.append(Input(name, dtype, sizes, is_state=name in state, is_unused=is_unused, empty_shape=empty_shape))
     return inputs
 
 
@@ -71,7 +83,7 @@ def output_sizes(proto: onnx.ModelProto, state_outputs: Collection[str]) -> list
     """How many floats each output has for a sample. None for one that gives integers, or does not state its shape."""
     sizes = []
     for tensor in (value.type.tensor_type for value in proto.graph.output if value.name not in state_outputs):
-        is_float = tensor.elem_type and onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).kind == "f"
+        is_float = tensor.elem_type in (onnx.TensorProto.FLOAT, *OTHER_FLOATS)
         stated = [size.dim_value for size in tensor.shape.dim]
         is_known = tensor.HasField("shape") and all(size > 0 for size in stated[1:])
         sizes.append(math.prod(max(size, 1) for size in stated) if is_float and is_known else None)

@@ -52,7 +52,7 @@ def open_samples(
     if isinstance(data, Samples):
         return data
     wanted = model_inputs(proto, inputs or {}, set(state), unused)
-    if all(each.is_state for each in wanted):
+    if all(each.is_state or each.is_unused for each in wanted):
         raise QonnxError(f"the model has no input that the {role} data could feed.")
     if isinstance(data, str | PathLike):
         data = DataSource(path=Path(data))

@@ -1,7 +1,7 @@
 """One table, matched to the inputs of a model."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from qonnx_tools.data.answers import Answers, folder_answers, read_answers
 from qonnx_tools.data.images import is_picture
 from qonnx_tools.data.inputs import Input, show_shape
 from qonnx_tools.data.keys import answer_key, input_keys
-from qonnx_tools.data.samples import Feed
+from qonnx_tools.data.samples import Feed, Shape
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import PIECE_VALUES, RECORDINGS, Stored, Table
 from qonnx_tools.data.values import cast, rescale
@@ -30,7 +30,10 @@ class Part:
         self._role = role
         answers = table.answer_key or answer_key(table.arrays, inputs, source, self.place)
         keys = input_keys(table.arrays, inputs, source, answers, self.place)
-        self._arrays = {wanted: self._stored(keys[wanted.name]) for wanted in inputs if wanted.name in keys}
+        given = [wanted for wanted in inputs if wanted.name in keys]
+        self.empty_shapes = self._empty_shapes({wanted: table.arrays[keys[wanted.name]] for wanted in given})
+        """Those of the inputs that get no elements, and so are in no feed."""
+        self._arrays = {each: self._stored(keys[each.name]) for each in given if each.name not in self.empty_shapes}
         self.shapes = {
             wanted.name: wanted.sample_shape(stored.shape, self.place, table.flat_rows)
             for wanted, stored in self._arrays.items()
@@ -52,6 +55,14 @@ class Part:
                 yield {name: feeds[index, ...].copy() for name, feeds in block.items()}
             if last == len(self.kept):
                 return
+
+    def _empty_shapes(self, arrays: Mapping[Input, Stored]) -> dict[str, Shape]:
+        shapes = {
+            wanted.name: wanted.empty_shape or wanted.sample_shape(stored.shape, self.place)
+            for wanted, stored in arrays.items()
+            if not stored.size and (wanted.empty_shape or stored.shape[0])
+        }
+        return shapes if len(shapes) < len(arrays) else {}
 
     def _stored(self, key: str, kinds: str = "biuf") -> Stored:
         stored = self.table.arrays[key]

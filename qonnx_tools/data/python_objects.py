@@ -16,6 +16,7 @@ from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, Scratch, Spool, Stored, Table
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.graph.precision import working_dtype
 
 
 def import_generator(reference: str) -> Any:
@@ -104,9 +105,15 @@ def _named(item: Any, inputs: Sequence[Input], place: str) -> dict[str, Array]:
     elif not isinstance(item, Mapping):
         item = {names[0]: item}
     try:
-        return {str(key): np.asarray(value) for key, value in item.items()}
+        return {str(key): _as_array(value) for key, value in item.items()}
     except (ValueError, TypeError, RuntimeError) as error:
         raise QonnxError(f"{place}: cannot be made into arrays: {error}") from error
+
+
+def _as_array(value: Any) -> Array:
+    array = np.asarray(value)
+    # numpy does not count bfloat16 among its numbers.
+    return array.astype(working_dtype(array.dtype)) if array.dtype.kind == "V" else array
 
 
 class _Stream:
@@ -116,6 +123,7 @@ class _Stream:
         self._inputs = inputs
         self._source = source
         self._spools: dict[str, Spool] = {}
+        self._empty: dict[str, Stored] = {}
         self._notes: dict[str, list[Array]] = {}
         """The labels or targets, and the recordings, of each item."""
         self.byte_keys: set[str] = set()
@@ -124,6 +132,11 @@ class _Stream:
     def add(self, item: Mapping[str, Array], place: str) -> None:
         answers = answer_key(item, self._inputs, self._source, place)
         keys = input_keys(item, self._inputs, self._source, answers, place)
+        if any(item[key].size for key in keys.values()):
+            self._empty |= {key: InMemory(item[key]) for key in keys.values() if not item[key].size}
+            keys = {name: key for name, key in keys.items() if item[key].size}
+        if both := self._empty.keys() & {*keys.values(), *self._spools}:
+            raise QonnxError(f'{place}: "{min(both)}" is empty in only some samples. All samples need one shape.')
         counts = {self._spool(keys[each.name], item, each, place) for each in self._inputs if each.name in keys}
         if len(counts) > 1:
             raise QonnxError(f"{place}: every input needs the same number of samples.")
@@ -162,4 +175,4 @@ class _Stream:
             if len({row.shape[1] for row in rows}) > 1:
                 raise QonnxError(f'"{key}" changes its shape from item to item. Give one for each sample.')
             notes[key] = InMemory(np.concatenate(rows))
-        return {**self._spools, **notes}
+        return {**self._empty, **self._spools, **notes}

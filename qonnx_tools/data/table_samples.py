@@ -93,8 +93,10 @@ class TableSamples(Samples):
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        declared = {wanted.name: tuple(size or 1 for size in wanted.sizes or ()) for wanted in self._inputs}
-        return declared | self._parts[0].shapes
+        declared = {
+            each.name: each.empty_shape or tuple(size or 1 for size in each.sizes or ()) for each in self._inputs
+        }
+        return declared | self._parts[0].empty_shapes | self._parts[0].shapes
 
     @property
     def labels(self) -> Array | None:

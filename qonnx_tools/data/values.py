@@ -20,7 +20,7 @@ def rescale(feeds: Array, steps: Preprocessing, place: str) -> Array:
 def cast(feeds: Array, wanted: Input, place: str) -> Array:
     """A copy in the input's type. Values too large for a float type become infinite, and are caught as such."""
     with np.errstate(all="ignore"):
-        result = feeds.astype(wanted.dtype)
+        result = feeds.astype(wanted.declared_dtype).astype(wanted.dtype, copy=False)
     if wanted.dtype.kind in "iub" and not np.can_cast(feeds.dtype, wanted.dtype):
         changed = ~np.isclose(result, feeds, rtol=0, atol=1e-6) & np.isfinite(feeds)
         if changed.any():

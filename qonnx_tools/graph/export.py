@@ -20,5 +20,5 @@ def export_model(pinned: "Model", mixes_axis: MixesAxis | None, opset: int | Non
     opset = lower_opset(model, opset)
     proto = model.to_proto()
     declare_opset(proto, opset)
-    pinned.interface.restore_unused(proto)
+    pinned.interface.restore_ports(proto)
     return proto

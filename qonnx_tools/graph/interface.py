@@ -10,11 +10,15 @@ from onnx import helper
 
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.graph.editor import Editor
+from qonnx_tools.graph.empty import compute_empty, is_empty
 from qonnx_tools.graph.nodes import Value, producer, walk
 from qonnx_tools.graph.precision import OTHER_FLOATS
 from qonnx_tools.graph.reader import declared_dtype, declared_shape, metadata_of
+from qonnx_tools.graph.schemas import TensorType, type_of
+from qonnx_tools.graph.sequences import unpack_sequences
 from qonnx_tools.graph.shapes import check_size
-from qonnx_tools.graph.writer import IR_VERSION, OPSET, write_graph
+from qonnx_tools.graph.state import record_state, state_pairs
+from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type, write_graph
 
 _LONGEST_ADVICE = 400
 """In characters. With no close match, the advice would list every value of the model."""
@@ -34,6 +38,14 @@ class Interface:
     """For each input with a dynamic batch, the axis."""
     unused: dict[str, list[int]] = field(default_factory=dict)
     """The inputs that no output depends on, with their shapes. Only the exported file has them."""
+    sequences: dict[str, list[str]] = field(default_factory=dict)
+    """The outputs that are sequences in the file, each with the outputs that stand for its items."""
+    output_order: list[str] = field(default_factory=list)
+    """The names of those items and of all other outputs, as they were loaded."""
+    empty_outputs: dict[str, TensorType] = field(default_factory=dict)
+    """Those without elements. Only the exported file and the C have them."""
+    empty_state: dict[str, str] = field(default_factory=dict)
+    """The pairs of state without elements, which only the exported file names."""
 
     @classmethod
     def of(cls, proto: onnx.ModelProto) -> Self:
@@ -77,25 +89,94 @@ class Interface:
     def set_aside(self, model: Editor, names: Collection[str], shapes: Mapping[str, Sequence[int]]) -> None:
         """Takes these unused inputs out of the model. Their dynamic sizes are 1, unless `shapes` has them."""
         unused = [value for value in model.inputs if value.name in names]
+        for value in unused:
+            if 0 in shapes.get(value.name, ()) and not _fits(shapes[value.name], value.shape):
+                raise _misfit(value, shapes[value.name])
         model.graph.inputs = [value for value in model.inputs if value.name not in names]
         for value in unused:
             shape = [size if isinstance(size, int) else 1 for size in shapes.get(value.name, value.shape or [])]
             self.unused[value.name] = shape
-            if value.outputs:  # It ends in a product with zero, so any value will do that can be divided by.
+            if value.outputs:  # It is empty or ends in a product with zero, so any value will do but zero.
                 value.shape = shape
                 check_size(value)
                 stand_in = np.ones(shape, value.dtype)
                 value.name = model.names.fresh(value.name)
                 value.to_constant(stand_in)
 
-    def restore_unused(self, proto: onnx.ModelProto) -> None:
-        """So that the file takes the feeds that the original took."""
-        inputs = list(proto.graph.input)
+    def unpack_outputs(self, model: Editor) -> None:
+        """Makes each item of a sequence an output of its own."""
+        self.sequences = unpack_sequences(model)
+        for name, items in self.sequences.items():
+            if name in self.declared:
+                kind = self.declared[name].type.sequence_type.elem_type
+                self.declared |= {item: onnx.ValueInfoProto(name=item, type=kind) for item in items}
+
+    def set_empty_outputs_aside(self, model: Editor) -> None:
+        self.output_order = [value.name for value in model.outputs]
+        self.empty_outputs = {value.name: type_of(value) for value in model.outputs if is_empty(value)}
+        if self.empty_outputs.keys() == set(self.output_order):
+            first = model.outputs[0]
+            raise QonnxError(
+                f'the output "{first.name}" has the shape {list(first.shape)}, and no output has any element. Check'
+                " the sizes of the inputs, or end the model earlier with `outputs:`."
+            )
+        model.graph.outputs = [value for value in model.outputs if not is_empty(value)]
+        model.tidy()
+
+    def keep_state(self, pairs: Mapping[str, str]) -> None:
+        """State without elements is none to passes or to the C."""
+        self.empty_state = {
+            name: source for name, source in pairs.items() if name in self.unused and source in self.empty_outputs
+        }
+        record_state(self.metadata, {name: source for name, source in pairs.items() if name not in self.empty_state})
+
+    def place_of(self, empty_output: str, outputs: Collection[str]) -> int:
+        """Where it belongs among these outputs."""
+        earlier = self.output_order[: self.output_order.index(empty_output)]
+        return sum(name in outputs for name in earlier)
+
+    def restore_ports(self, proto: onnx.ModelProto) -> None:
+        """So that the file takes the feeds that the original took, and gives the same outputs."""
+        graph = proto.graph
+        self._restore_empty_outputs(graph)
+        self._restore_sequences(graph)
         for position, name in enumerate(self.declared):
             if name in self.unused:
-                inputs.insert(position, self.declared[name])
-        del proto.graph.input[:]
-        proto.graph.input.extend(inputs)
+                graph.input.insert(position, self._as_set_aside(name))
+        if self.empty_state:
+            metadata = metadata_of(proto)
+            record_state(metadata, state_pairs(metadata) | self.empty_state)
+            helper.set_model_props(proto, metadata)
+
+    def _as_set_aside(self, name: str) -> onnx.ValueInfoProto:
+        """An input that is unused for being empty must not be given elements."""
+        value = onnx.ValueInfoProto()
+        value.CopyFrom(self.declared[name])
+        for size, held in zip(value.type.tensor_type.shape.dim, self.unused[name], strict=False):
+            if held == 0:
+                size.dim_value = 0
+        return value
+
+    def _restore_empty_outputs(self, graph: onnx.GraphProto) -> None:
+        for name, kind in self.empty_outputs.items():
+            stated = declared_dtype(self.declared[name]) if name in self.declared else None
+            output = helper.make_tensor_value_info(
+                name, element_type(kind.dtype if stated is None else stated), kind.shape
+            )
+            compute_empty(graph, output, self.shape(name))
+            graph.output.insert(self.place_of(name, [value.name for value in graph.output]), output)
+
+    def _restore_sequences(self, graph: onnx.GraphProto) -> None:
+        for name, items in self.sequences.items():
+            names = [value.name for value in graph.output]
+            if not set(items) <= set(names):  # A pass has changed the outputs.
+                continue
+            first = names.index(items[0])
+            kind = graph.output[first].type.tensor_type.elem_type
+            graph.node.append(helper.make_node("SequenceConstruct", items, [name], name))
+            for item in reversed(items):
+                del graph.output[names.index(item)]
+            graph.output.insert(first, helper.make_tensor_sequence_value_info(name, kind, None))
 
     def restore_types(self, model: Editor) -> None:
         """Casts at the edges of a model whose inputs or outputs were not float32."""
@@ -177,20 +258,26 @@ def _is_called_batch(size: int | str | None) -> bool:
 
 def _fixed_shape(value: Value, given: Sequence[int] | None, is_batch: list[bool]) -> list[int]:
     declared = value.shape
-    if declared is None:
-        shown = "no declared shape"
-    else:
-        shown = f"the shape [{', '.join(str(size or '?') for size in declared)}]"
     if given is None:
         sizes = [1 if batch else size for size, batch in zip(declared or [], is_batch, strict=True)]
         if declared is None or not all(isinstance(size, int) for size in sizes):
             raise QonnxError(
-                f'the input "{value.name}" has {shown}. Fix its sizes with `inputs:`, or give calibration data.'
+                f'the input "{value.name}" has {_shown(value)}. Fix its sizes with `inputs:`, or give calibration data.'
             )
         return sizes
     if not _fits(given, declared) or min(given, default=1) < 1:
-        raise QonnxError(f'the input "{value.name}" has {shown}, so it cannot be {list(given)}.')
+        raise _misfit(value, given)
     return [int(size) for size in given]
+
+
+def _shown(value: Value) -> str:
+    if value.shape is None:
+        return "no declared shape"
+    return f"the shape [{', '.join(str(size or '?') for size in value.shape)}]"
+
+
+def _misfit(value: Value, given: Sequence[int]) -> QonnxError:
+    return QonnxError(f'the input "{value.name}" has {_shown(value)}, so it cannot be {list(given)}.')
 
 
 def _fits(given: Sequence[int], declared: Sequence[int | str | None] | None) -> bool:

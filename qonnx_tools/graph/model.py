@@ -7,12 +7,14 @@ from typing import Self
 import onnx
 import onnx_graphsurgeon as gs
 
-from qonnx_tools.graph import opsets, precision, quirks
+from qonnx_tools.errors import QonnxError
+from qonnx_tools.graph import dilations, opsets, precision, quirks
 from qonnx_tools.graph.batch import MixesAxis
 from qonnx_tools.graph.checks import check_constants, check_structure
 from qonnx_tools.graph.copying import copy_graph
 from qonnx_tools.graph.dependence import unused_inputs
 from qonnx_tools.graph.editor import Editor
+from qonnx_tools.graph.empty import empty_inputs, remove_empty_values
 from qonnx_tools.graph.export import export_model
 from qonnx_tools.graph.float_steps import FLOAT_STEPS_KEY
 from qonnx_tools.graph.functions import inline_functions
@@ -45,22 +47,29 @@ class Model(Editor):
         shapes: Mapping[str, Sequence[int]] | None = None,
         outputs: Sequence[str] | None = None,
         unused: Collection[str] | None = None,
+        is_thorough: bool = True,
     ) -> Self:
         """`shapes` fixes the dynamic sizes of inputs, and a dynamic batch becomes 1. `outputs` cuts the graph there.
 
-        The `unused` inputs are set aside: by default, those that no output depends on.
+        The `unused` inputs are set aside: by default, those that no output depends on. So are empty ones.
+        Unless `is_thorough`, the model keeps what the digest of older statistics has, such as its empty values.
         """
         check_structure(proto)
+        proto = inline_functions(proto)
         opset = opsets.opset_of(proto)
-        outermost, names = read_graph(inline_functions(proto).graph)
+        outermost, names = read_graph(proto.graph)
         model = cls(outermost, names, Interface.of(proto))
         if outputs:
             cut(model, outputs)
         model.tidy()
         if unused is None:
             unused = unused_inputs(proto.graph, state_pairs(model.metadata), outputs or ())
-        model.interface.set_aside(model, unused, shapes or {})
-        model.interface.batch_axes = fix_inputs(model, proto, shapes or {})
+        shapes = {**empty_inputs(proto.graph), **(shapes or {})}
+        empty = {value.name for value in model.inputs if 0 in shapes.get(value.name, ())}
+        if empty and not {value.name for value in model.inputs} - {*unused, *empty}:
+            raise QonnxError(f'the input "{min(empty)}" has no elements, nor has any other. Give it some in `inputs:`.')
+        model.interface.set_aside(model, {*unused, *empty}, shapes)
+        model.interface.batch_axes = fix_inputs(model, proto, shapes)
         precision.to_float32(model)
         check_constants(model)
 
@@ -70,17 +79,27 @@ class Model(Editor):
             remove_sequence(graph, node)
             opsets.convert(graph, node, opset)
             quirks.put_time_first(graph, node)
+            dilations.drop_ceil_mode(node)
         model.refresh()
+        if is_thorough:
+            model.interface.unpack_outputs(model)
         for graph, node in model.walk():
             opsets.convert_by_shape(graph, node, opset)
+            dilations.write_out_padding(graph, node)
             quirks.drop_windows_in_padding(node)
             quirks.resize_by_sizes(graph, node)
             quirks.add_axis_for_parts(graph, node)
             write_as_qdq(graph, node)
+            if is_thorough:
+                quirks.compute_statistics_apart(graph, node)
             # What `export` adds for its users goes again, so that a reloaded model is the one that was exported.
             if is_op(node, "Cast", "Expand") and _is_no_op(node):
                 graph.remove(node, node.inputs[0])
         model.refresh()
+        if is_thorough:
+            remove_empty_values(model)
+            model.interface.set_empty_outputs_aside(model)
+            model.interface.keep_state(state_pairs(model.metadata))
         return model
 
     @property

@@ -13,6 +13,9 @@ from qonnx_tools.fixedpoint import Array
 Node: TypeAlias = gs.Node
 Value: TypeAlias = gs.Tensor
 
+ORIGIN_KEY = "qonnx_tools.origin"
+"""Metadata of a node that is part of the definition of a newer operator: how messages name the user's node."""
+
 
 class GraphNode(gs.Node):  # type: ignore[misc]
     """graphsurgeon unlinks nodes by an equality that compares their contents, which is slow and may pick a twin."""
@@ -73,7 +76,9 @@ def has_shape(value: Value) -> bool:
 
 def shape_of(value: Value) -> tuple[int, ...]:
     if not has_shape(value):
-        raise UnsupportedError(f'the shape of "{value.name}" depends on the data.', _where_shape_is_lost(value))
+        nodes = _where_shape_is_lost(value)
+        place = "".join(f"{describe(node)}: " for node in nodes)
+        raise UnsupportedError(f'{place}the shape of "{value.name}" depends on the data.', nodes)
     return tuple(value.shape)
 
 
@@ -91,7 +96,14 @@ def epsilon_of(node: Node) -> float:
 
 def describe(node: Node) -> str:
     """How messages name a node."""
-    return f'{node.op} "{node.name}"'
+    notes = getattr(node, "notes", None)
+    origins = [f" in {entry.value}" for entry in notes.metadata_props if entry.key == ORIGIN_KEY] if notes else []
+    return f'{node.op} "{node.name}"{"".join(origins)}'
+
+
+def item_name(sequence: str, index: int) -> str:
+    """That of the output which stands for one tensor of a sequence."""
+    return f"{sequence}[{index}]"
 
 
 def subgraphs(node: Node) -> list[gs.Graph]:

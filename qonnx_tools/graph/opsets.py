@@ -14,7 +14,7 @@ import onnx
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph.editor import Editor
 from qonnx_tools.graph.nodes import Node, Value, constant_of, describe, epsilon_of, has_shape, input_at, is_op, shape_of
-from qonnx_tools.graph.reader import ONNX_DOMAINS, read_attribute
+from qonnx_tools.graph.reader import ONNX_DOMAINS, all_graphs, bodies_of, read_attribute
 from qonnx_tools.graph.writer import OPSET, schema_of
 
 OLDEST_OPSET = 7
@@ -47,13 +47,14 @@ _ONLY_PRECISION = ("output_dtype", "precision", "round_mode", "stash_type")
 """Newer attributes that mean nothing once every float is float32."""
 
 
-def opset_of(proto: onnx.ModelProto) -> int:
+def opset_of(proto: onnx.ModelProto | onnx.FunctionProto) -> int:
     versions = [entry.version for entry in proto.opset_import if entry.domain in ONNX_DOMAINS]
     # A model may import other domains only. One that imports none dates from before opsets were stated.
     unstated = OPSET if proto.opset_import else 1
     version = versions[0] if versions else unstated
     if version < OLDEST_OPSET:
-        raise QonnxError(f"the model has opset {version}, and the oldest supported is {OLDEST_OPSET}. Export it again.")
+        _require_unchanged(proto, version)
+        return OLDEST_OPSET
     if version > onnx.defs.onnx_opset_version():
         raise QonnxError(
             f"the model has opset {version}, which onnx {onnx.__version__} does not know. Run: pip install -U onnx"
@@ -61,8 +62,27 @@ def opset_of(proto: onnx.ModelProto) -> int:
     return version
 
 
+def _require_unchanged(proto: onnx.ModelProto | onnx.FunctionProto, opset: int) -> None:
+    """An older opset will do if it defines each operator as the oldest supported one does."""
+    outermost = proto.graph.node if isinstance(proto, onnx.ModelProto) else proto.node
+    bodies = [graph for node in outermost for body in bodies_of(node) for graph in all_graphs(body)]
+    for node in (*outermost, *(node for body in bodies for node in body.node)):
+        if node.domain in ONNX_DOMAINS and version_of(node, opset) != version_of(node, OLDEST_OPSET):
+            raise QonnxError(
+                f'{node.op_type} "{node.name}": the model has opset {opset}, and the oldest supported is'
+                f" {OLDEST_OPSET}. Export it again."
+            )
+
+
+def version_of(node: onnx.NodeProto, opset: int) -> int | None:
+    """The opset that last changed the node's operator."""
+    schema = schema_of(node.op_type, opset)
+    return schema.since_version if schema else None
+
+
 def convert(model: Editor, node: Node, opset: int) -> None:
-    """The changes that need no shapes."""
+    """The changes that need no shapes. `opset` is the model's."""
+    opset = getattr(node, "opset", opset)
     if node.domain or not schema_of(node.op, opset):
         return
     if opset > OPSET:
@@ -102,10 +122,13 @@ def convert(model: Editor, node: Node, opset: int) -> None:
 
 def convert_by_shape(model: Editor, node: Node, opset: int) -> None:
     """The changes that leave every shape as it is, but need to know it."""
+    opset = getattr(node, "opset", opset)
     if is_op(node, "Softmax", "LogSoftmax", "Hardmax") and opset < 13:
         _span_trailing_axes(model, node)
     elif is_op(node, "GroupNormalization") and opset < 21:
         _parameters_per_channel(model, node)
+    elif is_op(node, "Mod") and not node.attrs.get("fmod") and node.outputs[0].dtype == np.float32:
+        _floored_remainder(model, node)
 
 
 def _attributes_to_inputs(model: Editor, node: Node, change: _BecameInputs) -> None:
@@ -130,6 +153,17 @@ def _parameters_per_channel(model: Editor, node: Node) -> None:
         node.inputs[index] = model.add("Gather", [parameter, group_of_channel], f"{node.name}_per_channel")
 
 
+def _floored_remainder(model: Editor, node: Node) -> None:
+    """Of floats, our opset has only the remainder with the sign of the dividend."""
+    divisor = node.inputs[1]
+    remainder = model.add("Mod", node.inputs, node.name, fmod=1)
+    agreement = model.add("Mul", [remainder, model.add("Sign", [divisor], node.name)], node.name)
+    has_other_sign = model.add("Less", [agreement, model.constant(np.float32(0), f"{node.name}_zero")], node.name)
+    node.op = "Where"
+    node.attrs = {}
+    node.inputs = [has_other_sign, model.add("Add", [remainder, divisor], node.name), remainder]
+
+
 def _convert_newer(model: Editor, node: Node, opset: int) -> None:
     _drop_newer_attributes(node, opset)
     match node.op:
@@ -145,6 +179,8 @@ def _convert_newer(model: Editor, node: Node, opset: int) -> None:
             _expand_gemm(model, node)
         case "ScatterElements" | "ScatterND" if node.attrs.get("reduction") == "mean":
             raise QonnxError(f'{describe(node)}: opset {OPSET} has no reduction "mean". Export with that opset.')
+        case "GatherND" | "ScatterND" if node.inputs[1].dtype != np.int64:
+            node.inputs[1] = model.add("Cast", [node.inputs[1]], f"{node.name}_indices", to=onnx.TensorProto.INT64)
         case "HammingWindow" if opset >= 29:
             raise QonnxError(f"{describe(node)} has other coefficients in opset {OPSET}. Export with that opset.")
 

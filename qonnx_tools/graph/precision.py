@@ -13,6 +13,10 @@ OTHER_FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.Tensor
 _OTHER_DTYPES = [onnx.helper.tensor_dtype_to_np_dtype(kind) for kind in OTHER_FLOATS]
 
 
+def working_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32) if dtype in _OTHER_DTYPES else dtype
+
+
 def to_float32(model: Editor) -> None:
     values = [*model.inputs, *model.outputs]
     for node in walk(model.graph):

@@ -1,4 +1,4 @@
-"""Valid ONNX that onnxruntime refuses, or on which it and onnx's checker disagree, in forms that both take."""
+"""Valid ONNX that onnxruntime or the kernels refuse, or on which it and onnx's checker disagree, in plainer forms."""
 
 import numpy as np
 
@@ -7,10 +7,12 @@ from qonnx_tools.graph.nodes import (
     Node,
     RecurrentInput,
     constant_of,
+    epsilon_of,
     has_shape,
     input_at,
     is_op,
     is_recurrent,
+    present,
     shape_of,
 )
 from qonnx_tools.graph.windows import WindowAttributes
@@ -87,3 +89,21 @@ def add_axis_for_parts(model: Editor, node: Node) -> None:
     """PyTorch's older exporter gives an STFT its signal as (batch, samples), which only onnxruntime takes."""
     if is_op(node, "STFT") and has_shape(node.inputs[0]) and len(node.inputs[0].shape) == 2:
         node.inputs[0] = model.add("Unsqueeze", [node.inputs[0], model.integers([2], node.name)], f"{node.name}_parts")
+
+
+def compute_statistics_apart(model: Editor, node: Node) -> None:
+    """The optional outputs of a LayerNormalization, which no kernel gives, as nodes of their own."""
+    if not is_op(node, "LayerNormalization") or not any(map(model.is_used, present(node.outputs[1:]))):
+        return
+    source = node.inputs[0]
+    rank = len(shape_of(source))
+    axes = model.integers(range(node.attrs.get("axis", -1) % rank, rank), f"{node.name}_axes")
+    mean = model.add("ReduceMean", [source, axes], f"{node.name}_mean")
+    centred = model.add("Sub", [source, mean], node.name)
+    variance = model.add("ReduceMean", [model.add("Mul", [centred, centred], node.name), axes], node.name)
+    epsilon = model.constant(np.float32(epsilon_of(node)), f"{node.name}_epsilon")
+    deviation = model.add("Sqrt", [model.add("Add", [variance, epsilon], node.name)], node.name)
+    for old, new in zip(node.outputs[1:], [mean, model.add("Reciprocal", [deviation], node.name)], strict=False):
+        if old.name:
+            model.compute_as(old, new)
+    node.outputs = node.outputs[:1]

@@ -24,6 +24,8 @@ Scope = ChainMap[str, Value]
 """Values by their names in the file: first those of the graph being read, then those of each graph round it."""
 
 ONNX_DOMAINS = ("", "ai.onnx")
+NODE_OPSET_KEY = "qonnx_tools.opset"
+"""Metadata of a node that inlining has put into a model of another opset: its own."""
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
@@ -188,8 +190,14 @@ class _Reader:
                 node.attrs[attribute.name] = self.graph(attribute.g, scope, is_body=True)
             else:
                 node.attrs[attribute.name] = read_attribute(attribute)
-        if proto.doc_string or proto.metadata_props:
-            node.notes = onnx.NodeProto(doc_string=proto.doc_string or None, metadata_props=proto.metadata_props)
+        notes = []
+        for entry in proto.metadata_props:
+            if entry.key == NODE_OPSET_KEY and entry.value.isdecimal():
+                node.opset = int(entry.value)
+            else:
+                notes.append(entry)
+        if proto.doc_string or notes:
+            node.notes = onnx.NodeProto(doc_string=proto.doc_string or None, metadata_props=notes)
         return node
 
     def _output(self, name: str, graph: gs.Graph, scope: Scope, is_body: bool) -> Value:

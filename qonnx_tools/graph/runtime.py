@@ -12,8 +12,9 @@ from onnx import helper
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.graph.bfloat16 import with_float32_for_bfloat16
 from qonnx_tools.graph.custom import CUSTOM_OPERATORS, custom_operator
-from qonnx_tools.graph.nodes import Node, UnsupportedError, Value, describe, shape_of
+from qonnx_tools.graph.nodes import Node, UnsupportedError, Value, describe, item_name, shape_of
 from qonnx_tools.graph.reader import all_graphs, declared_dtype, names_read, read_attribute
 from qonnx_tools.graph.saturation import with_unsigned_weights
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type, schema_of, write_node
@@ -45,7 +46,6 @@ class Session:
         self.outputs = [value.name for value in proto.graph.output] if outputs is None else list(outputs)
         read = names_read(proto.graph.node) | set(self.outputs)
         inputs = [value for value in proto.graph.input if value.name in read]
-        self._dtypes = {value.name: declared_dtype(value) for value in inputs}
         # onnxruntime would ask for a feed for an input that nothing reads.
         if outputs is not None or len(inputs) < len(proto.graph.input):
             probed = onnx.ModelProto()
@@ -55,17 +55,26 @@ class Session:
             del probed.graph.output[:]
             probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.outputs)
             proto = probed
+        proto = with_float32_for_bfloat16(proto)
+        self._dtypes = {value.name: declared_dtype(value) for value in proto.graph.input}
         has_custom = CUSTOM_OPERATORS and any(map(_is_custom, proto.graph.node))
         self._engine = _Stages(proto, optimize) if has_custom else _Runtime(proto, optimize, as_users)
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
-        """Floats are given the width that the model takes, and entries that it has no input for are left out."""
+        """Floats are given the width that the model takes, and entries that it has no input for are left out.
+
+        The items of a sequence are also given under names of their own.
+        """
         arrays = {name: np.asarray(array) for name, array in feed.items() if name in self._dtypes}
         for name, array in arrays.items():
             dtype = self._dtypes[name]
             if array.dtype.kind == "f" and dtype is not None and dtype.kind == "f":
                 arrays[name] = array.astype(dtype, copy=False)
-        return self._engine.run(arrays)
+        results = self._engine.run(arrays)
+        for name, result in list(results.items()):
+            if isinstance(result, list):
+                results |= {item_name(name, index): item for index, item in enumerate(result)}
+        return results
 
 
 class _Runtime:

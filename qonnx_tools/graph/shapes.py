@@ -33,6 +33,7 @@ from qonnx_tools.graph.schemas import (
     type_of,
 )
 from qonnx_tools.graph.trip_count import trip_count
+from qonnx_tools.graph.windows import is_same_and_dilated, pads_beyond_kernel
 from qonnx_tools.graph.writer import schema_of, write_node
 
 SMALL_TENSOR = 1024
@@ -77,7 +78,7 @@ class Inference:
         if node.op == "GroupNormalization":
             return [type_of(node.inputs[0])]
         types = self._by_schema(node)  # Even where a probe has the last word, this finds invalid nodes.
-        if can_probe and (schema_is_unreliable(node) or self._is_sized_by_values(node)):
+        if can_probe and not _is_misread(node) and (schema_is_unreliable(node) or self._is_sized_by_values(node)):
             return self._probe(node)
         return types
 
@@ -143,7 +144,7 @@ class Inference:
             return
         if any(self.value_of(value) is None for value in present(node.inputs)) or node.op == "QuantizeLinear":
             return
-        if is_foldable(node):
+        if is_foldable(node) and not _is_misread(node):
             arguments = [self.value_of(value) for value in node.inputs]
             results = [np.asarray(arguments[0])] if node.op == "Identity" else evaluate_node(node, arguments)
             self.known.update(zip(map(id, node.outputs), results, strict=True))
@@ -212,6 +213,11 @@ def check_size(value: Value) -> None:
         raise QonnxError(
             f'"{value.name}" has the shape {list(value.shape)}: a tensor may hold at most {MAX_ELEMENTS:,} elements.'
         )
+
+
+def _is_misread(node: Node) -> bool:
+    """By onnxruntime, until loading has written the node in another form."""
+    return is_same_and_dilated(node) or pads_beyond_kernel(node)
 
 
 def _declared_types(node: Node) -> list[TensorType]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph.nodes import Node, constant_of, has_shape, input_at, shape_of
+from qonnx_tools.graph.nodes import Node, constant_of, has_shape, input_at, is_op, shape_of
+
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,9 @@ class WindowAttributes:
 
     @property
     def kernel(self) -> list[int]:
-        return list(self.node.attrs.get("kernel_shape") or shape_of(self.node.inputs[1])[2:])
+        if stated := self.node.attrs.get("kernel_shape"):
+            return list(stated)
+        return list(shape_of(self.node.inputs[3 if self.node.op == "QLinearConv" else 1])[2:])
 
     @property
     def strides(self) -> list[int]:
@@ -72,6 +76,27 @@ class WindowAttributes:
             return np.asarray((sizes - 1) * self.strides + self.spans + self._per_axis("output_padding", 0) - results)
         total = np.asarray((results - 1) * self.strides + self.spans - sizes)
         return np.maximum(total, 0) if self.node.op == "Conv" else total
+
+
+def is_same_and_dilated(node: Node) -> bool:
+    """onnxruntime refuses such a convolution, and pads such a pool as if it were not dilated."""
+    return (
+        is_op(node, "Conv", "ConvInteger", "QLinearConv", *_POOLS)
+        and _is_dilated(node)
+        and WindowAttributes(node).is_same
+    )
+
+
+def pads_beyond_kernel(node: Node) -> bool:
+    """onnxruntime wants less padding than a pool has taps, however far apart they are."""
+    if not is_op(node, *_POOLS) or not _is_dilated(node):
+        return False
+    kernel = node.attrs.get("kernel_shape", [])
+    return any(width >= taps for width, taps in zip(node.attrs.get("pads", []), [*kernel, *kernel], strict=False))
+
+
+def _is_dilated(node: Node) -> bool:
+    return bool(np.any(np.asarray(node.attrs.get("dilations", 1)) != 1))
 
 
 def pad_widths(node: Node) -> Array | None:

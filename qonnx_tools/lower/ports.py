@@ -1,12 +1,14 @@
 """The inputs and outputs of a program."""
 
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Value, shape_of
+from qonnx_tools.graph.interface import Interface
 from qonnx_tools.lower.rings import use_rings
 from qonnx_tools.lower.state import move_to_state, state_values, write_state
 from qonnx_tools.ops.embedding import index_encoding
@@ -67,10 +69,23 @@ def program_of(lowering: Lowering) -> Program:
     shown = [value for value in model.outputs if value.name not in fed] or model.outputs
     following = {pair.input.name: lowering.view(pair.output) for pair in pairs}
     outputs = _output_ports(shown, changing, following, lowering)
+    outputs = _with_empty_outputs(outputs, model.interface)
     write_state(pairs, lowering)
     inputs = tuple(_input_port(value, following, lowering) for value in model.inputs if value.name not in held)
+    if not inputs:
+        raise QonnxError(f'the output "{outputs[0].name}" depends on no input, so there is nothing for C to compute.')
     program = Program(inputs, outputs, tuple(lowering.steps))
     return use_rings(move_to_state(program, pairs, lowering))
+
+
+def _with_empty_outputs(ports: tuple[Port, ...], interface: Interface) -> tuple[Port, ...]:
+    """They hold nothing, but later outputs keep their numbers."""
+    outputs = list(ports)
+    for name, kind in interface.empty_outputs.items():
+        if name not in interface.empty_state.values():
+            port = Port(name, Tensor.new(name, cast(tuple[int, ...], kind.shape), Encoding.of(1.0, 0, np.int8)))
+            outputs.insert(interface.place_of(name, [each.name for each in outputs]), port)
+    return tuple(outputs)
 
 
 def _input_port(value: Value, following: dict[str, View], lowering: Lowering) -> Port:

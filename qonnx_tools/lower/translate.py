@@ -103,7 +103,8 @@ def _lower_somehow(node: Node, float_steps: FloatSteps, lowering: Lowering) -> l
 def _lower_node(node: Node, lowering: Lowering) -> list[View]:
     operator = operator_for(node)
     if all(lowering.view(value).is_constant for value in activations(node)):
-        if not operator or operator.role not in (Role.MOVE, Role.LOOP):
+        gives_tensors = all(value.dtype is not None for value in present(node.outputs))
+        if gives_tensors and (not operator or operator.role not in (Role.MOVE, Role.LOOP)):
             return _fold(node, lowering)
     elif lowering.in_float and operator:
         return lower_in_float(node, operator, lowering)

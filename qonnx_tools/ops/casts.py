@@ -9,7 +9,7 @@ from qonnx_tools.ops.integers import calculate, constant_view
 from qonnx_tools.ops.logic import compare
 from qonnx_tools.ops.lowering import Lowering, Stored, View
 from qonnx_tools.ops.lowering.whole import INT32, type_encoding, whole_range
-from qonnx_tools.ops.operator import Role, is_float
+from qonnx_tools.ops.operator import Role, has_c_type, is_float
 from qonnx_tools.ops.registry import register
 from qonnx_tools.program import Float, Tensor
 from qonnx_tools.program.ops import Operation, Truncate
@@ -30,7 +30,15 @@ class ToIntegers(_Cast):
     role = Role.INDEX
 
     def matches(self, node: Node) -> bool:
-        return not is_float(node.outputs[0])
+        return bool(node.outputs[0].dtype != np.float32)
+
+    def why_not(self, node: Node) -> str | None:
+        (result,) = node.outputs
+        kind = "for text" if result.dtype == np.object_ else np.dtype(result.dtype)
+        return None if has_c_type(result) else f"C has no type {kind}. Cast to float, bool or an integer type"
+
+    def why_not_float(self, node: Node) -> str | None:
+        return self.why_not(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         (result,) = node.outputs

@@ -27,7 +27,7 @@ from qonnx_tools.ops.description import Broadcasting, OutputKind
 from qonnx_tools.ops.formulas import FloatFunction
 from qonnx_tools.ops.lowering import Lowering, Mapped, RefusalError, Scaled, Source, Stored, View
 from qonnx_tools.ops.lowering.whole import whole_range
-from qonnx_tools.ops.operator import Operator, Role, activations, is_constant, is_float, why_not_constant
+from qonnx_tools.ops.operator import Operator, Role, activations, has_c_type, is_constant, is_float, why_not_constant
 from qonnx_tools.ops.registry import families_of, operator_for, register
 from qonnx_tools.ops.tracing import Traced, operand_of
 from qonnx_tools.program.formula import Formula, Operand, Term
@@ -63,6 +63,8 @@ def is_elementwise(node: Node) -> bool:
 
 
 def _may_join_table(node: Node) -> bool:
+    if is_op(node, "Cast") and not (has_c_type(node.inputs[0]) and has_c_type(node.outputs[0])):
+        return False
     if any(isinstance(family, Function) for family in families_of(node)):
         # A user's operator in the place of one of our functions has a kernel of its own.
         return isinstance(operator_for(node), Pointwise)

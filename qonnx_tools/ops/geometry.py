@@ -13,9 +13,6 @@ from qonnx_tools.program.window import Pair
 
 def why_not_image(node: Node) -> str | None:
     rank = len(shape_of(node.inputs[0])) - 2
-    attributes = WindowAttributes(node)
-    if node.op != "ConvTranspose" and attributes.is_same and max(attributes.dilations) > 1:
-        return "onnxruntime and the ONNX standard disagree on `auto_pad` with dilations. Give explicit pads"
     return None if rank in (1, 2) else f"it has {rank} spatial axes. Only one or two are supported"
 
 

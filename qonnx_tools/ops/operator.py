@@ -105,6 +105,11 @@ def is_float(value: Value) -> bool:
     return bool(np.dtype(value.dtype).kind == "f")
 
 
+def has_c_type(value: Value) -> bool:
+    """Text, floats of 8 bits and integers of 4 have none."""
+    return bool(value.dtype == np.float32 or np.dtype(value.dtype).kind in "biu")
+
+
 def activations(node: Node) -> list[Value]:
     """The inputs that are not constant, with those that a body reads directly."""
     return [value for value in (*node.inputs, *captured(node)) if not is_constant(value)]
@@ -114,5 +119,6 @@ def why_not_constant(node: Node, first: int) -> str | None:
     """Refuses a node whose inputs from number `first` on are computed at run time."""
     for value in node.inputs[first:]:
         if not is_constant(value):
-            return f'its input "{value.name}" is computed at run time. Make it a constant'
+            way_out = "Make it a constant" if producer(value) else "Make it a constant, as `constants:` can"
+            return f'its input "{value.name}" is computed at run time. {way_out}'
     return None

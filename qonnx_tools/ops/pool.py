@@ -55,7 +55,7 @@ class _Pool(Spatial, Operator):
         return WindowAttributes(node)
 
     def why_not(self, node: Node) -> str | None:
-        return why_not_image(node)
+        return why_count_is_disputed(node) or why_not_image(node)
 
     def lower(self, node: Node, lowering: Lowering) -> list[View]:
         geometry = Geometry(node)
@@ -68,6 +68,15 @@ class _Pool(Spatial, Operator):
             counts = np.outer(*(counted_cells(node, geometry, axis, batch.shape[1 + axis]) for axis in (0, 1)))
             results = [window_sums(node, lowering, image, window, counts) for image in images]
         return [geometry.channels_first(stack(results))]
+
+
+def why_count_is_disputed(node: Node) -> str | None:
+    """ONNX's own test of a dilated average over a volume counts the overhang of `ceil_mode`. onnxruntime does not."""
+    window = WindowAttributes(node)
+    may_count_overhang = node.attrs.get("ceil_mode") and node.attrs.get("count_include_pad")
+    if not may_count_overhang or len(window.kernel) < 3 or max(window.dilations) == 1:
+        return None
+    return "ONNX and onnxruntime disagree on whether it counts the overhang of `ceil_mode`. Give `pads` in its place"
 
 
 def counted_cells(node: Node, geometry: Geometry, axis: int, size: int) -> Array:

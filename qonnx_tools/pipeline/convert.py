@@ -17,7 +17,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, has_shape, shape_of
 from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
-from qonnx_tools.graph.state import record_state, recorded_state, require_state_names, state_pairs
+from qonnx_tools.graph.state import recorded_state, require_state_names, state_pairs
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.passes.base import Context, Cost, Pass, run_passes
@@ -169,7 +169,7 @@ def prepare(
     if settings.writes_c:
         _require_small_activations(model)
         warnings += _rename_passthrough_outputs(model, state.values())
-    record_state(model.metadata, state)
+    model.interface.keep_state(state)
     if settings.max_detections:
         model.metadata[MAX_DETECTIONS_KEY] = str(settings.max_detections)
     nameable = {name for node in subject.proto.graph.node for name in node.output}

@@ -11,7 +11,7 @@ from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.data.inputs import Input, model_inputs
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.dependence import unused_inputs
-from qonnx_tools.passes.rules.revisions import FINDS_ALL_UNUSED_INPUTS
+from qonnx_tools.passes.rules.revisions import FINDS_ALL_UNUSED_INPUTS, REMOVES_EMPTY_VALUES
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -65,4 +65,5 @@ class Subject:
 
     def load(self, shapes: Shapes) -> Model:
         """`shapes` are for the dynamic sizes that the config leaves open."""
-        return Model.from_proto(self.proto, {**shapes, **self.shapes}, self.outputs, self.unused)
+        is_thorough = self.revision >= REMOVES_EMPTY_VALUES
+        return Model.from_proto(self.proto, {**shapes, **self.shapes}, self.outputs, self.unused, is_thorough)

@@ -75,7 +75,7 @@ class Meaning:
 
     def place_of(self, channels: Array) -> str:
         """Where the marked channels lie in the output, in numpy's notation."""
-        places = np.nonzero(channels[self.channels].reshape(self.shape))
+        places = np.argwhere(channels[self.channels].reshape(self.shape)).T
         return f"[{', '.join(_as_slice(along, size) for along, size in zip(places, self.shape, strict=True))}]"
 
 

@@ -97,7 +97,7 @@ def run_generated(
     build = _build_on(machine, generated)
     after = run_arenas(generated, machine, filled_arenas(build, inputs), leap)
     return [
-        after[:, _arena_slice(build, port)].view(port.tensor.dtype).reshape(-1, *port.tensor.shape)
+        after[:, _arena_slice(build, port)].view(port.tensor.dtype).reshape(len(after), *port.tensor.shape)
         for port in build.program.outputs
     ]
 

@@ -58,7 +58,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
         ("model: a\nname: my net", r':2: name: .* as in "my_net"'),
         ("model: a\nname: stdint", r":2: name: .* would hide a header"),
         ("model: a\ncalibration:\n  path: b\n  limt: 3", r':4: unknown key "limt"\. Did you mean "limit"'),
-        ("model: a\ninputs:\n  x: [1, -2]", r":3: inputs\.x: expected greater than 0, not -2"),
+        ("model: a\ninputs:\n  x: [1, -2]", r":3: inputs\.x: expected greater than or equal to 0, not -2"),
         ("model: a\npasses:\n- simplify\n- fuse_batchnrom", r':4: unknown pass .* Did you mean "fuse_batchnorm"'),
         ("model: a\npasses:\n- calibrate:\n    metod: kld", r':4: the pass "calibrate" has no option "metod"'),
         ("model: a\npasses: {simplify: 1}", r":2: passes: write a recipe's name, or a list"),

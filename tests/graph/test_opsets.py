@@ -123,7 +123,7 @@ def test_weights_that_are_listed_as_inputs_are_constants():
 @pytest.mark.parametrize(("opset", "message"), [(6, "oldest supported is 7"), (999, "pip install -U onnx")])
 def test_an_opset_out_of_reach_is_refused(opset, message):
     b = Builder()
-    proto = b.model(b.Relu(b.input(1, 2)))
+    proto = b.model(b.Add(b.input(1, 2), 1.0))
     proto.opset_import[0].version = opset
     with pytest.raises(QonnxError, match=message):
         Model.from_proto(proto)

@@ -34,22 +34,19 @@ CLAIMED = sorted(
 SEVERAL_TENSORS = ("Add", "Concat", "Div", "MatMul", "Max", "Mean", "Min", "Mul", "Sub", "Sum")
 
 REFUSALS = {
-    "AveragePool": "disagree on `auto_pad` with dilations",
+    "AveragePool": "disagree on whether it counts the overhang",
     "BatchNormalization": "in training mode",
     "ConvTranspose": "it has 3 spatial axes",
     "Dropout": "in training mode",
     "GridSample": "it has 3 spatial axes",
-    "GatherND": r"unsupported type: tensor\(int32\)",
     "MaxUnpool": "Unsupported pooling size",
     "Pow": "Could not find an implementation for Pow",
     "Resize": "tf_crop_and_resize is not supported",
     "ScatterElements": r"multiplies old and new values|opset 21 has no reduction|unsupported type: tensor\(int32\)",
-    "ScatterND": r"multiplies old and new values|opset 21 has no reduction|unsupported type: tensor\(int32\)",
+    "ScatterND": "multiplies old and new values|opset 21 has no reduction",
     "SpaceToDepth": 'opset 21 has no attribute "mode"',
 }
 """What the message may say where some of an operator's cases are refused."""
-UNLIKE_ONNXRUNTIME = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-"""It counts the overhang of `ceil_mode`, which onnxruntime and we do not."""
 
 
 @dataclass
@@ -259,8 +256,6 @@ def test_selections_are_exact_with_every_input_given_at_run_time(op):
 @pytest.mark.parametrize("op", CLAIMED)
 def test_node_cases_as_float_steps(op):
     for name, case in cases_of(op):
-        if name == UNLIKE_ONNXRUNTIME:
-            continue
         try:
             program = lower(quantized(case.model, None, ["simplify", "keep_float"]))
         except QonnxError as error:

@@ -17,6 +17,8 @@ KNOWS_INTEGERS = 3
 """From this revision on, masks and arithmetic on indices are rewritten, and so are layers with `sequence_lens`."""
 FINDS_ALL_UNUSED_INPUTS = 3
 """From this revision on, an input may count as unused though it is multiplied by zero, or has dynamic sizes."""
+REMOVES_EMPTY_VALUES = 3
+"""From this revision on, loading takes out the tensors without elements, and every sequence of a fixed length."""
 KEEPS_ENERGIES = 3
 """From this revision on, what is summed on its way to a root or a logarithm gets no offset that could cancel."""
 FUSES_FRONT_ENDS = 3

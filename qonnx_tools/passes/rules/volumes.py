@@ -6,6 +6,7 @@ import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, is_op, present, shape_of
 from qonnx_tools.graph.windows import WindowAttributes
+from qonnx_tools.ops.pool import why_count_is_disputed
 from qonnx_tools.passes.rules.axes import has_constant_settings
 from qonnx_tools.passes.rules.padding import pad_with
 
@@ -15,7 +16,7 @@ _PER_AXIS = ("dilations", "kernel_shape", "strides")
 def flatten_volume(model: Model, node: Node) -> str | None:
     if not is_op(node, "AveragePool", "Conv", "MaxPool") or len(shape_of(node.inputs[0])) != 5:
         return None
-    if WindowAttributes(node).is_same or len(present(node.outputs)) > 1:
+    if WindowAttributes(node).is_same or len(present(node.outputs)) > 1 or why_count_is_disputed(node):
         return None
     if not has_constant_settings(node):
         return None
