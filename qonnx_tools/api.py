@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from numpy.typing import ArrayLike
 
 from qonnx_tools.codegen.selection.options import Goal
 from qonnx_tools.config import load_job, make_settings
@@ -18,6 +19,7 @@ from qonnx_tools.passes.registry import PassEntry
 from qonnx_tools.pipeline.assess import compare_models, evaluator_for
 from qonnx_tools.pipeline.compiled import PASSED, Compiled
 from qonnx_tools.pipeline.convert import prepare
+from qonnx_tools.pipeline.fixed_batch import kept_shapes
 from qonnx_tools.pipeline.gate import require_quality
 from qonnx_tools.pipeline.job import Outcome, run_job
 from qonnx_tools.pipeline.source import load_source
@@ -26,6 +28,7 @@ from qonnx_tools.report.accuracy import Evaluation
 __all__ = ["Compiled", "compile", "convert", "evaluate", "quantize"]
 
 Shapes = Mapping[str, Sequence[int]]
+Constants = Mapping[str, ArrayLike | PathLike[str]]
 Memory = Mapping[str, int | str]
 
 
@@ -39,6 +42,7 @@ def quantize(
     memory: Memory | None = None,
     opset: int | None = None,
     inputs: Shapes | None = None,
+    constants: Constants | None = None,
     start: Sequence[str] = (),
     outputs: Sequence[str] = (),
     state: Mapping[str, str] | None = None,
@@ -59,6 +63,7 @@ def quantize(
         "memory": memory,
         "opset": opset,
         "inputs": inputs,
+        "constants": constants,
         "start": start,
         "outputs": outputs,
         "state": state,
@@ -87,6 +92,7 @@ def compile(
     flash: int | str | None = None,
     ram: int | str | None = None,
     inputs: Shapes | None = None,
+    constants: Constants | None = None,
     start: Sequence[str] = (),
     outputs: Sequence[str] = (),
     state: Mapping[str, str] | None = None,
@@ -105,6 +111,7 @@ def compile(
         "max_detections": max_detections,
         "skip_zeros": skip_zeros,
         "inputs": inputs,
+        "constants": constants,
         "start": start,
         "outputs": outputs,
         "state": state,
@@ -130,18 +137,21 @@ def evaluate(
     data: Data,
     *,
     top_k: int = 5,
+    constants: Constants | None = None,
     start: Sequence[str] = (),
     outputs: Sequence[str] = (),
 ) -> Evaluation:
     """Compares the two on the data. Labels in it add accuracy and a confusion matrix.
 
-    `start` and `outputs` cut the original as the quantized model was cut.
+    `constants`, `start` and `outputs` are for the original, as they were when it was quantized.
     """
-    settings, _ = make_settings({"passes": [], "start": start, "outputs": outputs})
+    result = quantized if isinstance(quantized, Compiled) else load_model(quantized)
+    inputs = kept_shapes(result.qdq if isinstance(result, Compiled) else result)
+    keys = {"passes": [], "inputs": inputs, "constants": constants, "start": start, "outputs": outputs}
+    settings, _ = make_settings(keys)
     conversion = prepare(load_model(original), settings, evaluation=data)
     assert conversion.probe
     _warn(conversion.warnings)
-    result = quantized if isinstance(quantized, Compiled) else load_model(quantized)
     with compare_models(conversion, result) as evaluator:
         return evaluator.evaluate(conversion.probe, top_k)
 

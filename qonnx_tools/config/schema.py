@@ -50,6 +50,7 @@ def _target(value: Any) -> str:
 
 
 Target = Annotated[str, BeforeValidator(_target), WithJsonSchema({"enum": [*target_names()]})]
+Constant = Annotated[Any, WithJsonSchema({"type": ["number", "boolean", "array", "string"]})]
 Plugins = Annotated[tuple[str, ...], ListOrSingle]
 
 
@@ -82,6 +83,8 @@ class Settings(BaseModel):
     """Let kernels skip zero activations where that is faster. Their time then depends on the data."""
     inputs: dict[str, tuple[NonNegativeInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""
+    constants: dict[str, Constant] = {}
+    """Inputs to fix, each to a number, a list, or a .npy or .npz file. The result no longer has them."""
     start: Annotated[tuple[str, ...], ListOrSingle] = ()
     """Tensors to start the model at. They become its inputs, and what computes them is left out."""
     outputs: Annotated[tuple[str, ...], ListOrSingle] = ()

@@ -1,8 +1,8 @@
 """What a model takes, and how the shape of an array is read as samples of it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,11 @@ class Input:
     def needs_data(self) -> bool:
         return not (self.is_state or self.is_unused or self.empty_shape)
 
+    def shape_with_unit_axes(self, shape: Shape) -> Shape | None:
+        """That of one feed, if an array of this shape is one but for axes of size 1."""
+        sizes = self.sizes or ()
+        return _with_unit_axes(shape, (sizes[0] or 1, *sizes[1:]) if sizes else ())
+
     def sample_shape(self, stored: Shape, place: str, flat_rows: bool = False) -> Shape:
         """The shape of one feed, when an array of the shape `stored` is a whole number of them."""
         if self.sizes is None:
@@ -56,26 +61,38 @@ def model_inputs(
 ) -> list[Input]:
     """By default, the `unused` inputs are those that no output depends on."""
     weights = {tensor.name for tensor in proto.graph.initializer}
-    declared = {value.name: value.type.tensor_type for value in proto.graph.input if value.name not in weights}
-    if unknown := {*shapes, *state} - declared.keys():
+    declared = declared_inputs([value for value in proto.graph.input if value.name not in weights], shapes)
+    names = [each.name for each in declared]
+    if unknown := {*shapes, *state} - set(names):
         name = min(unknown)
-        raise QonnxError(f'the model has no input "{name}". {did_you_mean(name, declared)}')
+        raise QonnxError(f'the model has no input "{name}". {did_you_mean(name, names)}')
     if unused is None:
         unused = unused_inputs(proto.graph, state)
+    tensors = {value.name for value in proto.graph.input if value.type.tensor_type.elem_type}
     empty = empty_inputs(proto.graph)
     inputs = []
-    for name, tensor in declared.items():
-        if not tensor.elem_type and name not in unused:
+    for each in declared:
+        name = each.name
+        if name not in tensors and name not in unused:
             raise QonnxError(f'input "{name}" is not a tensor. Export the model with tensors as its inputs.')
+        is_unused = name in unused or 0 in (each.sizes or ())
+        empty_shape = None if name in shapes else empty.get(name)
+        inputs.append(replace(each, is_state=name in state, is_unused=is_unused, empty_shape=empty_shape))
+    return inputs
+
+
+def declared_inputs(values: Iterable[onnx.ValueInfoProto], shapes: Mapping[str, Sequence[int]]) -> list[Input]:
+    """With their types and sizes alone. `shapes` override those of the file."""
+    inputs = []
+    for value in values:
+        tensor = value.type.tensor_type
         sizes: Sizes | None = None
-        if name in shapes:
-            sizes = tuple(shapes[name])
+        if value.name in shapes:
+            sizes = tuple(shapes[value.name])
         elif tensor.HasField("shape"):
             sizes = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
-        is_unused = name in unused or 0 in (sizes or ())
-        empty_shape = None if name in shapes else empty.get(name)
-        inputs.append(Input(name, dtype, sizes, is_state=name in state, is_unused=is_unused, empty_shape=empty_shape))
+        inputs.append(Input(value.name, dtype, sizes))
     return inputs
 
 

@@ -11,8 +11,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from qonnx_tools.data.tables import InMemory, Stored, Table
-from qonnx_tools.errors import QonnxError
+from qonnx_tools.data.keys import find_name
+from qonnx_tools.data.tables import PIECE_VALUES, InMemory, Stored, Table
+from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Array
 
 _DAMAGE = (ValueError, EOFError, SyntaxError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
@@ -69,3 +70,16 @@ class _NpyArray(Stored):
             for start in range(0, self.size, size):
                 count = min(size, self.size - start)
                 yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype, count)
+
+
+def read_array(path: Path, name: str) -> Array:
+    """A whole array of numbers: the only one in the file, or else the one of that name."""
+    arrays = (read_npz if path.suffix.lower() == ".npz" else read_npy)(path).arrays
+    key = next(iter(arrays)) if len(arrays) == 1 else find_name(name, arrays)
+    if key is None:
+        raise QonnxError(f'{path}: has no array "{name}". {did_you_mean(name, arrays)}')
+    stored = arrays[key]
+    if stored.dtype.kind not in "biuf":
+        raise QonnxError(f'{path}: "{key}" holds {stored.dtype.name}, not real numbers. Convert it.')
+    pieces = [np.zeros(0, stored.dtype), *stored.pieces(PIECE_VALUES)]
+    return np.concatenate(pieces).reshape(stored.shape)

@@ -44,7 +44,7 @@ def read_object(data: Any, inputs: Sequence[Input], source: DataSource, place: s
     if isinstance(data, Mapping) or hasattr(data, "__array__") or _tuple_keys(data, inputs):
         return Table(place, {key: InMemory(array) for key, array in _named(data, inputs, place).items()})
     stream = _Stream(inputs, source)
-    for index, item in enumerate(_items(data, place)):
+    for index, item in enumerate(items_of(data, place)):
         here = f"{place}, item {index}"
         stream.add(_named(item, inputs, here), here)
         if stream.count >= (source.limit or math.inf):
@@ -57,7 +57,7 @@ def read_object(data: Any, inputs: Sequence[Input], source: DataSource, place: s
 def read_recordings(data: Any, inputs: Sequence[Input], place: str) -> Iterator[Table]:
     """Each item is a recording of any length."""
     scratch = Scratch()
-    for index, item in enumerate(_items(data, place)):
+    for index, item in enumerate(items_of(data, place)):
         here = f"{place}, item {index}"
         arrays: dict[str, Stored] = {}
         for key, array in _named(item, inputs, here).items():
@@ -81,7 +81,7 @@ def _tuple_keys(data: Any, inputs: Sequence[Input]) -> list[str]:
     return []
 
 
-def _items(data: Any, place: str) -> Iterator[Any]:
+def items_of(data: Any, place: str) -> Iterator[Any]:
     try:
         made = data() if callable(data) and not isinstance(data, Iterable) else data
         if hasattr(made, "get_next"):
@@ -89,7 +89,8 @@ def _items(data: Any, place: str) -> Iterator[Any]:
         if isinstance(made, Mapping):
             yield made
         else:
-            yield from made
+            for item in made:  # `yield from` would close the user's generator with this one.  # noqa: UP028
+                yield item
     except Exception as error:  # It is the user's code, which may raise anything.
         raise QonnxError(f"{place}: cannot be read: {type(error).__name__}: {error}") from error
 

@@ -7,6 +7,8 @@ from qonnx_tools.data.source import Preprocessing
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 
+_SCALE_THEM = 'Give the integers that the model takes, or set "scale" and "offset".'
+
 
 def rescale(feeds: Array, steps: Preprocessing, place: str) -> Array:
     """Apply the scale, offset, mean and std to a stack of feeds."""
@@ -17,7 +19,7 @@ def rescale(feeds: Array, steps: Preprocessing, place: str) -> Array:
     return result
 
 
-def cast(feeds: Array, wanted: Input, place: str) -> Array:
+def cast(feeds: Array, wanted: Input, place: str, way_out: str = _SCALE_THEM) -> Array:
     """A copy in the input's type. Values too large for a float type become infinite, and are caught as such."""
     with np.errstate(all="ignore"):
         result = feeds.astype(wanted.declared_dtype).astype(wanted.dtype, copy=False)
@@ -26,7 +28,7 @@ def cast(feeds: Array, wanted: Input, place: str) -> Array:
         if changed.any():
             raise QonnxError(
                 f'{place}: input "{wanted.name}" takes {wanted.dtype}, which cannot hold the value '
-                f'{feeds[changed][0]:g}. Give the integers that the model takes, or set "scale" and "offset".'
+                f"{feeds[changed][0]:g}. {way_out}"
             )
     return result
 

@@ -87,19 +87,19 @@ def restore_batch(model: Editor, interface: Interface, mixes_axis: MixesAxis | N
         together = session.run(both)
     except (_SamplesMixedError, QonnxError):
         return False
-    tolerance = _QUANTIZED_TOLERANCE if model.is_quantized else _FLOAT_TOLERANCE
     for value in model.outputs:
         place = tracker.batch_axes.get(id(value))
         parts = [result[value.name] for result in apart]
         wanted = np.concatenate(parts, place.axis) if place else parts[0]
-        if not _is_close(together[value.name], wanted, tolerance):
+        if not is_close(together[value.name], wanted, model.is_quantized):
             return False
     return True
 
 
-def _is_close(got: Array, wanted: Array, tolerance: float) -> bool:
-    if got.shape != wanted.shape:
-        return False
+def is_close(got: Array, wanted: Array, is_quantized: bool) -> bool:
+    if got.shape != wanted.shape or wanted.dtype.hasobject:
+        return np.array_equal(got, wanted)
+    tolerance = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT_TOLERANCE
     finite = np.nan_to_num(wanted).astype(np.float64).ravel()
     error = np.linalg.norm(np.nan_to_num(got).ravel() - finite)
     return not error > tolerance * np.linalg.norm(finite)

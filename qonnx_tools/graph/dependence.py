@@ -28,7 +28,7 @@ def unused_inputs(
     """The inputs, other than state, that no output depends on. `outputs` stand in for the graph's own.
 
     Exporters drop an input that nothing reads, so authors keep one by adding `0 * input` to a result. That is no
-    dependence, unless the input has dynamic sizes, on which the product's shape depends.
+    dependence, unless the input has dynamic sizes, on which the product's shape depends. Nor is reading a fixed shape.
 
     Unless `is_thorough`, such an input counts as used, and so does any with dynamic sizes. Statistics from before
     inputs were set aside carry a digest of those products, and of the sizes that the data had.
@@ -41,7 +41,8 @@ def unused_inputs(
     read = fed.keys() & needed_names(graph, results, lambda _: False)
     dynamic = {name for name, value in fed.items() if not _has_fixed_sample(value)}
     if is_thorough:
-        used = read & (dynamic | needed_names(graph, results, _products_with_zero(graph).__contains__))
+        known = _products_with_zero(graph) | _fixed_measures(graph)
+        used = read & (dynamic | needed_names(graph, results, known.__contains__))
     else:
         used = read | dynamic
     return fed.keys() - used if used else set()
@@ -52,6 +53,15 @@ def _products_with_zero(graph: onnx.GraphProto) -> set[str]:
     factors = constants_in(graph, names_read(products))
     zeros = {name for name, values in factors.items() if not values.any()}
     return {name for node in products if zeros.intersection(node.input) for name in node.output}
+
+
+def _fixed_measures(graph: onnx.GraphProto) -> set[str]:
+    """The shapes and sizes of the inputs that have no dynamic size."""
+    fixed = {
+        value.name for value in graph.input if all(isinstance(size, int) for size in declared_shape(value) or [None])
+    }
+    measures = [node for node in graph.node if node.op_type in ("Shape", "Size") and not node.domain]
+    return {name for node in measures if fixed.issuperset(node.input) for name in node.output}
 
 
 def _has_fixed_sample(value: onnx.ValueInfoProto) -> bool:

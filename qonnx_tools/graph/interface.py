@@ -96,7 +96,7 @@ class Interface:
         for value in unused:
             shape = [size if isinstance(size, int) else 1 for size in shapes.get(value.name, value.shape or [])]
             self.unused[value.name] = shape
-            if value.outputs:  # It is empty or ends in a product with zero, so any value will do but zero.
+            if value.outputs:  # It is empty, only measured or multiplied by zero, so any value will do but zero.
                 value.shape = shape
                 check_size(value)
                 stand_in = np.ones(shape, value.dtype)

@@ -17,7 +17,9 @@ from qonnx_tools.ops.traits import mixes_axis
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.pipeline import engines
 from qonnx_tools.pipeline.compiled import Compiled, portable_c
+from qonnx_tools.pipeline.constants import with_constants
 from qonnx_tools.pipeline.convert import Conversion
+from qonnx_tools.pipeline.fixed_batch import with_batch_like
 from qonnx_tools.program import MemorySpace, Program
 from qonnx_tools.quality.engines import Engine
 from qonnx_tools.quality.meaning import shown_outputs
@@ -81,6 +83,8 @@ def _hosted_if_possible(generated: Generated, calls: int) -> Iterator[HostedMode
 @contextmanager
 def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) -> Iterator[Evaluator]:
     """For a result that was made elsewhere, and so may not match the original."""
+    if not isinstance(other, Compiled):
+        other = with_batch_like(_with_same_constants(other, conversion), conversion.original)
     cut = _before_postprocessing(conversion, other.qdq if isinstance(other, Compiled) else other)
     original = conversion.original
     if cut and isinstance(other, Compiled):
@@ -113,6 +117,14 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) ->
     yield evaluator(
         conversion, engines.in_default_session(result, other) if is_for_runtime else engines.as_written(result)
     )
+
+
+def _with_same_constants(other: onnx.ModelProto, conversion: Conversion) -> onnx.ModelProto:
+    """For the inputs that it still has."""
+    settings = conversion.settings
+    fed = {value.name for value in other.graph.input}
+    constants = {name: value for name, value in settings.constants.items() if name in fed}
+    return with_constants(other, constants, settings.inputs, (), conversion.context.folder)
 
 
 def _before_postprocessing(conversion: Conversion, other: onnx.ModelProto) -> onnx.ModelProto | None:

@@ -15,6 +15,8 @@ from qonnx_tools.data import Data, Samples, scale_mismatches
 from qonnx_tools.data.pixels import require_known_scales
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, has_shape, shape_of
+from qonnx_tools.graph.checks import check_structure
+from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
 from qonnx_tools.graph.state import recorded_state, require_state_names, state_pairs
@@ -25,11 +27,13 @@ from qonnx_tools.passes.calibrate import saved_shapes, saved_statistics
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, measure
+from qonnx_tools.pipeline.constants import with_constants
 from qonnx_tools.pipeline.exporting import exported
+from qonnx_tools.pipeline.fixed_batch import KEPT_BATCH_KEY, BatchChooser
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
 from qonnx_tools.pipeline.source import load_source
 from qonnx_tools.pipeline.start import Start
-from qonnx_tools.pipeline.subject import Subject
+from qonnx_tools.pipeline.subject import Subject, with_sample
 from qonnx_tools.pipeline.ways_out import Advisor
 from qonnx_tools.program import Program
 from qonnx_tools.program.cadence import Cadence
@@ -148,9 +152,19 @@ def prepare(
     """Reads and checks everything, so that a fault shows before the work starts."""
     state = recorded_state(proto) | settings.state
     _check_state(proto, state, settings.outputs)
+    check_structure(proto)
+    proto = inline_functions(with_constants(proto, settings.constants, settings.inputs, state, folder))
+    stated = {name: shape for name, shape in settings.inputs.items() if name not in settings.constants}
     saved = saved_statistics(passes, folder)
     revision = min((each.revision for each in saved), default=LATEST_REVISION)
-    subject = Subject(proto, settings.inputs, state, settings.outputs, revision, folder)
+    subject = Subject(proto, stated, state, settings.outputs, revision, folder)
+    calibration, calibration_start = with_sample(calibration, "calibration")
+    evaluation, evaluation_start = with_sample(evaluation, "evaluation")
+    starts = {"calibration": calibration_start, "evaluation": evaluation_start}
+    batch = BatchChooser(
+        subject, settings, {role: data for role, data in starts.items() if data is not None}, saved
+    ).choose()
+    subject = batch.subject
     start = Start(subject, settings.start) if settings.start else None
     open_data = (start or subject).open
     calibration_samples = None if calibration is None else open_data(calibration, "calibration")
@@ -159,7 +173,7 @@ def prepare(
         subject = start.tail
         state = dict(subject.state)
     given = [samples for samples in (calibration_samples, evaluation_samples) if samples is not None]
-    warnings = [warning for samples in given for warning in samples.warnings]
+    warnings = [*batch.warnings, *(warning for samples in given for warning in samples.warnings)]
     if calibration_samples and evaluation_samples:
         _require_same_shapes(calibration_samples, evaluation_samples)
         warnings += scale_mismatches(calibration_samples, evaluation_samples)
@@ -170,9 +184,11 @@ def prepare(
         _require_small_activations(model)
         warnings += _rename_passthrough_outputs(model, state.values())
     model.interface.keep_state(state)
+    if batch.is_kept:
+        model.metadata[KEPT_BATCH_KEY] = "true"
     if settings.max_detections:
         model.metadata[MAX_DETECTIONS_KEY] = str(settings.max_detections)
-    nameable = {name for node in subject.proto.graph.node for name in node.output}
+    nameable = {name for node in (subject.proto if start else proto).graph.node for name in node.output}
     advisor = Advisor(model.copy(), nameable, settings.start)
     if settings.writes_c and (model.is_for_c or any(step.leads_to_c() for step in passes)):
         with advisor.advising():

@@ -1,31 +1,26 @@
 """A model that starts at inner tensors, and data that is for those or for the inputs that it had."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, islice
-from typing import Any
 
 from qonnx_tools.data import Data, DataSource, Samples
 from qonnx_tools.data.computed import ComputedSamples
 from qonnx_tools.data.pixels import require_known_scales
 from qonnx_tools.errors import QonnxError, some_of
 from qonnx_tools.graph import Model
-from qonnx_tools.graph.checks import check_structure
 from qonnx_tools.graph.dependence import needed_names
-from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.inner_start import measured_values, start_at
 from qonnx_tools.graph.interface import require_computed
 from qonnx_tools.graph.nodes import UnsupportedError
 from qonnx_tools.graph.state import record_state, recorded_state
-from qonnx_tools.pipeline.subject import Shapes, Subject
+from qonnx_tools.pipeline.subject import Shapes, Subject, with_sample
 
 
 class Start:
     """`tail` is what is converted. Its dynamic sizes are fixed when data for the original inputs is opened."""
 
     def __init__(self, whole: Subject, names: Sequence[str]) -> None:
-        check_structure(whole.proto)
-        proto = inline_functions(whole.proto)
+        proto = whole.proto
         self._computed = {name for node in proto.graph.node for name in node.output if name}
         require_computed("start", names, self._computed)
         if whole.cut_at:
@@ -34,7 +29,7 @@ class Start:
         self._stated = whole.shapes
         self._own_inputs = {value.name for value in proto.graph.input}
         own_shapes = {name: shape for name, shape in whole.shapes.items() if name in self._own_inputs}
-        self._whole = replace(whole, proto=proto, shapes=own_shapes)
+        self._whole = replace(whole, shapes=own_shapes)
         shown = [value.name for value in proto.graph.output if value.name not in whole.state.values()]
         self._results = list(whole.cut_at) or shown or list(whole.state.values())
         try:
@@ -44,7 +39,7 @@ class Start:
         self.tail = self._tail(head)
 
     def open(self, data: Data, role: str, like: Samples | None = None) -> Samples:
-        data, sample = _with_sample(data)
+        data, sample = with_sample(data, role)
         if not self._is_for_whole(sample, role):
             return self.tail.open(data, role, like)
         given = self._whole.open(data, role, like)
@@ -83,7 +78,7 @@ class Start:
             return not sample.shapes.keys() >= set(self._names)
         if isinstance(sample, DataSource) and sample.feeds:
             return sample.feeds == "inputs"
-        as_tail, as_whole = (_tried(subject, sample, role, by_name=False) for subject in (self.tail, self._whole))
+        as_tail, as_whole = (subject.tried(sample, role) for subject in (self.tail, self._whole))
         if isinstance(as_tail, QonnxError) and isinstance(as_whole, QonnxError):
             if str(as_tail) == str(as_whole):
                 raise as_tail
@@ -92,27 +87,10 @@ class Start:
             return isinstance(as_tail, QonnxError)
         if as_whole.is_recorded:
             return True
-        named = [isinstance(_tried(each, sample, role, by_name=True), Samples) for each in (self.tail, self._whole)]
+        named = [isinstance(each.tried(sample, role, by_name=True), Samples) for each in (self.tail, self._whole)]
         if named[0] != named[1]:
             return named[1]
         raise QonnxError(
             f"{as_tail.source}: fits both {some_of(self._names)} and the model's own inputs. Name its arrays after the"
             f" one or the other, or say which it is for with `{role}: {{path: ..., feeds: start}}` or `feeds: inputs`."
         )
-
-
-def _tried(subject: Subject, sample: Data, role: str, by_name: bool) -> Samples | QonnxError:
-    try:
-        return subject.open(sample, role, is_trial=True, by_name=by_name)
-    except QonnxError as error:
-        return error
-
-
-def _with_sample(data: Any) -> tuple[Data, Data]:
-    """The data, and enough of it to be tried several times: an iterator or a reader can be read only once."""
-    if hasattr(data, "get_next"):
-        data = iter(data.get_next, None)
-    if not isinstance(data, Iterator):
-        return data, data
-    first = list(islice(data, 1))
-    return chain(first, data), first

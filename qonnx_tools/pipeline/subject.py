@@ -1,14 +1,18 @@
 """An ONNX file, with what the config says of its inputs and outputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.data.inputs import Input, model_inputs
+from qonnx_tools.data.python_objects import items_of
+from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.dependence import unused_inputs
 from qonnx_tools.passes.rules.revisions import FINDS_ALL_UNUSED_INPUTS, REMOVES_EMPTY_VALUES
@@ -63,7 +67,23 @@ class Subject:
             options=options,
         )
 
+    def tried(self, data: Data, role: str, by_name: bool = False) -> Samples | QonnxError:
+        try:
+            return self.open(data, role, is_trial=True, by_name=by_name)
+        except QonnxError as error:
+            return error
+
     def load(self, shapes: Shapes) -> Model:
         """`shapes` are for the dynamic sizes that the config leaves open."""
         is_thorough = self.revision >= REMOVES_EMPTY_VALUES
         return Model.from_proto(self.proto, {**shapes, **self.shapes}, self.outputs, self.unused, is_thorough)
+
+
+def with_sample(data: Any, role: str) -> tuple[Data, Data]:
+    """The data, and enough of it to be tried several times: an iterator or a reader can be read only once."""
+    if hasattr(data, "get_next"):
+        data = iter(data.get_next, None)
+    if not isinstance(data, Iterator):
+        return data, data
+    first = list(islice(items_of(data, f"the {role} data"), 1))
+    return chain(first, data), first

@@ -15,6 +15,7 @@ from qonnx_tools.passes.base import Context, run_passes
 from qonnx_tools.passes.calibrate import Calibrate
 from qonnx_tools.program import Simulator
 from tests.builder import Builder, run_onnx, sqnr
+from tests.users import assert_near, parsed, predicted
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
 
@@ -68,7 +69,7 @@ def test_an_input_of_which_only_the_shape_counts_is_no_port():
     b = Builder()
     like = b.input(1, 2, 2, name="like")
     model = b.model(b.Reshape(b.Gemm(b.input(1, 4, name="x"), b.weights(4, 4)), b.Shape(like)))
-    data = {"like": X.reshape(-1, 2, 2), "x": X}
+    data = {"x": X}
     compiled = qonnx_tools.compile(qonnx_tools.quantize(model, data, passes="fast"), self_check=False)
     assert [port.name for port in compiled.program.inputs] == ["x"]
     assert qonnx_tools.evaluate(model, compiled, data).worst.sqnr_db > 30
@@ -122,3 +123,11 @@ def test_it_stays_in_the_digest_that_stored_statistics_carry():
     model = Model.from_proto(b.model(b.Relu(b.input(1, 4, name="x"))))
     lines = ["Relu [] ['x'] [('value0_0', None)]", "spare [1, 3]", "x [1, 4]"]
     assert fingerprint(model) == hashlib.sha256("\n".join(lines).encode()).hexdigest()
+
+
+def test_an_input_that_a_function_takes_and_never_reads_needs_no_data():
+    model = parsed(
+        "net (float[1,4] x, float[1,3] spare) => (float[1,4] y) { y = local.F(x, spare) }"
+        '<domain: "local", opset_import: ["": 18]> F (p, q) => (r) { r = Tanh(p) }'
+    )
+    assert_near(np.tanh(X), predicted(qonnx_tools.quantize(model, X, passes="fast"), {"x": X})["y"])
