@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from qonnx_tools.graph import Node, register_operator
+from qonnx_tools.graph.runtime import RUNTIME_DOMAINS
 from qonnx_tools.ops.operator import Operator, Role
 
 OperatorType = TypeVar("OperatorType", bound=type[Operator])
@@ -17,7 +18,7 @@ def register(family: OperatorType) -> OperatorType:
     """Class decorator. A family from outside this package takes precedence over ours."""
     operator = family()
     for op_type in family.types:
-        if family.domain:
+        if family.domain and not (_is_ours(operator) and family.domain in RUNTIME_DOMAINS):
             register_operator(family.domain, op_type, operator.compute)
         known = _registered.setdefault((family.domain, op_type), [])
         known.insert(len(known) if _is_ours(operator) else 0, operator)

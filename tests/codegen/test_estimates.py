@@ -41,6 +41,7 @@ from tests.floats import one_of_each
 from tests.integers import integer_ops
 from tests.programs import machine_for, program_of, random_conv, with_own_buffers
 from tests.spectra import forward_op, framing_of, inverse_op, log_mel
+from tests.trees import LEAVES, random_ensemble
 
 pytestmark = pytest.mark.cross
 
@@ -133,6 +134,7 @@ def other_ops(dtype):
         *logarithm_ops(random, dtype),
         Advance("advance", (position(),), position(), 8),
         *one_of_each(),
+        *(random_ensemble(random, leaves, trees=24, depth=5) for leaves in LEAVES),
         *integer_ops(dtype),
     ]
 

@@ -45,6 +45,11 @@ class Portable(Kernel[OpType]):
         """How many times a call reads all of its tables."""
         return 1
 
+    @property
+    def scratch(self) -> int:
+        """The bytes that it needs. If it needs any, the function has the parameter `scratch` too."""
+        return 0
+
     @cached_property
     def tables(self) -> dict[str, Array]:
         return {}
@@ -62,7 +67,7 @@ class Portable(Kernel[OpType]):
         table_bytes = sum(table.nbytes for table in self.tables.values())
         code = passes_over(self.code_bytes, work.compiled_bytes / self.code_bytes)
         traffic = Traffic(code=code, constants=passes_over(table_bytes, self.table_passes))
-        return Cost.of(self.core, work, traffic, flash=self.code_bytes + table_bytes)
+        return Cost.of(self.core, work, traffic, flash=self.code_bytes + table_bytes, scratch=self.scratch)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
         op = self.op
@@ -70,6 +75,8 @@ class Portable(Kernel[OpType]):
         parameters = [f"const {c_type(x.dtype)} *{name}" for x, name in zip(op.inputs, names, strict=True)]
         parameters.append(f"{c_type(op.output.dtype)} *y")
         parameters += [f"const {c_type(table.dtype)} *{name}" for name, table in self.tables.items()]
+        if self.scratch:
+            parameters.append("void *scratch")
         body = render(
             self.template,
             op=op,
@@ -93,7 +100,8 @@ class Portable(Kernel[OpType]):
         text = f"void NAME({', '.join(parameters)}) {{\n{textwrap.indent(body.rstrip(), '    ')}\n}}"
         function = unit.function(c_hint(self.title), text)
         tables = [unit.constant(name, table) for name, table in self.tables.items()]
-        return f"{function}({', '.join([*call.inputs, call.output, *tables])});"
+        scratch = [call.scratch] if self.scratch else []
+        return f"{function}({', '.join([*call.inputs, call.output, *tables, *scratch])});"
 
 
 class PortableElementwise(Portable[OpType]):

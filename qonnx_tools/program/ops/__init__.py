@@ -23,6 +23,7 @@ from qonnx_tools.program.ops.resize import Resize, Taps
 from qonnx_tools.program.ops.sampling import Sample, SampleFloats
 from qonnx_tools.program.ops.softmax import Exponentials, LogSoftmax, Softmax
 from qonnx_tools.program.ops.spectrogram import Spectrogram, spectrogram_op
+from qonnx_tools.program.ops.trees import Tree, TreeEnsemble
 
 __all__ = [
     "Accumulate",
@@ -75,6 +76,8 @@ __all__ = [
     "Take",
     "Taps",
     "ToFloat",
+    "Tree",
+    "TreeEnsemble",
     "Truncate",
     "Update",
     "inverse_spectrogram_op",
