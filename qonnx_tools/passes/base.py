@@ -17,10 +17,12 @@ from qonnx_tools.data import Data, Samples, open_samples
 from qonnx_tools.data.pixels import require_known_scales
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.float_steps import FloatSteps
 from qonnx_tools.graph.lowest_opset import WIDE_OPSET
 from qonnx_tools.graph.state import recorded_state, state_pairs
 from qonnx_tools.ops.spectra import fuse_spectra
 from qonnx_tools.ops.traits import mixes_axis
+from qonnx_tools.ops.trees import has_trees
 from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.handing_on import export_unchanged
@@ -181,6 +183,10 @@ def run_passes(model: Model, passes: Iterable[Pass], context: Context) -> None:
         context.logs.append(PassLog(step.name()))
         if step.quantizes and model.is_quantized:
             context.log.kept("the model", "it is already quantized")
+            continue
+        if step.quantizes and has_trees(model):
+            context.log.kept("the model", "it stays in float32, as rounding would change the choices of its trees")
+            FloatSteps(is_all=not context.float_fallback).record(model.metadata)
             continue
         if _fuse_front_ends(step, model, context) or not step.exact:
             reference = None
