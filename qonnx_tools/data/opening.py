@@ -16,6 +16,8 @@ from qonnx_tools.data.table_samples import TableSamples
 from qonnx_tools.data.tables import Table
 from qonnx_tools.data.windows import in_windows
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.graph.classes import recorded_classes
+from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.graph.sample_rate import recorded_sample_rate
 
 
@@ -58,6 +60,8 @@ def open_samples(
         data = DataSource(path=Path(data))
     source = data.resolved(base) if isinstance(data, DataSource) else DataSource.model_construct()
     source = source.model_copy(update=options)
+    if not (source.classes or source.targets or source.labels is False):
+        source = source.model_copy(update={"classes": recorded_classes(metadata_of(proto))})
     source.require_known_inputs(wanted, role)
     place = str(source.path or source.generator or f"the {role} data")
     tables: Iterable[Table]

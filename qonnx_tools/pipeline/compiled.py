@@ -17,6 +17,7 @@ from qonnx_tools.data import Feed
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model
+from qonnx_tools.graph.classes import recorded_classes
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Cost
@@ -133,7 +134,8 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     if builds[0].core.isas:  # The file also holds a portable build, for NET_PORTABLE.
         builds.append(build(program, PORTABLE, Options(settings.optimize)))
     cadence = Cadence.of(metadata_of(proto))
-    return Compiled(program, generate(settings.prefix, *builds, cadence=cadence), proto)
+    classes = recorded_classes(metadata_of(proto))
+    return Compiled(program, generate(settings.prefix, *builds, cadence=cadence, classes=classes), proto)
 
 
 def portable_c(program: Program) -> Generated:

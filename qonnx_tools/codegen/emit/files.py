@@ -1,5 +1,6 @@
 """The header and the source file that firmware gets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -35,7 +36,7 @@ class Generated:
     """If the model takes a frame a call."""
 
 
-def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Generated:
+def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes: Sequence[str] = ()) -> Generated:
     """`name` is a C identifier. Takes the core's build and, optionally, a portable one of the same program."""
     program = builds[0].program
     conversions = TranslationUnit(name)
@@ -44,6 +45,7 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None) -> Gener
         "NAME": name.upper(),
         "core": builds[0].core,
         "cadence": cadence,
+        "classes": list(map(string_literal, classes)),
         "variants": [_variant(name, build) for build in builds],
         "inputs": [_port(port, input_scaling(port), conversions) for port in program.inputs],
         "outputs": [_port(port, output_scaling(port), conversions) for port in program.outputs],
