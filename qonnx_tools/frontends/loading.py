@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.frontends.classical import without_classical_operators
 from qonnx_tools.frontends.dialects import standardized
 from qonnx_tools.frontends.frameworks import quiet
 from qonnx_tools.frontends.keras_files import load_keras
@@ -27,7 +28,16 @@ ModelSource = onnx.ModelProto | str | PathLike[str] | Any
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _PYTORCH_ADVICE = 'torch.export.save(torch.export.export(model.eval(), (example,)), "model.pt2")'
-_OTHER_FORMATS = dict.fromkeys((".pt", ".pth", ".ckpt", ".safetensors"), _PYTORCH_ADVICE) | {".pdmodel": "paddle2onnx"}
+_SKLEARN_ADVICE = (
+    'onnx.save(skl2onnx.to_onnx(model, X[:1].astype("float32")), "model.onnx"), or for XGBoost and LightGBM with'
+    " onnxmltools. See docs/scikit-learn.md."
+)
+_OTHER_FORMATS = {
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".safetensors"), _PYTORCH_ADVICE),
+    **dict.fromkeys((".pkl", ".pickle", ".joblib", ".sav", ".skops", ".ubj"), _SKLEARN_ADVICE),
+    ".pdmodel": "paddle2onnx",
+}
+_ESTIMATORS = (("sklearn.base", "BaseEstimator"), ("xgboost", "Booster"), ("lightgbm", "Booster"))
 
 
 def load_model(source: ModelSource, example_inputs: Any = None, usage: Usage = UNKNOWN_USAGE) -> onnx.ModelProto:
@@ -36,7 +46,7 @@ def load_model(source: ModelSource, example_inputs: Any = None, usage: Usage = U
     A `torch.nn.Module` needs `example_inputs`: a tensor or array, or a tuple or dict of them.
     """
     if isinstance(source, onnx.ModelProto):
-        return _repaired_if_possible(standardized(source))
+        return _as_standard(source, usage)
     if isinstance(source, str | PathLike):
         return _load_file(Path(source), usage)
     with quiet():
@@ -49,7 +59,13 @@ def load_model(source: ModelSource, example_inputs: Any = None, usage: Usage = U
             return export_program(source, "the PyTorch program", usage)
         if _is_a(source, "tensorflow.python.types.core", "ConcreteFunction"):
             return export_concrete_function(source, "the TensorFlow function", usage)
+    if any(_is_a(source, *kind) for kind in _ESTIMATORS):
+        raise QonnxError(f"a {type(source).__name__} is not read as it is. Convert the model with: {_SKLEARN_ADVICE}")
     raise QonnxError(f"a {type(source).__name__} is not a model. Give a path, or an ONNX, Keras or PyTorch model.")
+
+
+def _as_standard(proto: onnx.ModelProto, usage: Usage) -> onnx.ModelProto:
+    return without_classical_operators(_repaired_if_possible(standardized(proto)), usage)
 
 
 def _repaired_if_possible(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -73,7 +89,7 @@ def _load_file(path: Path, usage: Usage) -> onnx.ModelProto:
         with quiet():
             return export_tensorflow_file(path, usage)
     if suffix not in (*_KERAS_SUFFIXES, ".tflite", ".pt2"):
-        return _repaired_if_possible(standardized(load_onnx(path)))
+        return _as_standard(load_onnx(path), usage)
     check_readable(path)
     with quiet():
         if suffix == ".tflite":

@@ -46,7 +46,7 @@ class Rewriter:
             self._is_replaced = False
             yield node
             if not self._is_replaced:
-                self._nodes.append(node)
+                self._write(node)
 
     def finish(self) -> None:
         """Writes the graph, less what its outputs no longer need."""
@@ -73,7 +73,7 @@ class Rewriter:
     def add(self, op: str, *operands: Operand, **attributes: Any) -> str:
         name = self._names.fresh(f"{self.node.name or self.node.op_type}/{op}")
         result = self._names.fresh(f"{name}:0")
-        self._nodes.append(helper.make_node(op, [*map(self._named, operands)], [result], name, **attributes))
+        self._write(helper.make_node(op, [*map(self._named, operands)], [result], name, **attributes))
         return result
 
     def add_like(self, *operands: Operand) -> list[str]:
@@ -82,15 +82,18 @@ class Rewriter:
         twin.name = self._names.fresh(self.node.name or self.node.op_type)
         twin.input.extend(map(self._named, operands))
         twin.output.extend(self._names.fresh(name) for name in self.node.output)
-        self._nodes.append(twin)
+        self._write(twin)
         return list(twin.output)
 
     def drop(self) -> None:
         self._is_replaced = True
 
-    def replace(self, result: Operand) -> None:
-        """The node's output keeps its name."""
-        self._nodes.append(helper.make_node("Identity", [self._named(result)], self.node.output, self.node.name))
+    def replace(self, *results: Operand) -> None:
+        """The node's outputs keep their names."""
+        for result, output in zip(results, self.node.output, strict=False):
+            if output:
+                name = self.node.name if output == self.node.output[0] else self._names.fresh(f"{output}/Identity")
+                self._write(helper.make_node("Identity", [self._named(result)], [output], name))
         self.drop()
 
     def require_fourier_opset(self) -> int:
@@ -101,6 +104,9 @@ class Rewriter:
             if not entry.domain:
                 entry.version = max(entry.version, _FOURIER_OPSET)
         return opset_of(self._proto)
+
+    def _write(self, node: onnx.NodeProto) -> None:
+        self._nodes.append(node)
 
     def _named(self, operand: Operand) -> str:
         if isinstance(operand, str):

@@ -62,6 +62,14 @@ class Meaning:
     """For `Choice.THRESHOLD`, which values."""
     fill: float | None = None
     """For `Choice.INDEX`, the huge value with which a mask rules out some classes. Its size does not matter."""
+    labels: Array | None = None
+    """For `Choice.INDEX`, what the output gives for each position, if not the position itself."""
+
+    def positions(self, values: Array) -> Array:
+        """Those that values of the output stand for."""
+        if self.labels is None:
+            return values
+        return np.asarray(np.abs(values[..., None] - self.labels.astype(np.float64)).argmin(axis=-1))
 
     def is_masked(self, scores: Array) -> Array:
         return np.zeros(scores.shape, bool) if self.fill is None else is_filled(scores, self.fill)
@@ -103,11 +111,16 @@ def meanings_of(model: Model) -> list[Meaning]:
 
 def _meaning(output: Value, is_quantized: bool) -> Meaning:
     last = _last_computation(output)
+    labels = None
+    if last and (table := label_table(last)) is not None:
+        labels = table
+        last = _last_computation(last.inputs[1])
     if last and is_op(last, "ArgMax", "ArgMin") and _size(last.outputs[0]) == _size(output):
         scores = _of_one_channel(output.name, last.inputs[0], least_spread=0)
         if masking := masking_of(last.inputs[0]):
             scores = replace(scores, fill=masking.fill)
-        return replace(scores, choice=Choice.INDEX, class_axis=axis_of(last, 0), lowest_wins=last.op == "ArgMin")
+        lowest_wins = last.op == "ArgMin"
+        return replace(scores, choice=Choice.INDEX, class_axis=axis_of(last, 0), lowest_wins=lowest_wins, labels=labels)
     if is_quantized:
         found = _of_one_channel(output.name, output, tuning.REQUANTIZED_STEPS * _last_step(output))
     else:
@@ -115,6 +128,14 @@ def _meaning(output: Value, is_quantized: bool) -> Meaning:
     if last and is_vector(output) and _size(output) > 1 and traits.output_kind(last) in _DISTRIBUTIONS:
         return replace(found, choice=Choice.HIGHEST)
     return found
+
+
+def label_table(node: Node) -> Array | None:
+    """For a Gather that gives the label of the class that an ArgMax has chosen, the integer labels of all."""
+    table = constant_of(node.inputs[0]) if is_op(node, "Gather") else None
+    if table is None or table.dtype.kind not in "iu" or np.unique(table).shape != table.shape:
+        return None
+    return table if is_op(_last_computation(node.inputs[1]), "ArgMax") else None
 
 
 def is_vector(value: Value) -> bool:

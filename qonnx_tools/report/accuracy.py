@@ -97,6 +97,8 @@ class _Comparison:
 
     def add(self, calls: Sequence[Call], wanted: Rows, got: Rows) -> None:
         is_rare = rare(calls)
+        wanted = self._with_positions(wanted)
+        got = self._with_positions(got)
         for tally in self._tallies:
             tally.add(wanted[tally.meaning.output], got[tally.meaning.output], is_rare)
         for decisions in self._decisions:
@@ -109,6 +111,10 @@ class _Comparison:
             if scorer:
                 name = scorer.output
                 scorer.add(wanted[name][~is_rare].astype(float), got[name][~is_rare].astype(float))
+
+    def _with_positions(self, rows: Rows) -> Rows:
+        """In the place of labels, which the data has as positions too."""
+        return {**rows, **{meaning.output: meaning.positions(rows[meaning.output]) for meaning in self.meanings}}
 
     def evaluation(self) -> Evaluation:
         count = len(self._probe.usual)

@@ -12,7 +12,8 @@ from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError, some_of
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, producer, shape_of
-from qonnx_tools.quality.meaning import is_vector
+from qonnx_tools.graph.classes import CLASSES_KEY
+from qonnx_tools.quality.meaning import is_vector, label_table
 
 MAX_CONFUSION_CLASSES = 100
 _CLASSIFIER_ENDINGS = ("Softmax", "LogSoftmax", "ArgMax")
@@ -40,10 +41,10 @@ class ClassScores:
 
 
 def _last_node(value: Value) -> Node | None:
-    """The one that computes the value, behind any that only convert or reshape it."""
+    """The one that computes the value, behind any that only convert or reshape it, or look up a class's label."""
     node = producer(value)
-    while node and node.op in _PASS_THROUGH:
-        node = producer(node.inputs[0])
+    while node and (node.op in _PASS_THROUGH or label_table(node) is not None):
+        node = producer(node.inputs[0 if node.op in _PASS_THROUGH else 1])
     return node
 
 
@@ -121,6 +122,8 @@ class Classifier:
 
     @classmethod
     def of(cls, model: Model, outputs: Sequence[str], samples: Samples, k: int) -> Self | None:
+        if model.postprocessing is not None and CLASSES_KEY in model.metadata:
+            return None  # It chooses among nearest neighbours, behind the outputs that are compared.
         value = class_output([value for value in model.outputs if value.name in outputs], samples)
         return None if value is None else cls(value, samples, k)
 
