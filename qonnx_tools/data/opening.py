@@ -60,8 +60,10 @@ def open_samples(
         data = DataSource(path=Path(data))
     source = data.resolved(base) if isinstance(data, DataSource) else DataSource.model_construct()
     source = source.model_copy(update=options)
-    if not (source.classes or source.targets or source.labels is False):
-        source = source.model_copy(update={"classes": recorded_classes(metadata_of(proto))})
+    classes = recorded_classes(metadata_of(proto))
+    are_indices = classes == tuple(map(str, range(len(classes))))  # The data may then have names for them.
+    if not (are_indices or source.classes or source.targets or source.labels is False):
+        source = source.model_copy(update={"classes": classes})
     source.require_known_inputs(wanted, role)
     place = str(source.path or source.generator or f"the {role} data")
     tables: Iterable[Table]

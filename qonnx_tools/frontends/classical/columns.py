@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import numpy as np
 import onnx
@@ -13,7 +13,7 @@ from qonnx_tools.frontends.classical.graph import TypedGraph
 
 Step = Callable[[Array], Array]
 
-_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,30 @@ class Column:
 
     def then(self, later: Self) -> Self:
         return replace(self, steps=self.steps + later.steps)
+
+
+class Imputation(NamedTuple):
+    source: str
+    fills: Array
+    """What takes the place of a NaN."""
+
+
+def imputation(graph: TypedGraph, name: str) -> Imputation | None:
+    """If the value is the result of one."""
+    node = graph.maker(name)
+    if node is None or node.op_type != "Where":
+        return None
+    condition, fills, source = node.input
+    test = graph.maker(condition)
+    array = graph.constant(fills)
+    is_test_of_source = test is not None and test.op_type == "IsNaN" and test.input[0] == source
+    is_as_wide = graph.width(source) == graph.width(name)
+    return Imputation(source, array) if is_test_of_source and is_as_wide and _is_row(array) else None
+
+
+def keeps_order(op: str, constant: Array) -> bool:
+    """Whether arithmetic with the constant is monotonic, and makes a NaN of nothing but a NaN."""
+    return bool(np.isfinite(constant).all() and (op in ("Add", "Sub") or np.all(constant)))
 
 
 def trace(graph: TypedGraph, name: str, index: int) -> Column:
@@ -59,15 +83,23 @@ def _one_node_back(graph: TypedGraph, name: str, index: int) -> Column | None:
         before = graph.width(node.input[0])
         return Column(node.input[0], int(chosen[index]) % before) if chosen is not None and before else None
 
-    source = node.input[-1] if node.op_type == "Where" else node.input[0]
+    if found := imputation(graph, name):
+        fill = _of_column(found.fills, index)
+        return Column(found.source, index, (lambda values: np.where(np.isnan(values), fill, values),))
+
+    source, *operands = node.input or [""]
     if graph.width(source) != width or graph.dtype(name).kind != "f" or graph.constant(source) is not None:
         return None
     if node.op_type in ("Flatten", "Reshape"):
         return Column(source, index)
     if node.op_type == "Cast":
         return Column(source, index, (_cast(graph.dtype(name)),)) if graph.dtype(name).itemsize >= 4 else None
-    step = _step(graph, node, lambda array: np.broadcast_to(array, (1, width))[0, index])
-    return Column(source, index, (step,)) if step else None
+    constants = [_of_column(array, index) for array in map(graph.constant, operands) if _is_row(array)]
+    if node.op_type == "Clip" and len(constants) == 2:
+        return Column(source, index, (lambda values: np.clip(values, constants[0], constants[1]),))
+    if node.op_type in ARITHMETIC and constants and keeps_order(node.op_type, constants[0]):
+        return Column(source, index, (lambda values: ARITHMETIC[node.op_type](values, constants[0]),))
+    return None
 
 
 def _part_of_join(graph: TypedGraph, node: onnx.NodeProto, index: int) -> Column | None:
@@ -81,23 +113,13 @@ def _part_of_join(graph: TypedGraph, node: onnx.NodeProto, index: int) -> Column
     return None
 
 
-def _step(graph: TypedGraph, node: onnx.NodeProto, element: Callable[[Array], Any]) -> Step | None:
-    """`element` picks the column's own from a constant."""
-    if node.op_type == "Where":
-        test = graph.maker(node.input[0])
-        if test is None or test.op_type != "IsNaN" or test.input[0] != node.input[2]:
-            return None
-    arrays = [graph.constant(name) for name in (node.input[1:2] if node.op_type == "Where" else node.input[1:])]
-    constants = [element(array) for array in arrays if array is not None and array.size == (array.shape or (1,))[-1]]
-    if len(constants) < len(arrays) or not np.isfinite(constants).all():
-        return None
-    if node.op_type == "Where":
-        return lambda values: np.where(np.isnan(values), constants[0], values)
-    if node.op_type == "Clip" and len(constants) == 2:
-        return lambda values: np.clip(values, constants[0], constants[1])
-    if node.op_type in _ARITHMETIC and (constants[0] != 0 or node.op_type in ("Add", "Sub")):
-        return lambda values: _ARITHMETIC[node.op_type](values, constants[0])
-    return None
+def _is_row(array: Array | None) -> TypeGuard[Array]:
+    """Whether it is a constant that all samples share."""
+    return array is not None and array.size == (array.shape or (1,))[-1]
+
+
+def _of_column(row: Array, index: int) -> Any:
+    return row.flat[index if row.size > 1 else 0]
 
 
 def _cast(dtype: Any) -> Step:

@@ -3,11 +3,13 @@
 import numpy as np
 from onnx import TensorProto
 
-from qonnx_tools.fixedpoint import Array, are_whole
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.frontends.classical import scores
+from qonnx_tools.frontends.classical.columns import ARITHMETIC, imputation, keeps_order
 from qonnx_tools.frontends.classical.graph import TypedGraph
 from qonnx_tools.frontends.rewriter import CannotRepairError, floats, integers
 from qonnx_tools.graph import constant_of
+from qonnx_tools.graph.writer import element_type
 
 NO_TEXT = "the C takes no text. Encode that column as integers before you train, and export the model again"
 _DEFAULT_NUMBER = -1
@@ -18,8 +20,26 @@ _MATCHES_NAN_SINCE = 4
 def scaler(graph: TypedGraph) -> list[str]:
     x = graph.node.input[0]
     dtype = np.float64 if graph.dtype(x) == np.float64 else np.float32  # Doubles are rounded only at the end.
-    shifted = graph.add("Sub", graph.cast(x, dtype), np.array(graph.attribute("offset", [0]), dtype))
-    return [graph.cast(graph.add("Mul", shifted, np.array(graph.attribute("scale", [1]), dtype)), np.float32)]
+    shifted = _rescaled(graph, "Sub", graph.cast(x, dtype), np.array(graph.attribute("offset", [0]), dtype))
+    return [graph.cast(_rescaled(graph, "Mul", shifted, np.array(graph.attribute("scale", [1]), dtype)), np.float32)]
+
+
+def arithmetic(graph: TypedGraph) -> list[str] | None:
+    """Some scalers are exported as standard nodes."""
+    x, operand = graph.node.input
+    constant = graph.constant(operand)
+    if constant is None or imputation(graph, x) is None:
+        return None
+    return [_rescaled(graph, graph.node.op_type, x, constant)]
+
+
+def _rescaled(graph: TypedGraph, op: str, x: str, constant: Array) -> str:
+    """Ahead of an imputer, or its result would be quantized while the features are still in unlike units."""
+    found = imputation(graph, x)
+    if found is None or not keeps_order(op, constant):
+        return graph.add(op, x, constant)
+    rescaled = graph.add(op, found.source, constant)
+    return graph.add("Where", graph.add("IsNaN", rescaled), ARITHMETIC[op](found.fills, constant), rescaled)
 
 
 def normalizer(graph: TypedGraph) -> list[str]:
@@ -87,8 +107,10 @@ def one_hot_encoder(graph: TypedGraph) -> list[str]:
     categories = graph.attribute("cats_int64s")
     if not categories:
         raise CannotRepairError(f"its categories are strings, and {NO_TEXT}")
-    whole = graph.cast(graph.node.input[0], np.int64)
-    return [graph.cast(graph.add("Equal", graph.along("Unsqueeze", whole, -1), integers(categories)), np.float32)]
+    x = _unrounded(graph, category_input(graph), _unknown_category(np.array(categories)))
+    if graph.dtype(x).kind == "f":  # Its fraction is dropped in float, since a cast would follow a quantizer.
+        x = graph.add("Mul", graph.add("Floor", graph.add("Abs", x)), graph.add("Sign", x))
+    return [graph.cast(_matches(graph, x, np.array(categories)), np.float32)]
 
 
 def label_encoder(graph: TypedGraph) -> list[str]:
@@ -105,17 +127,41 @@ def label_encoder(graph: TypedGraph) -> list[str]:
         default = _encoder_default(graph, values)
 
     x = graph.node.input[0]
-    if graph.dtype(x).kind == "f" and np.isfinite(keys).all() and are_whole(keys):
-        # Where the input is quantized, a cast is what gets it a code on every whole number.
-        whole = graph.cast(x, np.int64)
-        is_whole = graph.add("Equal", graph.add("Floor", x), x)
-        x = graph.add("Where", is_whole, whole, integers(keys.min() - 1))
-    matches = graph.add("Equal", graph.along("Unsqueeze", x, -1), keys[~np.isnan(keys)].astype(graph.dtype(x)))
-    numbers = np.flatnonzero(~np.isnan(keys)).astype(np.int32) + 1
+    is_nan = np.isnan(keys)
+    stand_in = _unknown_category(keys[~is_nan])
+    if graph.ml_opset >= _MATCHES_NAN_SINCE:
+        keys = np.where(is_nan, stand_in, keys)
+    elif is_nan.any():
+        keys, values = keys[~is_nan], values[~is_nan]
+    matches = _matches(graph, _unrounded(graph, x, stand_in), keys)
+    numbers = np.arange(1, len(keys) + 1, dtype=np.int32)
     place = graph.along("ReduceMax", graph.add("Mul", graph.cast(matches, np.int32), numbers), -1, keepdims=0)
-    if np.isnan(keys).any() and graph.ml_opset >= _MATCHES_NAN_SINCE:
-        place = graph.add("Where", graph.add("IsNaN", x), np.array(np.isnan(keys).argmax() + 1, np.int32), place)
     return [graph.add("Gather", np.concatenate([default, values]).astype(values.dtype), place)]
+
+
+def category_input(graph: TypedGraph) -> str:
+    """What an encoder reads, from before the cast to integers that skl2onnx puts ahead of a OneHotEncoder."""
+    x = graph.node.input[0]
+    maker = graph.maker(x)
+    if graph.node.op_type == "OneHotEncoder" and maker and maker.op_type == "Cast" and graph.dtype(x) == np.int64:
+        x = maker.input[0]
+    return str(x)
+
+
+def _unrounded(graph: TypedGraph, x: str, stand_in: int) -> str:
+    """With a stand-in for a missing one. That test also keeps every quantizer away, which would change categories."""
+    dtype = graph.dtype(x)
+    return graph.add("Where", graph.add("IsNaN", x), np.array(stand_in, dtype), x) if dtype.kind == "f" else x
+
+
+def _matches(graph: TypedGraph, x: str, categories: Array) -> str:
+    """With a new last axis, which says for each category whether the value is that."""
+    return graph.add("Equal", graph.along("Unsqueeze", x, -1), categories.astype(graph.dtype(x)))
+
+
+def _unknown_category(categories: Array) -> int:
+    """One below all of them, also as a float."""
+    return 2 * int(categories.min(initial=0)) - 2
 
 
 def encoder_list(graph: TypedGraph, name: str) -> Array | None:
@@ -140,10 +186,12 @@ def zip_map(graph: TypedGraph) -> list[str]:
     return [graph.node.input[0]]
 
 
-def cast_of_label(graph: TypedGraph) -> list[str] | None:
+def needless_cast(graph: TypedGraph) -> list[str] | None:
     """A string is its position already. Nor need a label pass through floats, where a quantizer would round it."""
     (x,) = graph.node.input
     wanted = graph.attribute("to")
+    if graph.shape(x) is not None and wanted == element_type(graph.dtype(x)):
+        return [x]
     if wanted == TensorProto.STRING:
         return [x] if any(isinstance(label, str) for label in graph.classes) else None
     if wanted in (TensorProto.FLOAT, TensorProto.DOUBLE) and graph.dtype(x).kind == "i":

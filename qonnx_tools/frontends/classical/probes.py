@@ -7,7 +7,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.frontends.classical.columns import trace
-from qonnx_tools.frontends.classical.features import encoder_list
+from qonnx_tools.frontends.classical.features import category_input, encoder_list
 from qonnx_tools.frontends.classical.graph import TypedGraph
 from qonnx_tools.graph import Value, shape_of
 from qonnx_tools.graph.reader import read_attribute
@@ -37,10 +37,7 @@ class Landmarks:
         op = graph.node.op_type
         if op not in ("Scaler", "Imputer", "OneHotEncoder", "LabelEncoder"):
             return
-        x = graph.node.input[0]
-        if op == "OneHotEncoder" and (maker := graph.maker(x)) and maker.op_type == "Cast":
-            x = maker.input[0]
-        for index, place in enumerate(_places(graph, x)):
+        for index, place in enumerate(_places(graph, category_input(graph))):
             if op == "Scaler":
                 offset, scale = (graph.attribute(name) or [1] for name in ("offset", "scale"))
                 self._usual[place] += list(offset[index % len(offset)] + _DEVIATIONS / (scale[index % len(scale)] or 1))

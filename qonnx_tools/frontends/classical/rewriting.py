@@ -7,6 +7,7 @@ from onnx import helper
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.classical import features, linear, trees
+from qonnx_tools.frontends.classical.columns import ARITHMETIC
 from qonnx_tools.frontends.classical.confirmation import confirm_rewrite
 from qonnx_tools.frontends.classical.graph import TypedGraph
 from qonnx_tools.frontends.classical.probes import Landmarks
@@ -42,6 +43,7 @@ RULES: dict[str, Rule] = {
     "TreeEnsembleRegressor": trees.tree_regressor,
     "ZipMap": features.zip_map,
 }
+_STANDARD_RULES: dict[str, Rule] = {"Cast": features.needless_cast, **dict.fromkeys(ARITHMETIC, features.arithmetic)}
 
 _LOWEST_OPSET = 11
 """The first that compares floats for equality, and counts axes from the end."""
@@ -65,8 +67,8 @@ def without_classical_operators(proto: onnx.ModelProto, usage: Usage) -> onnx.Mo
         if _has_rule(node):
             _apply(RULES[node.op_type], graph)
             landmarks.note(graph)
-        elif node.op_type == "Cast" and not node.domain:
-            _apply(features.cast_of_label, graph)
+        elif node.op_type in _STANDARD_RULES and not node.domain:
+            _apply(_STANDARD_RULES[node.op_type], graph)
     graph.finish()
     _set_interface(result, graph)
     landmarks.note_thresholds(graph)
