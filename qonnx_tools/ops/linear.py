@@ -12,6 +12,7 @@ from qonnx_tools.program.ops import Conv, FloatConv
 
 _CONSTANT_FACTOR = 2.0**-8  # Any factor serves a constant channel; this one keeps its bias small and exact.
 _UNSEEN_SWING = 1 / 16  # Output steps. A channel that moves by less than this is constant.
+_BIAS_TOLERANCE = 1 / 32  # Units of the sum. A bias this near to a whole number of them is an integer one.
 _GRID_TOLERANCE = 1e-3  # Steps. Float weights this near to whole codes were quantized before.
 
 
@@ -35,7 +36,14 @@ class PendingConv:
         unit = self._op(Tensor.new(self.name, self.shape, self.x.encoding))
         low, high = (sums * self.steps * self.x.encoding.scale + self.bias for sums in unit.sum_range)
         bounds = float(low.min()), float(high.max())
-        return Computed(self.shape, bounds, self._build, fold=self._fold, is_loose=True)
+        return Computed(self.shape, bounds, self._refined()._build, fold=self._fold, is_loose=True)
+
+    def _refined(self) -> "PendingConv":
+        """With narrow weights spread over 8 bits. The bias is rounded to a unit of the sum, which they make coarse."""
+        units = self.bias / np.maximum(self.steps * self.x.encoding.scale, np.finfo(np.float64).tiny)
+        is_between = (np.abs(units - np.rint(units)) > _BIAS_TOLERANCE) & (self.x.dtype.itemsize == 1)
+        gains = np.where(is_between, max(np.iinfo(np.int8).max // np.abs(self.weights).max(initial=1), 1), 1)
+        return replace(self, weights=self.weights * gains[:, None, None, None], steps=self.steps / gains)
 
     def _fold(self, gain: Array, offset: Array) -> Computed | None:
         if gain.shape[:2] != (1, 1) or offset.shape[:2] != (1, 1):
