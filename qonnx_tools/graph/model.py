@@ -13,6 +13,7 @@ from qonnx_tools.graph.batch import MixesAxis
 from qonnx_tools.graph.checks import check_constants, check_structure
 from qonnx_tools.graph.copying import copy_graph
 from qonnx_tools.graph.dependence import unused_inputs
+from qonnx_tools.graph.dialects import write_as_standard
 from qonnx_tools.graph.editor import Editor
 from qonnx_tools.graph.empty import empty_inputs, remove_empty_values
 from qonnx_tools.graph.export import export_model
@@ -80,6 +81,8 @@ class Model(Editor):
             opsets.convert(graph, node, opset)
             quirks.put_time_first(graph, node)
             dilations.drop_ceil_mode(node)
+        if is_thorough:
+            write_as_standard(model)
         model.refresh()
         if is_thorough:
             model.interface.unpack_outputs(model)

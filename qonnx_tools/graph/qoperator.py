@@ -9,18 +9,18 @@ from qonnx_tools.graph.editor import Editor
 from qonnx_tools.graph.nodes import Node, Value, constant_of, has_shape, input_at, shape_of
 from qonnx_tools.graph.opsets import convert_by_shape
 
-_RUNTIME = "com.microsoft"
+RUNTIME_DOMAIN = "com.microsoft"
 
 
 def standardize_quantizers(node: Node) -> None:
     """onnxruntime has its own pair for the types that old opsets lack."""
-    if node.domain == _RUNTIME and node.op in ("QuantizeLinear", "DequantizeLinear"):
+    if node.domain == RUNTIME_DOMAIN and node.op in ("QuantizeLinear", "DequantizeLinear"):
         node.domain = None
 
 
 def write_as_qdq(model: Editor, node: Node) -> None:
     form = _FORMS.get(node.op)
-    if form and node.domain in (None, _RUNTIME) and has_shape(node.outputs[0]):
+    if form and node.domain in (None, RUNTIME_DOMAIN) and has_shape(node.outputs[0]):
         form(_Rewrite(model, node))
 
 
