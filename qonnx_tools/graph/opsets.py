@@ -13,7 +13,18 @@ import onnx
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph.editor import Editor
-from qonnx_tools.graph.nodes import Node, Value, constant_of, describe, epsilon_of, has_shape, input_at, is_op, shape_of
+from qonnx_tools.graph.nodes import (
+    Node,
+    Value,
+    constant_of,
+    describe,
+    epsilon_of,
+    has_shape,
+    input_at,
+    is_op,
+    present,
+    shape_of,
+)
 from qonnx_tools.graph.reader import ONNX_DOMAINS, all_graphs, bodies_of, read_attribute
 from qonnx_tools.graph.writer import OPSET, schema_of
 
@@ -100,11 +111,13 @@ def convert(model: Editor, node: Node, opset: int) -> None:
             node.attrs["num_outputs"] = len(node.outputs)
         case "BatchNormalization":
             is_spatial = node.attrs.pop("spatial", 1)
-            if not is_spatial:
+            if opset < 14 and present(node.outputs[1:]):  # Its outputs are all that tell training mode.
+                node.attrs["training_mode"] = 1
+                node.outputs = [*node.outputs, model.variable(f"{node.name}_variance")][:3]
+            elif not is_spatial:
                 _expand_normalization(model, node)
             elif opset < 14:
-                statistics = list(filter(model.is_used, node.outputs[1:]))
-                node.outputs = node.outputs[:1] + statistics
+                node.outputs = node.outputs[:1]
         case "Scatter":
             node.op = "ScatterElements"
         case "RoiAlign" if opset < 16:

@@ -8,6 +8,7 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, has_shape, is_op, present, shape_of
 from qonnx_tools.graph.nodes import epsilon_of
+from qonnx_tools.graph.training import why_not_for_inference
 from qonnx_tools.ops.algebra import Algebra
 from qonnx_tools.ops.description import Broadcasting, Vjp
 from qonnx_tools.ops.gradients import binary_vjp
@@ -135,9 +136,9 @@ class ConstantAffine(Algebra, Operator):
         return node.op == "BatchNormalization" or is_affine(node)
 
     def why_not(self, node: Node) -> str | None:
-        if node.attrs.get("training_mode"):
-            return "it is in training mode. Export the model for inference"
-        return why_not_constant(node, 1) if node.op == "BatchNormalization" else None
+        if node.op != "BatchNormalization":
+            return None
+        return why_not_for_inference(node) or why_not_constant(node, 1)
 
     def map_axis(self, node: Node, index: int, axis: int) -> int | None:
         if node.op == "BatchNormalization":

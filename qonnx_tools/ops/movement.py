@@ -5,8 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from qonnx_tools.graph import Node, constant_of, input_at, is_op, shape_of
+from qonnx_tools.graph import Node, input_at, is_op, shape_of
 from qonnx_tools.graph.positions import index_map
+from qonnx_tools.graph.training import why_not_for_inference
 from qonnx_tools.graph.windows import pad_widths
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Broadcasting, Motion, axis_of
@@ -104,9 +105,7 @@ class Dropout(Movement):
     types = ("Dropout",)
 
     def why_not(self, node: Node) -> str | None:
-        if constant_of(input_at(node, 2)):
-            return "it is in training mode. Export the model for inference"
-        return super().why_not(node)
+        return why_not_for_inference(node) or super().why_not(node)
 
     def map_axis(self, node: Node, index: int, axis: int) -> int | None:
         return axis if index == 0 else None
