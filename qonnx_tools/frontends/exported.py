@@ -9,6 +9,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.repairs import repaired
 from qonnx_tools.frontends.rewriter import CannotRepairError
 from qonnx_tools.graph.names import Names
+from qonnx_tools.graph.nodes import ORIGIN_KEY
 from qonnx_tools.graph.reader import all_graphs, bodies_of
 
 _PLUMBING = re.compile(
@@ -34,6 +35,11 @@ def tidy(proto: onnx.ModelProto, inputs: Sequence[str], outputs: Sequence[str], 
     imports = sorted((each for each in proto.opset_import if each.domain in used | {""}), key=lambda each: each.domain)
     del proto.opset_import[:]
     proto.opset_import.extend(imports)
+
+
+def describe_exported(node: onnx.NodeProto) -> str:
+    origins = "".join(f" in {entry.value}" for entry in node.metadata_props if entry.key == ORIGIN_KEY)
+    return f'{node.op_type} "{_plain_name(node)}"{origins}'
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -93,8 +99,10 @@ def _tidy_graph(graph: onnx.GraphProto, renamed: dict[str, str], names: Names, t
     graph.initializer.sort(key=lambda tensor: tensor.name)
     del graph.value_info[:]
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        origins = [entry for entry in part.metadata_props if entry.key == ORIGIN_KEY]
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
+        part.metadata_props.extend(origins)
 
 
 def _in_order_of_use(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -21,6 +21,19 @@ def replaced(layer: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextmanager
+def whole_tracebacks(keras: Any) -> Iterator[None]:
+    """Keras 3 takes its own frames out of them, and those tell which layer has failed."""
+    was_filtering = keras and keras.config.is_traceback_filtering_enabled()
+    if was_filtering:
+        keras.config.disable_traceback_filtering()
+    try:
+        yield
+    finally:
+        if was_filtering:
+            keras.config.enable_traceback_filtering()
+
+
+@contextmanager
 def plain_layer_normalization(model: Any) -> Iterator[None]:
     """Keras 2 would compute it with a batch normalization in training mode, which no later step could recognise."""
     with ExitStack() as stack:

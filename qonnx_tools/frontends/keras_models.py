@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,18 @@ import numpy as np
 import onnx
 
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.frontends.comparison import Step, confirm_export, dynamic_size_for, probes
+from qonnx_tools.frontends.comparison import Step, check_export, probe_sets, probes_for
+from qonnx_tools.frontends.explicit_state import declare_state, state_names
 from qonnx_tools.frontends.exported import tidy
-from qonnx_tools.frontends.frameworks import explained, require
+from qonnx_tools.frontends.frameworks import EXPORT_FAILURE, REPLACE_LAYER, Layers, explained, require
 from qonnx_tools.frontends.keras_categories import plain_categories
-from qonnx_tools.frontends.keras_layers import plain_layer_normalization
+from qonnx_tools.frontends.keras_layers import plain_layer_normalization, whole_tracebacks
 from qonnx_tools.frontends.keras_state import StatefulLayers
-from qonnx_tools.frontends.tensorflow_graphs import export_function
+from qonnx_tools.frontends.tensorflow_freezing import freeze
+from qonnx_tools.frontends.tensorflow_graphs import export_graph, trace, variables_restored
 from qonnx_tools.frontends.usage import Usage
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.graph.sample_rate import SAMPLE_RATE_KEY
-from qonnx_tools.graph.state import record_state
-
-_REMEDY = "Replace the layer at fault, or compute it outside the model."
 
 
 def export_keras(model: Any, place: str, usage: Usage) -> onnx.ModelProto:
@@ -30,14 +30,14 @@ def export_keras(model: Any, place: str, usage: Usage) -> onnx.ModelProto:
             f"{place}: does not declare its inputs. Wrap it: x = keras.Input(shape); keras.Model(x, model(x))."
         )
     keras = sys.modules.get("keras")
-    with explained(place, "cannot be exported to ONNX", _REMEDY):
+    with explained(place, EXPORT_FAILURE, REPLACE_LAYER, _layers(model)), whole_tracebacks(keras):
         if keras and isinstance(model, keras.Model) and keras.backend.backend() != "tensorflow":
-            return _export_from_other_backend(keras, model, place)
+            return _export_from_other_backend(keras, model, place, usage)
         require(place, "keras", "tensorflow", "tf2onnx")
-        return _export_from_tensorflow(model, place)
+        return _export_from_tensorflow(model, place, usage)
 
 
-def _export_from_tensorflow(model: Any, place: str) -> onnx.ModelProto:
+def _export_from_tensorflow(model: Any, place: str, usage: Usage) -> onnx.ModelProto:
     import tensorflow as tf
 
     def call(inputs: Any) -> list[Any]:
@@ -56,29 +56,32 @@ def _export_from_tensorflow(model: Any, place: str) -> onnx.ModelProto:
         for tensor in (*model.inputs, *stateful.variables)
     ]
     with plain_layer_normalization(model), plain_categories(model):
-        proto = export_function(call_with_state, signature)
-    inputs = [*_input_names(model), *(f"{name}_in" for name in stateful.names)]
-    outputs = [*_output_names(model), *(f"{name}_out" for name in stateful.names)]
-    tidy(proto, inputs, outputs, place)
-    pairs = zip(proto.graph.input[len(model.inputs) :], proto.graph.output[len(model.outputs) :], strict=True)
-    metadata = metadata_of(proto)
-    record_state(metadata, {before.name: after.name for before, after in pairs})
-    onnx.helper.set_model_props(proto, metadata | _sample_rate(model))
+        traced = trace(call_with_state, signature)
+    frozen = freeze(traced, place)
+    proto = export_graph(frozen)
+    state_inputs, state_outputs = state_names([*stateful.names, *frozen.state])
+    tidy(proto, [*_input_names(model), *state_inputs], [*_output_names(model), *state_outputs], place)
+    zeros = [np.zeros(spec.shape, np.float32) for spec in signature[len(model.inputs) :]]
+    declare_state(proto, [*zeros, *frozen.state.values()])
+    onnx.helper.set_model_props(proto, metadata_of(proto) | _sample_rate(model))
 
-    def run(step: Step) -> Step:
+    def run_step(step: Step) -> Step:
         if streams == 1:
             return [output.numpy() for output in call([tf.constant(array) for array in step])]
         return [output.numpy()[:1] for output in call([tf.repeat(array, streams, axis=0) for array in step])]
 
-    given = signature[: len(model.inputs)]
-    dtypes = [spec.dtype.name for spec in given]
-    steps = probes([spec.shape for spec in given], dtypes, dynamic_size_for(proto), _looks_up_indices(model))
-    with stateful.cleared():
-        confirm_export(proto, steps, [run(step) for step in steps], place)
+    def run(steps: Sequence[Step]) -> list[Step]:
+        if frozen.is_widened:
+            return frozen.run(steps, zeros)
+        with variables_restored([*traced.graph.variables, *stateful.variables]):
+            stateful.clear()
+            return [run_step(step) for step in steps]
+
+    check_export(proto, run, _suited(model, probes_for(proto, usage)), usage, place, _layers(model))
     return proto
 
 
-def _export_from_other_backend(keras: Any, model: Any, place: str) -> onnx.ModelProto:
+def _export_from_other_backend(keras: Any, model: Any, place: str, usage: Usage) -> onnx.ModelProto:
     if any(getattr(layer, "stateful", False) for layer in model._flatten_layers()):
         raise QonnxError(f"{place}: stateful layers need the TensorFlow backend. Set KERAS_BACKEND=tensorflow.")
 
@@ -87,14 +90,14 @@ def _export_from_other_backend(keras: Any, model: Any, place: str) -> onnx.Model
         return [keras.ops.convert_to_numpy(output) for output in keras.tree.flatten(model(packed, training=False))]
 
     dtypes = [np.dtype(tensor.dtype) for tensor in model.inputs]
-    steps = probes([tensor.shape for tensor in model.inputs], dtypes, may_be_indices=_looks_up_indices(model))
-    wanted = [run(step) for step in steps]
+    made_up = _suited(model, probe_sets([tensor.shape for tensor in model.inputs], dtypes))
+    run(made_up[-1][-1])  # Only a model that has been called can be exported.
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         model.export(str(path), format="onnx", verbose=False)
         proto = onnx.load(path)
     tidy(proto, _input_names(model), _output_names(model), place)
-    confirm_export(proto, steps, wanted, place)
+    check_export(proto, lambda steps: [run(step) for step in steps], made_up, usage, place, _layers(model))
     return proto
 
 
@@ -108,10 +111,14 @@ def _sample_rate(model: Any) -> dict[str, str]:
     return {SAMPLE_RATE_KEY: str(*rates)} if len(rates) == 1 else {}
 
 
-def _looks_up_indices(model: Any) -> bool:
-    """Inputs are floats unless they are declared otherwise, even those of an embedding."""
+def _layers(model: Any) -> Layers:
+    return {id(layer): layer.name for layer in model._flatten_layers(include_self=False)}
+
+
+def _suited(model: Any, probes: list[list[Step]]) -> list[list[Step]]:
+    """Inputs are floats unless they are declared otherwise, and not every layer objects to an index that it lacks."""
     kinds = {kind.__name__ for layer in model._flatten_layers() for kind in type(layer).__mro__}
-    return not kinds.isdisjoint(("CategoryEncoding", "Embedding"))
+    return probes if kinds.isdisjoint(("CategoryEncoding", "Embedding")) else probes[::-1]
 
 
 def _input_names(model: Any) -> list[str]:

@@ -20,17 +20,9 @@ class StatefulLayers:
         self.variables = [variable for _, variables in self._layers for variable in variables]
         self.names = [f"{layer.name}_state{index}" for layer, held in self._layers for index in range(len(held))]
 
-    @contextmanager
-    def cleared(self) -> Iterator[None]:
-        """Start from zero state, and leave the user's model with the state it had."""
-        saved = [variable.numpy() for variable in self.variables]
-        try:
-            for variable, value in zip(self.variables, saved, strict=True):
-                variable.assign(np.zeros_like(value))
-            yield
-        finally:
-            for variable, value in zip(self.variables, saved, strict=True):
-                variable.assign(value)
+    def clear(self) -> None:
+        for variable in self.variables:
+            variable.assign(np.zeros_like(variable.numpy()))
 
     @contextmanager
     def explicit(self, tensors: Sequence[Any]) -> Iterator[list[Any]]:

@@ -1,36 +1,55 @@
 """A TensorFlow function as ONNX, with tf2onnx's faults worked round."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 
+from qonnx_tools.frontends.tensorflow_freezing import Frozen
+
 OPSET = 15
 """tf2onnx's default, and so its best tested."""
 
 
-def export_function(function: Callable[..., list[Any]], signature: Sequence[Any]) -> onnx.ModelProto:
+def trace(function: Callable[..., list[Any]], signature: Sequence[Any]) -> Any:
+    """As a concrete function."""
     import tensorflow as tf
-    import tf2onnx
 
     # Keras wraps grouped and channels-first convolutions in XLA functions, which tf2onnx cannot see into.
     # With this setting, functions called while tracing are traced in line.
     eager = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        traced = tf.function(function).get_concrete_function(*signature)
+        return tf.function(function).get_concrete_function(*signature)
     finally:
         tf.config.run_functions_eagerly(eager)
-    # The inputs beyond the signature are captured constants, such as the statistics of Normalization.
-    inputs = [tensor.name for tensor in traced.inputs[: len(signature)]]
-    outputs = [tensor.name for tensor in traced.outputs]
-    frozen = tf2onnx.tf_loader.from_function(traced, inputs, outputs)
+
+
+def export_graph(frozen: Frozen) -> onnx.ModelProto:
+    import tf2onnx
+
     proto: onnx.ModelProto = tf2onnx.convert.from_graph_def(
-        frozen, input_names=inputs, output_names=outputs, opset=OPSET, custom_op_handlers=MISSING_OPS
+        frozen.graph,
+        input_names=frozen.inputs,
+        output_names=frozen.outputs,
+        opset=OPSET,
+        custom_op_handlers=MISSING_OPS,
     )[0]
     return proto
+
+
+@contextmanager
+def variables_restored(variables: Sequence[Any]) -> Iterator[None]:
+    """Running a model may assign its variables, and the user's model is to stay as it was."""
+    saved = [variable.numpy() for variable in variables]
+    try:
+        yield
+    finally:
+        for variable, values in zip(variables, saved, strict=True):
+            variable.assign(values)
 
 
 def _erfc(graph: Any, node: Any, _name: str, _arguments: Any) -> None:

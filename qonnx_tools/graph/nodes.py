@@ -14,7 +14,7 @@ Node: TypeAlias = gs.Node
 Value: TypeAlias = gs.Tensor
 
 ORIGIN_KEY = "qonnx_tools.origin"
-"""Metadata of a node that is part of the definition of a newer operator: how messages name the user's node."""
+"""Metadata of a node that is part of a newer operator or of an exported layer: how messages name that."""
 
 
 class GraphNode(gs.Node):  # type: ignore[misc]

@@ -14,12 +14,14 @@ from qonnx_tools.config import Job, Settings
 from qonnx_tools.data import Data, Samples, scale_mismatches
 from qonnx_tools.data.pixels import require_known_scales
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.frontends.usage import WARNING_KEY
 from qonnx_tools.graph import Model, has_shape, shape_of
 from qonnx_tools.graph.checks import check_structure
 from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
 from qonnx_tools.graph.state import recorded_state, require_state_names, state_pairs
+from qonnx_tools.graph.training import require_inference_mode
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.passes.base import Context, Cost, Pass, run_passes
@@ -180,10 +182,13 @@ def prepare(
 
     data_shapes = given[0].shapes if given else {}
     model = subject.load(saved_shapes(saved, subject.inputs) | data_shapes)
+    require_inference_mode(model)
     if settings.writes_c:
         _require_small_activations(model)
         warnings += _rename_passthrough_outputs(model, state.values())
     model.interface.keep_state(state)
+    if assumption := model.metadata.pop(WARNING_KEY, None):
+        warnings.append(assumption)
     if batch.is_kept:
         model.metadata[KEPT_BATCH_KEY] = "true"
     if settings.max_detections:

@@ -7,7 +7,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
 from qonnx_tools.graph import Session
 from qonnx_tools.graph.state import recorded_state
-from tests.builder import random_data, run_onnx
+from tests.builder import random_data, run_onnx, sqnr
 
 pytestmark = pytest.mark.frameworks
 tf = pytest.importorskip("tensorflow")
@@ -153,3 +153,83 @@ def test_layers_for_categories_become_c(keras, kind, settings):
     data = np.random.default_rng(0).integers(0, 9, (32, 5))
     (got,) = compile(quantize(model, data)).predict({"signal": data}).values()
     np.testing.assert_array_equal(got, model(data))
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16", "mixed_float16", "float16"])
+def test_a_model_of_16_bit_floats_converts(keras, policy):
+    layers = keras.layers
+    model = chain(
+        keras,
+        (6, 4),
+        layers.Conv1D(8, 3, activation="gelu", dtype=policy),
+        layers.BatchNormalization(dtype=policy),
+        layers.LayerNormalization(dtype=policy),
+        layers.GRU(4, dtype=policy) if "mixed" in policy else layers.Flatten(dtype=policy),
+        layers.Dense(3, dtype=policy),
+    )
+    data = np.random.default_rng(0).normal(size=(16, 6, 4)).astype(np.float32)
+    (got,) = compile(quantize(model, passes="float")).predict({"signal": data}).values()
+    assert sqnr(tf.cast(model(data), tf.float32), got.reshape(16, 3)) > (30 if "bfloat16" in policy else 48)
+
+
+@pytest.mark.parametrize(
+    ("rows", "mask_zero", "head"), [(3, False, "pool"), (700, True, "pool"), (700, True, "LSTM"), (30, True, "GRU")]
+)
+def test_an_embedding_behind_a_float_input_gets_its_ids_exactly(keras, rows, mask_zero, head):
+    layers = keras.layers
+    reduce = layers.GlobalAveragePooling1D() if head == "pool" else getattr(layers, head)(4)
+    model = chain(keras, (6,), layers.Embedding(rows, 4, mask_zero=mask_zero), reduce, layers.Dense(3))
+    random = np.random.default_rng(0)
+    ids = random.integers(1, rows, (96, 6)).astype(np.float32)
+    ids[::3, :2] = 0
+    ids[1::3, 3:] = 0
+    (got,) = compile(quantize(model, ids[:64])).predict({"signal": ids[64:]}).values()
+    assert sqnr(model(ids[64:]), got.reshape(32, 3)) > 25
+
+
+def test_without_data_the_check_keeps_to_values_that_the_model_takes(keras):
+    table = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
+    look_up = keras.layers.Lambda(lambda x: tf.gather(table, tf.cast(x, tf.int32) - 1))
+    (got,) = run_onnx(load_model(chain(keras, (2,), look_up)), {"signal": np.float32([[5, 1]])})
+    np.testing.assert_array_equal(got[0, 0], table[[4, 0]])
+
+
+def test_the_check_runs_on_the_users_data_and_leaves_all_of_it(keras):
+    class TwoFaced(keras.layers.Layer):
+        def call(self, x):
+            return x if tf.executing_eagerly() else tf.minimum(x, 1000.0)
+
+    def rows(top):
+        row = np.zeros((1, 3), np.float32)
+        for value in np.linspace(top, 0, 20):
+            row[:] = value
+            yield row
+
+    model = chain(keras, (3,), TwoFaced(), keras.layers.Dense(2))
+    with pytest.raises(QonnxError, match="does not compute the same"):
+        quantize(model, rows(2000))
+    wanted = quantize(model, np.concatenate([row.copy() for row in rows(900)]))
+    assert quantize(model, rows(900)) == wanted
+
+
+def test_data_that_the_model_cannot_take_is_refused_at_its_layer(keras):
+    model = chain(keras, (2,), keras.layers.Embedding(5, 4, name="words"))
+    with pytest.raises(
+        QonnxError, match=r'calibration data at the layer "words": indices.* = 9 is not in \[0, 5\)\. Check'
+    ):
+        quantize(model, np.float32([[1, 9], [2, 3]]))
+
+
+def test_a_variable_that_a_layer_assigns_becomes_state(keras):
+    class Centre(keras.layers.Layer):
+        def build(self, shape):
+            self.mean = self.add_weight(name="mean", shape=(1, 3), initializer="ones", trainable=False)
+
+        def call(self, x):
+            self.mean.assign(0.9999 * self.mean + 0.0001 * x)
+            return x - self.mean
+
+    model = chain(keras, (3,), Centre(), batch=1)
+    data = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)
+    (got,) = compile(quantize(model, passes="float")).predict({"signal": data}).values()
+    np.testing.assert_allclose(got.reshape(50, 3), np.concatenate([model(row[None]) for row in data]), atol=1e-5)
