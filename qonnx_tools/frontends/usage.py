@@ -32,5 +32,10 @@ class Usage:
     outputs: Sequence[str] = ()
     """The tensors that the model is to end at."""
 
+    def samples(self, proto: onnx.ModelProto) -> list[Mapping[str, Array]]:
+        """The first few of the user's data, each with the inputs that the config fixes."""
+        excerpt = self.read_data(proto)
+        return [{**excerpt.constants, **feed} for feed in excerpt.feeds]
+
 
 UNKNOWN_USAGE = Usage()
