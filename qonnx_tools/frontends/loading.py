@@ -9,7 +9,6 @@ import onnx
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.classical import without_classical_operators
-from qonnx_tools.frontends.dialects import standardized
 from qonnx_tools.frontends.frameworks import quiet
 from qonnx_tools.frontends.keras_files import load_keras
 from qonnx_tools.frontends.keras_models import export_keras
@@ -65,7 +64,7 @@ def load_model(source: ModelSource, example_inputs: Any = None, usage: Usage = U
 
 
 def _as_standard(proto: onnx.ModelProto, usage: Usage) -> onnx.ModelProto:
-    return without_classical_operators(_repaired_if_possible(standardized(proto)), usage)
+    return without_classical_operators(_repaired_if_possible(proto), usage)
 
 
 def _repaired_if_possible(proto: onnx.ModelProto) -> onnx.ModelProto:
