@@ -26,7 +26,8 @@ _SUMS = ("Gemm", "LpNormalization", "MatMul", "ReduceSumSquare", "Scan")
 
 
 def confirm_rewrite(original: onnx.ModelProto, rewritten: onnx.ModelProto, landmarks: Landmarks, usage: Usage) -> None:
-    real = usage.samples(rewritten)
+    excerpt = usage.read_data(rewritten)
+    real = [{**excerpt.constants, **feed} for feed in excerpt.feeds]
     shapes = {name: array.shape for feed in real[:1] for name, array in feed.items()}
     model = Model.from_proto(rewritten, {**shapes, **usage.shapes}, unused=())
     classes = recorded_classes(model.metadata)
