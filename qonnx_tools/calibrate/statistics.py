@@ -28,7 +28,8 @@ def require_finite(name: str, *arrays: Array) -> None:
     if not all(np.isfinite(array).all() for array in arrays):
         raise QonnxError(
             f'"{name}" is infinite or NaN on the calibration data, and integers cannot hold that. Check the'
-            " model's weights, and that the data is scaled as it was in training."
+            " model's weights, and that the data is scaled as it was in training. If such values are meant, use"
+            " `passes: float`."
         )
 
 

@@ -11,7 +11,7 @@ from qonnx_tools.graph.custom import CUSTOM_OPERATORS
 from qonnx_tools.graph.limits import MAX_NESTING
 from qonnx_tools.graph.nodes import ORIGIN_KEY
 from qonnx_tools.graph.opsets import opset_of
-from qonnx_tools.graph.reader import all_graphs, names_read
+from qonnx_tools.graph.reader import all_graphs, names_read, origin_of
 from qonnx_tools.graph.writer import OPSET, schema_of
 
 
@@ -51,17 +51,13 @@ def _note_origins(before: onnx.GraphProto, after: onnx.GraphProto) -> None:
     for name, original in old.items():
         if name not in new or (new[name].op_type, new[name].name) == (original.op_type, original.name):
             continue
-        origin = _origin(original) or f'{original.op_type} "{original.name or original.op_type}"'
+        origin = origin_of(original) or f'{original.op_type} "{original.name or original.op_type}"'
         pending = [new[name]]
         while pending:
             node = pending.pop()
-            if not _origin(node):
+            if not origin_of(node):
                 node.metadata_props.add(key=ORIGIN_KEY, value=origin)
                 pending += [new[read] for read in names_read([node]) if read in new and read not in old]
-
-
-def _origin(node: onnx.NodeProto) -> str | None:
-    return next((entry.value for entry in node.metadata_props if entry.key == ORIGIN_KEY), None)
 
 
 def _newer_operators(proto: onnx.ModelProto) -> list[tuple[str, str]]:

@@ -18,7 +18,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.limits import MAX_ELEMENTS
 from qonnx_tools.graph.names import Names
-from qonnx_tools.graph.nodes import GraphNode, Node, Value, describe
+from qonnx_tools.graph.nodes import ORIGIN_KEY, GraphNode, Node, Value, describe
 
 Scope = ChainMap[str, Value]
 """Values by their names in the file: first those of the graph being read, then those of each graph round it."""
@@ -49,6 +49,11 @@ def names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
         for body in bodies_of(node):
             found |= names_read(body.node)
     return found - {""}
+
+
+def origin_of(node: onnx.NodeProto) -> str | None:
+    """The user's node whose definition this one is part of."""
+    return next((entry.value for entry in node.metadata_props if entry.key == ORIGIN_KEY), None)
 
 
 def metadata_of(proto: onnx.ModelProto) -> dict[str, str]:

@@ -15,7 +15,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.bfloat16 import with_float32_for_bfloat16
 from qonnx_tools.graph.custom import CUSTOM_OPERATORS, custom_operator
 from qonnx_tools.graph.nodes import Node, UnsupportedError, Value, describe, item_name, shape_of
-from qonnx_tools.graph.reader import all_graphs, declared_dtype, names_read, read_attribute
+from qonnx_tools.graph.reader import all_graphs, declared_dtype, names_read, origin_of, read_attribute
 from qonnx_tools.graph.saturation import with_unsigned_weights
 from qonnx_tools.graph.writer import IR_VERSION, OPSET, element_type, schema_of, write_node
 
@@ -68,7 +68,8 @@ class Session:
         arrays = {name: np.asarray(array) for name, array in feed.items() if name in self._dtypes}
         for name, array in arrays.items():
             dtype = self._dtypes[name]
-            if array.dtype.kind == "f" and dtype is not None and dtype.kind == "f":
+            is_float = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
+            if is_float and dtype is not None and dtype.kind == "f":
                 arrays[name] = array.astype(dtype, copy=False)
         results = self._engine.run(arrays)
         for name, result in list(results.items()):
@@ -86,6 +87,8 @@ class _Runtime:
         options.log_severity_level = _ONLY_FATAL
         options.intra_op_num_threads = 1
         self._outputs = [value.name for value in proto.graph.output]
+        nodes = (node for graph in all_graphs(proto.graph) for node in graph.node)
+        self._origins = {node.name: origin for node in nodes if (origin := origin_of(node))}
         try:
             # Pad_Fusion merges zeros into a MaxPool, which pads with the lowest value.
             self._session = ort.InferenceSession(
@@ -97,18 +100,19 @@ class _Runtime:
             )
         except Exception as error:  # onnxruntime's errors share no narrower base class.
             raise _unknown_operators(proto) or QonnxError(
-                f"onnxruntime cannot load the model: {_cause(error)}"
+                f"onnxruntime cannot load the model: {self._cause(error)}"
             ) from error
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         try:
             return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
         except Exception as error:
-            raise QonnxError(f"onnxruntime cannot run the model: {_cause(error)}") from error
+            raise QonnxError(f"onnxruntime cannot run the model: {self._cause(error)}") from error
 
-
-def _cause(error: Exception) -> str:
-    return " ".join(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).split())
+    def _cause(self, error: Exception) -> str:
+        cause = " ".join(re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).split())
+        origin = next((origin for name, origin in self._origins.items() if f"'{name}'" in cause), None)
+        return f"in {origin}: {cause}" if origin else cause
 
 
 def _unknown_operators(proto: onnx.ModelProto) -> UnsupportedError | None:

@@ -118,6 +118,8 @@ def _kept_shape(source: Value, axes: list[int]) -> list[int]:
 
 def trace_movement(node: Node) -> list[Array]:
     """For each element of each output, its position in the node's tensors laid end to end, or -1 for a constant."""
+    if not activations(node):  # It gives a constant the name of an output.
+        return [np.full(shape_of(value), -1) for value in node.outputs]
     start = 0
     numbered = {}
     for value in activations(node):

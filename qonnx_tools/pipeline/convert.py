@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from qonnx_tools.calibrate.dataset import Dataset
@@ -23,7 +24,7 @@ from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
 from qonnx_tools.graph.state import recorded_state, require_state_names, state_pairs
 from qonnx_tools.graph.training import require_inference_mode
 from qonnx_tools.lower import lower
-from qonnx_tools.ops.operator import is_constant, is_float
+from qonnx_tools.ops.operator import has_c_type, is_constant, is_float
 from qonnx_tools.passes.base import Context, Cost, Pass, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes, saved_statistics
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
@@ -198,6 +199,8 @@ def prepare(
     if settings.writes_c and (model.is_for_c or any(step.leads_to_c() for step in passes)):
         with advisor.advising():
             set_postprocessing_aside(model)
+    if given:
+        _require_measurable_ports(model)
     for samples in given:
         require_known_scales(model, samples)
     if evaluation_samples:
@@ -236,6 +239,17 @@ def _require_small_activations(model: Model) -> None:
                 f'"{value.name}" has the shape {list(value.shape)}: in C a tensor may hold at most {MAX_ACTIVATION:,}'
                 " elements. Use a smaller input, or `target: onnx`."
             )
+
+
+def _require_measurable_ports(model: Model) -> None:
+    """onnxruntime neither takes nor gives arrays of 8-bit floats or 4-bit integers."""
+    for kind, values in (("input", model.inputs), ("output", model.outputs)):
+        for value in values:
+            if value.dtype is not None and value.dtype != np.object_ and not has_c_type(value):
+                raise QonnxError(
+                    f'the {kind} "{value.name}" has the type {value.dtype}. Use float, bool or an integer type of 8'
+                    " bits or more, or cut it off with `start:` or `outputs:`."
+                )
 
 
 def _rename_passthrough_outputs(model: Model, state_outputs: Collection[str]) -> list[str]:

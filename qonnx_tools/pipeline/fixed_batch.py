@@ -11,7 +11,7 @@ import onnx
 from qonnx_tools.calibrate.statistics import Statistics
 from qonnx_tools.config import Settings
 from qonnx_tools.data import Data, Samples
-from qonnx_tools.data.inputs import model_inputs
+from qonnx_tools.data.inputs import Input, model_inputs
 from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, shape_of
@@ -25,13 +25,13 @@ from qonnx_tools.pipeline.subject import Shapes, Subject
 from qonnx_tools.quantizer.plan import PLAN_KEY
 
 KEPT_BATCH_KEY = "qonnx_tools.kept_batch"
-"""Metadata of a file whose first axis was kept on purpose, so that a later run keeps it too."""
+"""Metadata of a file whose first axis was kept above 1, so that a later run keeps it too."""
 
 
 class BatchChoice(NamedTuple):
     subject: Subject
     is_kept: bool = False
-    """On purpose, and not because the samples mix."""
+    """Whether the first axis is above 1, and stays so."""
     warnings: Sequence[str] = ()
 
 
@@ -45,20 +45,26 @@ class BatchChooser:
 
     def choose(self) -> BatchChoice:
         whole = self.whole
-        first = next((each for each in whole.inputs if not each.is_unused and len(each.sizes or ()) > 1), None)
-        if first is None or first.sizes is None or {KEPT_BATCH_KEY, PLAN_KEY} & metadata_of(whole.proto).keys():
+        first = self._first_input()
+        if first is None or first.sizes is None:
             return BatchChoice(whole)
+        batch = first.sizes[0] or 1
         stated = whole.shapes.get(first.name)
-        if stated and not self._asks_for_one_sample():
-            return BatchChoice(whole, is_kept=stated[0] > 1)
-        batch = first.sizes[0]
-        if batch is None or batch == 1 or any(isinstance(data, Samples) for data in self.data.values()):
-            return BatchChoice(whole)
-        if stated:
-            return self._as_asked(first.name, batch)
-        if self.saved:
-            return self._as_saved(first.name, batch)
-        return self._by_data(first.name, batch)
+        is_settled = {KEPT_BATCH_KEY, PLAN_KEY} & metadata_of(whole.proto).keys()
+        has_opened_data = any(isinstance(data, Samples) for data in self.data.values())
+        reduced = None
+        if batch > 1 and stated and self._asks_for_one_sample():
+            reduced = self._as_asked(first.name, batch)
+        elif batch > 1 and not (stated or is_settled or has_opened_data):
+            reduced = self._as_saved(first.name, batch) if self.saved else self._by_data(first.name, batch)
+        return reduced or BatchChoice(whole, is_kept=(stated[0] if stated else batch) > 1)
+
+    def _first_input(self) -> Input | None:
+        """The first that could have a batch axis."""
+        try:
+            return next((each for each in self.whole.inputs if not each.is_unused and len(each.sizes or ()) > 1), None)
+        except QonnxError:  # One is no tensor, which `start:` may yet cut off.
+            return None
 
     def _asks_for_one_sample(self) -> bool:
         """Whether `inputs:` has a 1 where the file has a larger size."""
@@ -74,34 +80,32 @@ class BatchChooser:
                 f'inputs: the batch of "{name}" cannot become 1, as {error}. Give the shape that the file has.'
             ) from error
 
-    def _as_saved(self, name: str, batch: int) -> BatchChoice:
+    def _as_saved(self, name: str, batch: int) -> BatchChoice | None:
         """Statistics that do not say what they were gathered on are from when every fixed batch stayed."""
         extent = self.saved[0].inputs.get(name)
         declared = next(each.sizes or () for each in self.whole.inputs if each.name == name)
         if extent and any(size not in (None, held) for size, held in zip(declared, extent.low.shape, strict=False)):
-            try:
+            with suppress(FixedBatchError):  # They are of another model, as loading them will say.
                 return self._reduced(self._single(batch), name)
-            except FixedBatchError:
-                pass  # They are of another model, as loading them will say.
-        return BatchChoice(self.whole, is_kept=True)
+        return None
 
-    def _by_data(self, name: str, batch: int) -> BatchChoice:
+    def _by_data(self, name: str, batch: int) -> BatchChoice | None:
         """Data that is a stack of whole feeds shows that the first axis is part of a sample."""
         fault = self._fault(self.whole)
         if not fault and not self.settings.writes_c:  # Other toolchains get the shapes that they had.
-            return BatchChoice(self.whole)
+            return None
         try:
             single = self._single(batch)
         except FixedBatchError as error:
             if fault and self.data and not self._fault(self._with_rows(batch)):
                 raise QonnxError(f"{fault}\n  The batch of {batch} stays, as {error}.") from error
-            return BatchChoice(self.whole)
+            return None
         if not fault and not single.has_weights:
-            return BatchChoice(self.whole)
+            return None
         reduced = self._reduced(single, name)
         own_fault = self._fault(reduced.subject)
         if own_fault and not fault:
-            return BatchChoice(self.whole, is_kept=True)
+            return None
         if own_fault and str(own_fault) != str(fault):
             raise QonnxError(f"{own_fault}\n  Nor is the data for whole batches of {single.batch}. {fault}")
         return reduced
@@ -154,6 +158,7 @@ class BatchChooser:
 
 def _with_dynamic_batch(single: SingleBatch) -> onnx.ModelProto:
     """Loading makes that 1 again, and the file that is written then still takes the original's feeds."""
+    single.model.metadata.pop(KEPT_BATCH_KEY, None)
     proto = single.model.export(opset=OPSET)
     for value in (*proto.graph.input, *proto.graph.output):
         if value.name in single.axes:

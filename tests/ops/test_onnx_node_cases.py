@@ -57,10 +57,15 @@ class Case:
 
 
 @cache
+def published_cases():
+    """Less their twins in which a function is expanded, as loading does that itself."""
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in collect_testcases(None) if "_expanded" not in case.name]
+
+
+@cache
 def all_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]
+    return [case for case in published_cases() if len(case.model.graph.node) == 1]
 
 
 def as_arrays(items):
