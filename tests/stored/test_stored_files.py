@@ -12,6 +12,7 @@ import pytest
 from qonnx_tools import compile, quantize
 from qonnx_tools.calibrate.statistics import Statistics
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.graph import Session
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.simplify import Simplify
 from qonnx_tools.program import MemorySpace
@@ -19,6 +20,7 @@ from tests.builder import random_data, run_onnx, sqnr
 from tests.plugins import Ripple, registered
 from tests.quantized import simulated
 from tests.rewriting import ops
+from tests.users import assert_near, normal
 
 DIGITS = Path(__file__).parents[2] / "models/digits"
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/digits.qdq.onnx"))
@@ -122,3 +124,49 @@ def test_statistics_of_a_model_that_the_release_equalized_otherwise_give_way_to_
         )
     assert accuracy(lambda feed: run_onnx(qdq, feed)[0]) > 0.97
     assert any("calibrated anew" in str(each.message) for each in caught)
+
+
+LOADED_OTHERWISE = {
+    "dynamic_length": {"x": (2, 12)},
+    "empty_value": {"x": (6,)},
+    "fixed_batch": {"x": (4, 2, 9)},
+    "float16": {"x": (6,)},
+    "functions": {"x": (6,)},
+    "sequence": {"x": (6,)},
+    "unused_input": {"x": (6,), "u": (2,)},
+}
+"""Models that today's loading treats otherwise, with the shapes of the 16 `normal` samples behind their statistics."""
+EVERY_LAYER = {"insert_qdq": {"only_faster": False}}
+
+
+@pytest.mark.filterwarnings("ignore", "error:.*calibrated anew")
+@pytest.mark.parametrize("has_data", [False, True], ids=["alone", "with data"])
+@pytest.mark.parametrize("target", ["portable", "onnx"])
+@pytest.mark.parametrize("name", LOADED_OTHERWISE)
+def test_statistics_from_before_a_new_step_of_loading_still_quantize_their_model(name, target, has_data):
+    model = onnx.load(OLD / f"{name}.onnx")
+    data = {key: normal(16, *shape) for key, shape in LOADED_OTHERWISE[name].items()}
+    passes = ["optimize", {"calibrate": {"load": OLD / f"{name}.statistics.json"}}, EVERY_LAYER]
+    inputs = {"x": [1, 2, 12]} if name == "dynamic_length" and not has_data else {}
+    qdq = quantize(model, data if has_data else None, passes=passes, target=target, inputs=inputs)
+    feed = {key: x[0] if name == "fixed_batch" else x[:1] for key, x in data.items()}
+    assert "QuantizeLinear" in ops(qdq)
+    assert_near(Session(model).run(feed)["y"], Session(qdq).run(feed)["y"])
+
+
+def test_statistics_of_a_model_that_the_release_misread_give_way_to_their_data():
+    model = onnx.load(OLD / "default_attribute.onnx")
+    path = OLD / "default_attribute.statistics.json"
+    with pytest.raises(QonnxError, match="of another model"):
+        with_statistics(model, path)
+    with pytest.warns(UserWarning, match="calibrated anew"):
+        quantize(model, normal(16, 6), passes=["optimize", {"calibrate": {"load": path}}, "insert_qdq"])
+
+
+@pytest.mark.filterwarnings("ignore:the fixed batch")
+@pytest.mark.parametrize(("inputs", "shape"), [({}, (1, 2, 9)), ({"x": [4, 2, 9]}, (4, 2, 9))])
+def test_a_quantized_model_with_a_fixed_batch_still_compiles(inputs, shape):
+    compiled = compile(OLD / "fixed_batch.qdq.onnx", inputs=inputs, self_check=False)
+    feed = {"x": normal(4, 2, 9)}
+    assert compiled.program.inputs[0].tensor.shape == shape
+    assert_near(Session(onnx.load(OLD / "fixed_batch.onnx")).run(feed)["y"], compiled.predict(feed)["y"])
