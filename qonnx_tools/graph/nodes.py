@@ -84,8 +84,12 @@ def shape_of(value: Value) -> tuple[int, ...]:
 
 def _where_shape_is_lost(value: Value) -> list[Node]:
     node = producer(value)
-    while node and (earlier := producers(each for each in present(node.inputs) if not has_shape(each))):
-        node = earlier[0]
+    while node:
+        earlier = producers(each for each in present(node.inputs) if not has_shape(each))
+        lost_before = next((each for each in earlier if not is_op(each, "SequenceEmpty")), None)
+        if lost_before is None:
+            break
+        node = lost_before
     return [node] if node else []
 
 

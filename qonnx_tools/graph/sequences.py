@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from qonnx_tools.graph.editor import Editor
+from qonnx_tools.graph.loop_lists import collect_list
 from qonnx_tools.graph.nodes import Node, Value, constant_of, has_shape, input_at, is_op, item_name, producer
 
 
@@ -88,6 +89,8 @@ def unpack_sequences(model: Editor) -> dict[str, list[str]]:
                 items[id(node.outputs[0])] = made
             elif node.inputs and id(node.inputs[0]) in items:
                 changed |= _read_items(graph, node, items[id(node.inputs[0])])
+            else:
+                changed |= collect_list(graph, node)
         outputs = []
         for value in model.outputs:
             if not items.get(id(value)):

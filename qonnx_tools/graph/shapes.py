@@ -117,7 +117,10 @@ class Inference:
             shapes = ", ".join(str(list(value.shape or [])) for value in present(node.inputs))
             message = str(error).strip() or "an attribute has the wrong type"
             cause = message.splitlines()[0].rstrip(".")
-            raise QonnxError(f"{describe(node)} is not valid for inputs of shape {shapes}: {cause}.") from error
+            raise QonnxError(
+                f"{describe(node)} is not valid for inputs of shape {shapes}: {cause}. Give the model's inputs the"
+                " sizes that it was exported for, or export it again."
+            ) from error
 
     def _bytes_of(self, node: Node, value: Value) -> bytes | None:
         """The content of an input that may decide the shape of the node's results."""
@@ -127,12 +130,13 @@ class Inference:
         return array.tobytes()
 
     def _probe(self, node: Node) -> list[TensorType]:
-        """Runs the node on stand-in inputs."""
+        """Runs the node on stand-in inputs. A sequence or a map has no type of ours."""
         arguments = [self.value_of(value) for value in node.inputs]
         for index, value in enumerate(node.inputs):
             if value.name and arguments[index] is None:
                 arguments[index] = np.ones(value.shape, value.dtype)
-        return [TensorType(array.dtype, array.shape) for array in evaluate_node(node, arguments)]
+        results = evaluate_node(node, arguments)
+        return [TensorType(y.dtype, y.shape) if isinstance(y, np.ndarray) else TensorType() for y in results]
 
     def _evaluate(self, node: Node) -> None:
         """Constant folding: adds the node's results to `known`, if no data affects them."""

@@ -90,9 +90,7 @@ class Calibrate(QuantizingPass, RangeOptions):
         is_of_this_data = statistics.samples <= len(context.samples)  # It may lack the outliers.
         if statistics.model == network.fingerprint or statistics.revision == LATEST_REVISION or not is_of_this_data:
             return False
-        context.log.warn(
-            f"{self._files[0]}: an earlier release rescaled the model otherwise, so it is calibrated anew."
-        )
+        context.log.warn(f"{self._files[0]}: an earlier release rewrote the model otherwise, so it is calibrated anew.")
         return True
 
     def _gathered(self, network: Network, context: Context) -> Statistics:

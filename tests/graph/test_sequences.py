@@ -9,6 +9,7 @@ import pytest
 
 import qonnx_tools
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.passes.simplify import Simplify
 from tests.rewriting import run_plainly
 from tests.users import assert_near, converted, normal, parsed, predicted
 
@@ -58,6 +59,40 @@ def test_a_run_measures_each_item(tmp_path, target):
     assert [output.name for output in outcome.report.evaluation.outputs] == ["s[0]", "s[1]", "y"]
 
 
+def appending(nodes, start="SequenceEmpty()"):
+    """As TorchScript writes a cell that is run step by step."""
+    model = parsed(
+        f"net (float[N,6] x) => (float y) {NUMBERS} {{ none = {start} last_h, list = Loop<body = step (int64 i,"
+        " bool go, float[N,6] h, seq(float[N,6]) old) => (bool on, float[N,6] g, seq(float[N,6]) new)"
+        " { on = Identity(go) a = Add(x, h) g = Tanh(a) new = SequenceInsert(old, g) }>(four, yes, x, none)"
+        f" {nodes} }}",
+        yes=np.array(True),
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return model
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = ConcatFromSequence<axis=1, new_axis=1>(list)",
+        "y = ConcatFromSequence<axis=-1, new_axis=1>(list)",
+        "y = ConcatFromSequence<axis=1>(list)",
+        "second = SequenceAt(list, one) y = Sub(last_h, second)",
+    ],
+)
+def test_a_list_that_a_loop_appends_to(nodes):
+    model = appending(nodes)
+    (wanted,) = run_plainly(model, {"x": X})
+    assert_near(wanted, predicted(qonnx_tools.quantize(model, passes="float"), {"x": X})["y"], 100)
+    assert_near(wanted[:1], run_plainly(qonnx_tools.quantize(model, X, target="onnx"), {"x": X[:1]})[0])
+
+
+def test_a_list_that_starts_with_an_item_is_refused():
+    with pytest.raises(QonnxError, match='Loop "Loop"'):
+        qonnx_tools.quantize(appending("y = ConcatFromSequence<axis=1>(list)", "SequenceConstruct(x)"), X)
+
+
 OTHERS = {
     "of computed length": ("m = ArgMax<axis=1>(t) n = Add(m, one) i = Squeeze(n) s = SplitToSequence<axis=1>(t, i)",),
     "without items": ("s = SequenceEmpty()",),
@@ -74,3 +109,10 @@ def test_any_other_kind_of_output_is_refused_with_a_cut_that_works(case, passes)
     cut = json.loads(re.search(r"`outputs: (.*)`", str(refusal.value))[1])
     written = qonnx_tools.quantize(giving(*case), X, outputs=cut, passes=passes)
     assert_near(np.abs(X), predicted(written, {"x": X})["y"])
+
+
+def test_a_map_keeps_its_place_in_a_model_that_a_pass_rewrites():
+    model = giving("s = ai.onnx.ml.ZipMap<classlabels_int64s=[0,1,2,3,4,5]>(t)", "seq(map(int64, float))")
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+    feed = {"x": X[:1]}
+    assert run_plainly(Simplify()(model), feed)[0] == run_plainly(model, feed)[0]
