@@ -12,6 +12,8 @@ from qonnx_tools.graph.names import Names
 from qonnx_tools.graph.nodes import ORIGIN_KEY
 from qonnx_tools.graph.reader import all_graphs, bodies_of
 
+TFLITE_DOMAIN = "tflite"
+"""That of the operators of a TFLite file that have no translation. They are refused later, unless they are cut off."""
 _PLUMBING = re.compile(
     "Cast|Concat|DequantizeLinear|Expand|Gather|Identity|QuantizeLinear|Reshape|Shape|Slice|Squeeze|Transpose|Unsqueeze"
 )
@@ -62,7 +64,7 @@ def _repair(proto: onnx.ModelProto, place: str) -> None:
 
 def _refuse_unconverted(proto: onnx.ModelProto, place: str) -> None:
     """tf2onnx copies an operator that it does not know into the graph, and only logs that."""
-    unknown = [node for node in _nodes(proto.graph) if not onnx.defs.has(node.op_type)]
+    unknown = [node for node in _nodes(proto.graph) if node.domain != TFLITE_DOMAIN and not onnx.defs.has(node.op_type)]
     if unknown:
         raise QonnxError(
             f"{place}: the exporter has no ONNX form for these. Replace them, or compute them outside the model:"
