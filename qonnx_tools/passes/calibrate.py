@@ -76,10 +76,10 @@ class Calibrate(QuantizingPass, RangeOptions):
         return (self.load,) if isinstance(self.load, Path) else self.load
 
     def _is_outdated(self, network: Network, context: Context) -> bool:
-        """Whether the one file is an earlier revision's, from this very data, which now rescales the model otherwise.
+        """Whether the one file is an earlier revision's, from this very data, and the model now comes out otherwise.
 
-        A pass such as align_scales decides by a trial of the quantizer, so any change of that can tip it. The file
-        then holds nothing that the data does not.
+        A pass such as align_scales decides by a trial of the quantizer, so any change of that can tip it. TFLite files
+        went through another converter. The file then holds nothing that the data does not.
         """
         if context.samples is None or len(self._files) != 1:
             return False
@@ -141,6 +141,8 @@ def _loaded(path: Path, network: Network, context: Context, is_later_shard: bool
             message += (
                 f" Some of the files date from revision {context.revision} of the rewrites. Where the model was"
                 f" simplified or calibrated in another run, give that run `simplify: {{revision: {context.revision}}}`."
+                " For a TFLite file, give the calibration data too, or the ONNX model that the earlier release's"
+                " `load_model` makes of it."
             )
         raise QonnxError(message)
     if missing := [name for name in network.observed if name not in shard.tensors]:

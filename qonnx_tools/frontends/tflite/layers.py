@@ -73,7 +73,7 @@ def transposed_convolution(layer: Layer) -> Operand:
     kernel = integers(layer.input(1).shape[1:3])
     strides = integers(_strides(layer))
     operands = [layer.real(2), layer.weights(1, [3, 0, 1, 2]), *_with_bias(layer, 2, 3)]
-    window = {"kernel_shape": kernel.tolist(), "strides": strides.tolist()}
+    window = {"auto_pad": "NOTSET", "kernel_shape": kernel.tolist(), "strides": strides.tolist()}
     stated = layer.output.sizes[1:3]
     wanted = (
         integers(stated)

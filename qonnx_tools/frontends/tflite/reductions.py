@@ -14,6 +14,7 @@ _REDUCTIONS = {
     "REDUCE_ANY": "ReduceMax",
     "REDUCE_ALL": "ReduceMin",
 }
+_GLOBAL_POOLS = {"ReduceMean": "GlobalAveragePool", "ReduceMax": "GlobalMaxPool"}
 
 
 @translates(*_REDUCTIONS)
@@ -28,9 +29,9 @@ def reduction(layer: Layer) -> Operand:
     source = layer.moved(0) if op in ("ReduceMax", "ReduceMin") else layer.real(0)
     if not axes.size:
         return source
-    if layer.kind == "MEAN" and is_spatial and layer.is_channels_first and layer.output.dtype.kind == "f":
-        means = layer.add("GlobalAveragePool", source)
-        return means if keeps_axes else layer.add("Squeeze", means, axes)
+    if op in _GLOBAL_POOLS and is_spatial and layer.is_channels_first and layer.output.dtype.kind == "f":
+        pooled = layer.add(_GLOBAL_POOLS[op], source)
+        return pooled if keeps_axes else layer.add("Squeeze", pooled, axes)
     return layer.add(op, source, axes, keepdims=keeps_axes)
 
 
