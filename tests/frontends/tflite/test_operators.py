@@ -1,8 +1,11 @@
 """Each operator against the kernels of TensorFlow Lite Micro, or of LiteRT where only that has them."""
 
+import re
+
 import numpy as np
 import pytest
 
+from docs.generate import PAGES
 from qonnx_tools.frontends.tflite.layer import TRANSLATIONS
 from tests.frontends.tflite.agreement import assert_agrees
 from tests.frontends.tflite.cases import CASES, IMAGE, TYPES, conv, transposed
@@ -29,6 +32,11 @@ def test_an_operator_computes_what_its_kernel_does(case, dtype, oracle):
 def test_every_operator_that_is_read_has_a_case():
     covered = {operator.kind for case in CASES.values() for operator in built(case.build).operators}
     assert covered | set(IN_OTHER_TESTS.split()) == set(TRANSLATIONS)
+
+
+def test_the_manual_lists_the_operators_that_are_read():
+    table = (PAGES / "tflite.md").read_text("utf-8").partition("| kind | operators |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(TRANSLATIONS)
 
 
 @pytest.mark.parametrize(
