@@ -96,7 +96,7 @@ class Settings(BaseModel):
     self_check: bool = True
     """Compile the portable C on this machine, and compare it with the simulator byte for byte."""
     compare_rewrites: bool = True
-    """Run the model before and after each exact rewrite, and stop if its outputs change."""
+    """Stop if an exact rewrite, or the translation of a TFLite file, changes what the model gives."""
 
     @property
     def writes_c(self) -> bool:

@@ -92,7 +92,7 @@ def _load_file(path: Path, usage: Usage) -> onnx.ModelProto:
     check_readable(path)
     with quiet():
         if suffix == ".tflite":
-            return convert_tflite(path)
+            return convert_tflite(path, usage)
         if suffix == ".pt2":
             return export_program(load_pt2(path), str(path), usage)
         return export_keras(load_keras(path), str(path), usage)

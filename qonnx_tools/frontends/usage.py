@@ -31,6 +31,8 @@ class Usage:
     """Those of inputs with dynamic sizes."""
     outputs: Sequence[str] = ()
     """The tensors that the model is to end at."""
+    compare_rewrites: bool = True
+    """Whether the operators of a TFLite file are run beside their translations."""
 
     def samples(self, proto: onnx.ModelProto) -> list[Mapping[str, Array]]:
         """The first few of the user's data, each with the inputs that the config fixes."""

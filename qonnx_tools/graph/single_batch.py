@@ -11,6 +11,8 @@ from qonnx_tools.graph.nodes import Node, Value, constant_of, input_at, is_op, i
 from qonnx_tools.graph.runtime import Session, noise_for
 from qonnx_tools.graph.sample_axes import RESHAPES, MapAxis, MixedSamplesError, SampleAxes
 
+KEPT_BATCH_KEY = "qonnx_tools.kept_batch"
+"""Metadata of a file whose first axis was kept above 1, so that a later run keeps it too."""
 _MOST_GUESSES = 32
 """Of which axes of the other inputs hold the batch."""
 

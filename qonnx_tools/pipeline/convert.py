@@ -21,6 +21,7 @@ from qonnx_tools.graph.checks import check_structure
 from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
+from qonnx_tools.graph.single_batch import KEPT_BATCH_KEY
 from qonnx_tools.graph.state import recorded_state, require_state_names, state_pairs
 from qonnx_tools.graph.training import require_inference_mode
 from qonnx_tools.lower import lower
@@ -32,7 +33,7 @@ from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, measure
 from qonnx_tools.pipeline.constants import with_constants
 from qonnx_tools.pipeline.exporting import exported
-from qonnx_tools.pipeline.fixed_batch import KEPT_BATCH_KEY, BatchChooser
+from qonnx_tools.pipeline.fixed_batch import BatchChooser
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
 from qonnx_tools.pipeline.source import load_source
 from qonnx_tools.pipeline.start import Start

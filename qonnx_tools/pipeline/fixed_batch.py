@@ -16,16 +16,13 @@ from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, shape_of
 from qonnx_tools.graph.reader import metadata_of
-from qonnx_tools.graph.single_batch import FixedBatchError, SingleBatch, with_single_batch
+from qonnx_tools.graph.single_batch import KEPT_BATCH_KEY, FixedBatchError, SingleBatch, with_single_batch
 from qonnx_tools.graph.writer import OPSET
 from qonnx_tools.ops.traits import map_axis
 from qonnx_tools.passes.calibrate import saved_shapes
 from qonnx_tools.pipeline.start import Start
 from qonnx_tools.pipeline.subject import Shapes, Subject
 from qonnx_tools.quantizer.plan import PLAN_KEY
-
-KEPT_BATCH_KEY = "qonnx_tools.kept_batch"
-"""Metadata of a file whose first axis was kept above 1, so that a later run keeps it too."""
 
 
 class BatchChoice(NamedTuple):

@@ -32,7 +32,7 @@ def load_source(
     """The model, and the calibration data to use from here on: the check of an export reads the start of it."""
     preview = _Preview(calibration, settings, folder)
     scalars = {name: () for name, value in settings.constants.items() if isinstance(value, int | float)}
-    usage = Usage(preview.read, scalars | settings.inputs, settings.outputs)
+    usage = Usage(preview.read, scalars | settings.inputs, settings.outputs, settings.compare_rewrites)
     return load_model(source, example_inputs, usage), preview.data
 
 

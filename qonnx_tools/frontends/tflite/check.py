@@ -33,9 +33,11 @@ def confirm_translation(file: File, path: Path) -> None:
         return
     model = OnnxModel(file, str(path))
     compared: list[tuple[Operator, Tensor]] = []
+    # An Mfcc is translated together with the spectrogram before it.
+    joined = {operator.inputs[0] for operator in file.main.operators if operator.kind == "Mfcc"}
     for operator in file.main.operators:
         model.scope.translate([operator])
-        for tensor in operator.outputs:
+        for tensor in (each for each in operator.outputs if each not in joined):
             if all(tensor in call for call in calls) and not is_constant(model.scope.held(tensor).operand):
                 if _has_oracle(operator):
                     model.show(tensor)
@@ -45,14 +47,15 @@ def confirm_translation(file: File, path: Path) -> None:
         return
     steps = [[call[tensor] for tensor in model.fed.values()] for call in calls]
     results = run_export(model.finish(), steps, str(path))
-    is_quantized = any(tensor.quantization for subgraph in file.subgraphs for tensor in subgraph.tensors)
-    tolerance = _QUANTIZED_TOLERANCE if is_quantized else _FLOAT_TOLERANCE
+    # With quantized weights alone, the kernels quantize their float inputs as they go.
+    has_codes = any(tensor.quantization for subgraph in file.subgraphs for tensor in subgraph.tensors)
+    tolerance = _QUANTIZED_TOLERANCE if has_codes else _FLOAT_TOLERANCE
     for index, (operator, tensor) in enumerate(compared):
         pairs = [(call[tensor], result[index]) for call, result in zip(calls, results, strict=True)]
         if difference := _difference(tensor, pairs, tolerance):
             raise QonnxError(
                 f'{path}: "{operator.name}" ({operator.kind}): LiteRT computes something else than the file describes:'
-                f" the result {difference}. {FROM_SOURCE}."
+                f" the result {difference}. {FROM_SOURCE}. Or set `compare_rewrites: false` to follow the file."
             )
 
 

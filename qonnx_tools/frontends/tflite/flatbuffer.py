@@ -93,6 +93,11 @@ class File:
     def main(self) -> Subgraph:
         return self.subgraphs[0]
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it computes with codes. Weights alone may be quantized in a float model."""
+        return any(tensor.quantization and tensor.data is None for each in self.subgraphs for tensor in each.tensors)
+
 
 def read_file(content: bytes) -> File:
     from ai_edge_litert import schema_py_generated as schema

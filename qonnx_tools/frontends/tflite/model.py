@@ -11,6 +11,7 @@ from qonnx_tools.frontends.tflite.scope import Scope
 from qonnx_tools.frontends.tflite.state import State
 from qonnx_tools.frontends.tflite.unknown import declare_results
 from qonnx_tools.graph.reader import names_read
+from qonnx_tools.graph.single_batch import KEPT_BATCH_KEY
 from qonnx_tools.graph.state import record_state
 from qonnx_tools.graph.writer import IR_VERSION, OPSET
 
@@ -60,6 +61,9 @@ class OnnxModel:
         pairs = zip(proto.graph.input[len(self.fed) :], proto.graph.output[len(self._shown) :], strict=True)
         metadata: dict[str, str] = {}
         record_state(metadata, {given.name: following.name for given, following in pairs})
+        has_batch = any(tensor.rank > 1 and tensor.shape[0] > 1 for tensor in self.fed.values())
+        if has_batch and (variables or self.scope.file.is_quantized):  # Firmware feeds such a file as it is.
+            metadata[KEPT_BATCH_KEY] = "true"
         helper.set_model_props(proto, metadata)
         _infer_missing_shapes(proto)
         return proto

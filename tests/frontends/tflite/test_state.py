@@ -29,7 +29,7 @@ def encoding(dtype, peak, zero_point=0):
     return {"dtype": dtype, "scale": peak / (np.iinfo(dtype).max + 1), "zero_point": zero_point * (dtype is np.int8)}
 
 
-def lstm(b, dtype, batch=1, time_major=False, activation=4, clip=10.0):
+def lstm(b, dtype, batch=1, time_major=False, activation=4, clip=10.0, cell_peak=8):
     is_float = dtype is np.float32
     leading = (4, batch) if time_major else (batch, 4)
     x = b.input(*leading, 3, **encoding(dtype, 2.2, 7))
@@ -38,7 +38,7 @@ def lstm(b, dtype, batch=1, time_major=False, activation=4, clip=10.0):
     bias_type = {np.int8: np.int32, np.int16: np.int64}.get(dtype, dtype)
     biases = [coded(b.random.normal(0, 0.4, UNITS), bias_type, is_float or x.scale * w.scale) for w in weights[:4]]
     hidden = Tensor(shape=(batch, UNITS), is_variable=True, **encoding(dtype, 1.1, -3))
-    cell = Tensor(shape=(batch, UNITS), is_variable=True, **encoding(dtype if is_float else np.int16, 8))
+    cell = Tensor(shape=(batch, UNITS), is_variable=True, **encoding(dtype if is_float else np.int16, cell_peak))
     return b.UNIDIRECTIONAL_SEQUENCE_LSTM(
         *(x, *weights, None, None, None, *biases, None, None, hidden, cell, None, None, None, None),
         table="UnidirectionalSequenceLSTM",
@@ -55,6 +55,11 @@ def lstm(b, dtype, batch=1, time_major=False, activation=4, clip=10.0):
 )
 def test_an_lstm_goes_on_where_the_last_call_ended(dtype, steps, form):
     assert_agrees(built(lambda b: lstm(b, dtype, **form)), in_micro, steps)
+
+
+@pytest.mark.parametrize("cell_peak", [0.5, 1, 2, 64])
+def test_an_integer_lstm_saturates_its_cell_where_the_scale_says(cell_peak):
+    assert_agrees(built(lambda b: lstm(b, np.int8, cell_peak=cell_peak)), in_micro, steps=2)
 
 
 def test_an_lstm_with_a_projection_is_refused_by_name():
