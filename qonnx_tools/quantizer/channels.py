@@ -185,4 +185,7 @@ def _is_homogeneous(table: Layer) -> bool:
     points = np.concatenate([sizes, -sizes])
     with np.errstate(all="ignore"):
         slopes = (np.asarray(table.function(points)) / points).reshape(2, -1)
+        fill = np.asarray(table.function(np.full(1, np.nan, np.float32)))
+    if table.is_float_only and np.nan_to_num(fill).any():  # What stands in for a NaN would not be scaled.
+        return False
     return bool(np.allclose(slopes, slopes[:, :1], rtol=1e-5, atol=0))
