@@ -58,11 +58,15 @@ class Fills:
     def tamed(self, batch: Batch) -> Batch:
         """The values that statistics are taken of. The batch holds at least the observed tensors."""
         batch = batch | {name: fill.tamed(batch[name]) for name, fill in self._fills.items()}
-        for name in self._non_finite:
-            batch[name] = np.nan_to_num(batch[name], posinf=0, neginf=0)
+        batch = self.finite(batch)
         for name, marker in self._markers:
             batch[name] = np.where(batch[name] == marker, np.float32(0), batch[name])
         return batch
+
+    def finite(self, batch: Batch) -> Batch:
+        """With zero for the NaNs and infinities that are expected, in whichever tensors the batch holds."""
+        names = self._non_finite.intersection(batch)
+        return batch | {name: np.nan_to_num(batch[name], posinf=0, neginf=0) for name in names}
 
 
 def _find_fills(network: Network) -> dict[str, Fill]:

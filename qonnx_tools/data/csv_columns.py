@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from qonnx_tools.data.csv_header import counts_columns
 from qonnx_tools.data.inputs import Input
-from qonnx_tools.data.keys import find_name, plain_name, usual_answer_key
+from qonnx_tools.data.keys import find_input, find_name, plain_name, usual_answer_key
 from qonnx_tools.data.samples import Columns
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import RECORDINGS
@@ -52,13 +52,16 @@ class Selection:
 
 
 def select_columns(header: Header, inputs: Sequence[Input], source: DataSource, expected: Columns | None) -> Selection:
-    features = [*source.columns, *(expected.names if expected else ())]
+    named = _named_by_inputs(header, inputs, source)
+    features = [*source.columns, *named, *(expected.names if expected else ())]
     # A column "y" is more often an axis of a sensor than a label.
     unused = [name for name in header.names if name not in features and name.lower() != "y"]
     guessed = usual_answer_key(unused, inputs, source)
     answers = [header.position(column) for column in source.answer_keys or ([guessed] if guessed else [])]
     recordings_name = find_name(RECORDINGS, header.names) or find_name("recording", header.names)
     recordings = header.position(recordings_name) if recordings_name else None
+    if named:
+        return Selection(list(map(header.position, named)), answers, recordings, unmatched=[])
     if source.columns:
         values = [header.position(column) for column in source.columns]
     else:
@@ -68,6 +71,30 @@ def select_columns(header: Header, inputs: Sequence[Input], source: DataSource, 
         values = [column for column in range(header.width) if column not in skipped]
     matched = _in_expected_order(values, header, expected, is_stated=bool(source.columns)) if expected else values
     return Selection(matched, answers, recordings, unmatched=sorted({*values} - {*matched}))
+
+
+def column_inputs(inputs: Sequence[Input]) -> list[Input]:
+    """Those of a model that takes each of several columns as an input of its own. Else none."""
+    fed = [wanted for wanted in inputs if wanted.needs_data]
+    return fed if len(fed) > 1 and all(wanted.is_one_value for wanted in fed) else []
+
+
+def _named_by_inputs(header: Header, inputs: Sequence[Input], source: DataSource) -> list[str | int]:
+    """The column of each of the `column_inputs`."""
+    fed = column_inputs(inputs)
+    if fed and source.columns:
+        if len(source.columns) != len(fed):
+            raise QonnxError(f'{header.place}: "columns" must list one column for each of the {len(fed)} inputs.')
+        return list(source.columns)
+    named: list[str | int] = []
+    for wanted in fed:
+        if (name := find_input(wanted, header.names, source)) is None:
+            raise QonnxError(
+                f'{header.place}: has no column for the input "{wanted.name}". Name a column after each input, or list'
+                ' them in the order of the inputs with "columns".'
+            )
+        named.append(name)
+    return named
 
 
 def _in_expected_order(values: list[int], header: Header, expected: Columns, is_stated: bool) -> list[int]:

@@ -1,4 +1,4 @@
-"""CSV files as samples of one input."""
+"""CSV files as samples of one input, or of an input for each column."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from qonnx_tools.data.csv_columns import Header, select_columns
+from qonnx_tools.data.csv_columns import Header, column_inputs, select_columns
 from qonnx_tools.data.csv_header import split_header
 from qonnx_tools.data.csv_numbers import NumberFormat, is_missing, looks_numeric
 from qonnx_tools.data.csv_rows import HEAD_LINES, Row, read_rows, usual_width
 from qonnx_tools.data.inputs import Input, only_input
 from qonnx_tools.data.samples import Columns
 from qonnx_tools.data.source import DataSource
-from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, Scratch, Spool, Stored, Table
+from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, OneColumn, Scratch, Spool, Stored, Table
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 
@@ -41,6 +41,7 @@ def _as_table(
     width = usual_width(head)
     header = Header(names[:width], width, place)
     columns = select_columns(header, inputs, source, expected)
+    fed = column_inputs(inputs) or [only_input(inputs, place)]
     numeric = [*columns.values, *columns.answers]
     texts = [row.cells[column] for row in head for column in numeric if column < len(row.cells)]
     numbers = NumberFormat.of(texts, source.decimal)
@@ -55,14 +56,16 @@ def _as_table(
         if len(row.cells) < width or row.width > width:
             raise QonnxError(f"{here}: has {row.width} values, but other rows have {width}.")
         parsed = numbers.parse([row.cells[column] for column in columns.values], here)
-        if not (source.skip_non_finite or np.isfinite(parsed).all()):
+        if not (source.skip_non_finite or _is_complete(parsed, fed)):
             raise QonnxError(f'{here}: a value is missing, NaN or infinite. Mend it, or set "skip_non_finite".')
         values.extend(parsed[None])
         if answer_columns:
             answers.append(Row(row.line, [_filled(row, column, header) for column in answer_columns]))
         if columns.recordings is not None:
             recordings.append(_filled(row, columns.recordings, header))
-    arrays: dict[str, Stored] = {only_input(inputs, place).name: values}
+    arrays: dict[str, Stored] = {fed[0].name: values}
+    if len(fed) > 1:
+        arrays = {source.keys.get(each.name, each.name): OneColumn(values, index) for index, each in enumerate(fed)}
     if answers:
         arrays[LABELS] = InMemory(_parse_answers(answers, numbers, source, place))
     if recordings:
@@ -77,6 +80,14 @@ def _as_table(
         columns=Columns(names_read, place) if names_read else None,
         unread_columns=(*header.names_of(columns.unmatched), *names[width:]),
     )
+
+
+def _is_complete(row: Array, fed: Sequence[Input]) -> bool:
+    """Apart from values that the model can do without."""
+    if np.isfinite(row).all():
+        return True
+    parts = zip(fed, np.split(row, len(fed)), strict=True)
+    return all(np.isfinite(wanted.without_missing(part)).all() for wanted, part in parts)
 
 
 def _filled(row: Row, column: int, header: Header) -> str:

@@ -10,9 +10,12 @@ import onnx
 
 from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError, did_you_mean
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.dependence import unused_inputs
 from qonnx_tools.graph.empty import empty_inputs
+from qonnx_tools.graph.missing import recorded_missing
 from qonnx_tools.graph.precision import OTHER_FLOATS, working_dtype
+from qonnx_tools.graph.reader import metadata_of
 
 Sizes = tuple[int | None, ...]
 """A declared shape, in which None is a dynamic size."""
@@ -29,6 +32,8 @@ class Input:
     """Whether no output depends on it. Data that holds it is then passed over."""
     empty_shape: Shape | None = None
     """If it is declared without elements. Data that has some shows that its 0 stood for a dynamic size."""
+    may_be_missing: tuple[int, ...] = ()
+    """The columns in which the model expects NaN."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -38,6 +43,18 @@ class Input:
     @property
     def needs_data(self) -> bool:
         return not (self.is_state or self.is_unused or self.empty_shape)
+
+    @property
+    def is_one_value(self) -> bool:
+        """Whether a sample is, as where a table was exported with an input for each column."""
+        return self.sizes is not None and set(self.sizes[:1]) <= {None, 1} and set(self.sizes[1:]) <= {1}
+
+    def without_missing(self, values: Array) -> Array:
+        """With zero for each NaN that the model expects. The last axis counts columns."""
+        if not self.may_be_missing:
+            return values
+        is_expected = np.isin(np.arange(values.shape[-1]), self.may_be_missing)
+        return np.where(np.isnan(values) & is_expected, 0, values)
 
     def shape_with_unit_axes(self, shape: Shape) -> Shape | None:
         """That of one feed, if an array of this shape is one but for axes of size 1."""
@@ -70,6 +87,7 @@ def model_inputs(
         unused = unused_inputs(proto.graph, state)
     tensors = {value.name for value in proto.graph.input if value.type.tensor_type.elem_type}
     empty = empty_inputs(proto.graph)
+    missing = recorded_missing(metadata_of(proto))
     inputs = []
     for each in declared:
         name = each.name
@@ -77,7 +95,8 @@ def model_inputs(
             raise QonnxError(f'input "{name}" is not a tensor. Export the model with tensors as its inputs.')
         is_unused = name in unused or 0 in (each.sizes or ())
         empty_shape = None if name in shapes else empty.get(name)
-        inputs.append(replace(each, is_state=name in state, is_unused=is_unused, empty_shape=empty_shape))
+        marked = replace(each, is_state=name in state, is_unused=is_unused, empty_shape=empty_shape)
+        inputs.append(replace(marked, may_be_missing=missing.get(name, ())))
     return inputs
 
 

@@ -1,5 +1,6 @@
 """Which array of a table belongs to which input."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
@@ -42,7 +43,7 @@ def input_keys(
     names: Collection[str], inputs: Sequence[Input], source: DataSource, answers: str | None, place: str
 ) -> dict[str, str]:
     """The key of each input's data. State may have none, and unused inputs do. `answers` is that of the labels."""
-    found = {wanted.name: find_name(source.keys.get(wanted.name, wanted.name), names) for wanted in inputs}
+    found = {wanted.name: find_input(wanted, names, source) for wanted in inputs}
     used = {*found.values(), answers, RECORDINGS}
     spare = [name for name in names if name not in used]
     found = {wanted.name: found[wanted.name] for wanted in inputs if not wanted.is_unused}
@@ -57,6 +58,17 @@ def input_keys(
                 f'Name an array after each input, or say which it is with "keys: {{{name}: ...}}".'
             )
     return {name: key for name, key in found.items() if key is not None}
+
+
+def find_input(wanted: Input, names: Collection[str], source: DataSource) -> str | None:
+    """Exporters name an input after its column, with `_` for what an identifier cannot hold."""
+    key = source.keys.get(wanted.name, wanted.name)
+    close = [name for name in names if _as_identifier(name) == _as_identifier(key)]
+    return find_name(key, names) or (close[0] if len(close) == 1 else None)
+
+
+def _as_identifier(name: str) -> str:
+    return re.sub(r"\W", "_", plain_name(name)).lstrip("_")
 
 
 def find_name(wanted: str, names: Collection[str]) -> str | None:

@@ -100,6 +100,8 @@ class Part:
         kept: list[Array] = []
         skipped: list[int] = []
         for start, block in self._blocks():
+            if not self._source.skip_non_finite:
+                block = {wanted: wanted.without_missing(feeds) for wanted, feeds in block.items()}
             finite = {wanted: self._finite(feeds, wanted) for wanted, feeds in block.items()}
             usable = np.logical_and.reduce(list(finite.values()))
             usable_before = np.cumsum(usable) - usable

@@ -97,6 +97,8 @@ def items_of(data: Any, place: str) -> Iterator[Any]:
 
 def _named(item: Any, inputs: Sequence[Input], place: str) -> dict[str, Array]:
     names = [wanted.name for wanted in inputs if wanted.needs_data]
+    if len(names) > 1 and hasattr(item, "columns"):  # A DataFrame, with an input for each column.
+        item = {name: item[name].tolist() for name in item.columns}
     if isinstance(item, list) and item and hasattr(item[0], "shape") and np.ndim(item[0]):
         item = tuple(item)  # As TFLite's representative datasets and PyTorch's loaders yield.
     if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], Mapping):

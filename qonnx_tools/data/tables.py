@@ -92,6 +92,18 @@ class InMemory(Stored):
             yield flat[start : start + size]
 
 
+class OneColumn(Stored):
+    def __init__(self, matrix: Stored, index: int) -> None:
+        self._matrix = matrix
+        self._index = index
+        self.shape = (matrix.shape[0], 1)
+        self.dtype = matrix.dtype
+
+    def pieces(self, size: int) -> Iterator[Array]:
+        width = self._matrix.shape[1]
+        return (rows[self._index :: width] for rows in self._matrix.pieces(size * width))
+
+
 class Scratch:
     """A temporary file, which stays in memory while it is small and goes when nothing refers to it."""
 

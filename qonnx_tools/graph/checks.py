@@ -10,6 +10,8 @@ from qonnx_tools.graph.nodes import Node, Value, constant_of, describe, walk
 from qonnx_tools.graph.reader import bodies_of
 from qonnx_tools.graph.shapes import check_size
 
+_DIVERGED = "Training has probably diverged: export an earlier checkpoint."
+_STORED_GAPS = "A KNNImputer keeps such samples, which is not supported: train with a SimpleImputer."
 _NEED_FINITE_WEIGHTS = ("BatchNormalization", "Conv", "ConvTranspose", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
 
 
@@ -58,10 +60,8 @@ def check_constants(model: Editor) -> None:
                 check_size(value)
                 max_abs[id(value)] = float(np.abs(array).max(initial=0))
             if fault := _fault(node, value, max_abs[id(value)]):
-                raise QonnxError(
-                    f'{describe(node)}: its constant "{value.name}" contains {fault}. '
-                    "Training has probably diverged: export an earlier checkpoint."
-                )
+                advice = _STORED_GAPS if node.op == "IsNaN" else _DIVERGED
+                raise QonnxError(f'{describe(node)}: its constant "{value.name}" contains {fault}. {advice}')
 
 
 def _fault(node: Node, value: Value, max_abs: float) -> str | None:

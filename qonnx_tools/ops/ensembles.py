@@ -163,7 +163,11 @@ def _weights(
         raise InvalidEnsembleError(f"a leaf has a weight for a {prefix} that it does not have")
     places = np.array(_rows_of(rows, trees, ids)), targets
     weights = np.zeros(shape)
-    np.add.at(weights, places, values)
+    if shape[1] == 1:  # onnxruntime then reads only a leaf's first weight, and skl2onnx's leaf numbers rely on that.
+        leaves, firsts = np.unique(places[0], return_index=True)
+        weights[leaves, 0] = values[firsts]
+    else:
+        np.add.at(weights, places, values)
     has_weight = np.zeros(shape, bool)
     has_weight[places] = True
     return weights, has_weight

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from qonnx_tools.calibrate.fills import Fills
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Extremes, Statistics
 from qonnx_tools.fixedpoint import Array
@@ -46,7 +47,7 @@ def uneven_entries(network: Network, context: Context) -> list[Value]:
     runner = network.parts.runner(network.model.inputs, [network.tensors[name] for name in layouts])
     batches = dataset_of(network, context).batches("Reading inputs")
     found = []
-    for name, seen in channel_extremes(runner, layouts, batches).items():
+    for name, seen in channel_extremes(runner, layouts, batches, Fills(network).finite).items():
         widths = seen.highs[0] - seen.lows[0]
         whole = max(seen.highs.max(), 0) - min(seen.lows.min(), 0)
         if widths.any() and np.median(widths[widths > 0]) < tuning.UNEVEN_INPUT_SHARE * whole:

@@ -226,7 +226,7 @@ class _Tracer:
             return self._made(value, node)
         if (source := affine_input(node)) and (terms := constant_terms(node)):
             return self._scaled(self._labels(source, depth - 1), terms.gain, node)
-        if _only_copies(node):
+        if _only_copies(node) and activations(node):
             given = [self._labels(each, depth - 1).ravel() for each in activations(node)]
             places = trace_movement(node)[[each.name for each in node.outputs].index(value.name)]
             return np.asarray(np.concatenate([*given, [0]])[places])

@@ -1,6 +1,6 @@
 """Statistics for each channel of each tensor."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,12 +39,14 @@ class Layout:
 
 
 def channel_extremes(
-    runner: Runner, layouts: Mapping[str, Layout], batches: Iterable[Batch], fills: Fills | None = None
+    runner: Runner,
+    layouts: Mapping[str, Layout],
+    batches: Iterable[Batch],
+    tamed: Callable[[Batch], Batch] = lambda batch: batch,
 ) -> dict[str, Extremes]:
     found: dict[str, Extremes] = {}
     for batch in batches:
-        results = runner.run(batch)
-        for name, values in (fills.tamed(results) if fills else results).items():
+        for name, values in tamed(runner.run(batch)).items():
             layout = layouts[name]
             new = Extremes.of(layout.reduce(values, np.minimum), layout.reduce(values, np.maximum))
             require_finite(name, new.lows, new.highs)
@@ -76,7 +78,7 @@ class Profiler:
         self._runner = Runner(self.network.parts.proto, self.layouts, optimize=True)
 
     def ranges(self, batches: Iterable[Batch]) -> dict[str, Extremes]:
-        return channel_extremes(self._runner, self.layouts, batches, Fills(self.network))
+        return channel_extremes(self._runner, self.layouts, batches, Fills(self.network).tamed)
 
     def measure_sensitivities(self, batches: Iterable[Batch]) -> None:
         gradients = Gradients(self.network)

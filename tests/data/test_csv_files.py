@@ -198,3 +198,22 @@ def test_an_unusual_delimiter_is_not_guessed(csv, read):
 def test_a_delimiter_is_one_character(delimiter):
     with pytest.raises(ValidationError, match="give one character"):
         DataSource(path="data.csv", delimiter=delimiter)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("label,note,2nd axis,y\n0,a,1,2\n1,b,3,4\n", {}),
+        ("first,second\n1,2\n3,4\n", {"keys": {"y": "second", "_2nd_axis": "first"}}),
+        ("1.5,1,2\n1.5,3,4\n", {"columns": [2, 1]}),
+    ],
+)
+def test_each_column_may_feed_an_input_of_its_own(csv, model_of, text, options):
+    samples = open_samples(DataSource(path=csv(text), **options), model_of(y=("N", 1), _2nd_axis=("N", 1)))
+    assert [(feed["y"].item(), feed["_2nd_axis"].item()) for feed in samples] == [(2, 1), (4, 3)]
+
+
+@pytest.mark.parametrize(("options", "message"), [({}, 'no column for the input "b"'), ({"columns": [0]}, "each of")])
+def test_an_input_without_a_column_is_named(csv, model_of, options, message):
+    with pytest.raises(QonnxError, match=message):
+        open_samples(DataSource(path=csv("a,c\n1,2\n"), **options), model_of(a=("N", 1), b=("N", 1)))

@@ -1,6 +1,6 @@
 """Running the rewritten model beside the user's own, in onnxruntime."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -27,13 +27,16 @@ _SUMS = ("Gemm", "LpNormalization", "MatMul", "ReduceSumSquare", "Scan")
 
 def confirm_rewrite(original: onnx.ModelProto, rewritten: onnx.ModelProto, landmarks: Landmarks, usage: Usage) -> None:
     excerpt = usage.read_data(rewritten)
-    real = [{**excerpt.constants, **feed} for feed in excerpt.feeds]
-    shapes = {name: array.shape for feed in real[:1] for name, array in feed.items()}
-    model = Model.from_proto(rewritten, {**shapes, **usage.shapes}, unused=())
+    shapes = {name: array.shape for feed in excerpt.feeds[:1] for name, array in feed.items()}
+    names = {value.name for value in rewritten.graph.input}
+    # The config also has shapes for the tensors of `start`, and an empty one for an input that it fills with a number.
+    shapes |= {name: tuple(shape) for name, shape in usage.shapes.items() if name in names and shape}
+    model = Model.from_proto(rewritten, shapes, unused=())
     classes = recorded_classes(model.metadata)
     oracle, is_narrowed = _open(original)
     batch = landmarks.probes(model.inputs, _PROBES, at_thresholds=not is_narrowed)
-    feeds = [*({name: samples[index] for name, samples in batch.items()} for index in range(_PROBES)), *real]
+    feeds = [{name: samples[index] for name, samples in batch.items()} for index in range(_PROBES)]
+    feeds += [{**feeds[0], **feed} for feed in excerpt.feeds]  # The data has nothing for unused and fixed inputs.
     session = Session(model.to_proto())
     results = [(wanted, session.run(feed)) for feed, wanted in _runs(oracle, feeds)]
 
@@ -84,7 +87,7 @@ def _narrow(proto: onnx.ModelProto) -> None:
 
 
 def _runs(
-    oracle: Session, feeds: list[Mapping[str, Array]]
+    oracle: Session, feeds: Sequence[Mapping[str, Array]]
 ) -> Iterator[tuple[Mapping[str, Array], Mapping[str, Array]]]:
     """Less the feeds that it refuses, as it may an unknown category. It must take some."""
     refusals = []

@@ -121,6 +121,8 @@ def label_encoder(graph: TypedGraph) -> list[str]:
     if len(keys) != len(values):
         raise CannotRepairError("its keys and values differ in number. Export the model again")
     if values.dtype.hasobject:
+        if graph.classes and set(keys.tolist()) != set(graph.classes):
+            raise CannotRepairError("it gives strings that are no class labels. Export the model without decision_path")
         values = scores.as_numbers(graph, values)
         default = np.array([_DEFAULT_NUMBER])
     else:

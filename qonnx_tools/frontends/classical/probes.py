@@ -1,7 +1,7 @@
 """Inputs that tell a right rewrite from a wrong one, without any data: the model's constants say where to look."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -59,6 +59,10 @@ class Landmarks:
             for index, place in enumerate(_places(graph, node.input[0])):
                 self._thresholds[place] += thresholds[is_used & (features == index)].tolist()
                 self._may_be_missing.add(place)
+
+    def missing_in(self, inputs: Collection[str]) -> set[_Place]:
+        """The columns of those that may be NaN."""
+        return {place for place in self._may_be_missing if place[0] in inputs}
 
     def probes(self, inputs: Sequence[Value], count: int, at_thresholds: bool) -> dict[str, Array]:
         """For each input, so many seeded samples. Half of them have no missing value."""

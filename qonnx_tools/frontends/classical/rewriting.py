@@ -16,8 +16,9 @@ from qonnx_tools.frontends.usage import Usage
 from qonnx_tools.graph.classes import record_classes
 from qonnx_tools.graph.custom import CUSTOM_OPERATORS
 from qonnx_tools.graph.float_steps import FLOAT_STEPS_KEY
+from qonnx_tools.graph.missing import record_missing
 from qonnx_tools.graph.opsets import opset_of
-from qonnx_tools.graph.reader import ONNX_DOMAINS, declared_dtype, metadata_of
+from qonnx_tools.graph.reader import ONNX_DOMAINS, declared_dtype, metadata_of, names_read
 from qonnx_tools.graph.runtime import RUNTIME_DOMAINS
 from qonnx_tools.graph.writer import element_type
 from qonnx_tools.ops.ensembles import ML_DOMAIN, InvalidEnsembleError
@@ -55,9 +56,7 @@ def without_classical_operators(proto: onnx.ModelProto, usage: Usage) -> onnx.Mo
     is_our_result = FLOAT_STEPS_KEY in metadata_of(proto)
     if is_our_result or not any(map(_has_rule, proto.graph.node)):
         return proto
-    for value in proto.graph.input:
-        if value.type.tensor_type.elem_type == onnx.TensorProto.STRING:
-            raise QonnxError(f'the input "{value.name}" holds strings, and {features.NO_TEXT}.')
+    proto = _without_text_inputs(proto)
     result = onnx.ModelProto()
     result.CopyFrom(proto)
     _set_opset(result)
@@ -72,6 +71,7 @@ def without_classical_operators(proto: onnx.ModelProto, usage: Usage) -> onnx.Mo
     graph.finish()
     _set_interface(result, graph)
     landmarks.note_thresholds(graph)
+    _set_metadata(result, graph, landmarks)
     confirm_rewrite(proto, result, landmarks, usage)
     return result
 
@@ -79,6 +79,21 @@ def without_classical_operators(proto: onnx.ModelProto, usage: Usage) -> onnx.Mo
 def _has_rule(node: onnx.NodeProto) -> bool:
     """A plugin's operator takes precedence."""
     return node.domain == ML_DOMAIN and node.op_type in RULES and (ML_DOMAIN, node.op_type) not in CUSTOM_OPERATORS
+
+
+def _without_text_inputs(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A table is exported with all its columns, even those that the pipeline drops."""
+    texts = [value for value in proto.graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.STRING]
+    if not texts:
+        return proto
+    read = names_read(proto.graph.node)
+    result = onnx.ModelProto()
+    result.CopyFrom(proto)
+    for value in texts:
+        if value.name in read:
+            raise QonnxError(f'the input "{value.name}" holds strings, and {features.NO_TEXT}.')
+        result.graph.input.remove(value)
+    return result
 
 
 def _apply(rule: Rule, graph: TypedGraph) -> None:
@@ -114,7 +129,12 @@ def _set_interface(proto: onnx.ModelProto, graph: TypedGraph) -> None:
     for entry in proto.opset_import:
         if entry.domain == ML_DOMAIN:  # Opset 5 has no TreeEnsembleRegressor.
             entry.version = min(entry.version, RUNTIME_DOMAINS[ML_DOMAIN])
+
+
+def _set_metadata(proto: onnx.ModelProto, graph: TypedGraph, landmarks: Landmarks) -> None:
+    metadata = metadata_of(proto)
     if graph.classes:
-        metadata = metadata_of(proto)
         record_classes(metadata, graph.classes)
-        helper.set_model_props(proto, metadata)
+    float_inputs = {value.name for value in proto.graph.input if graph.dtype(value.name).kind == "f"}
+    record_missing(metadata, landmarks.missing_in(float_inputs))
+    helper.set_model_props(proto, metadata)

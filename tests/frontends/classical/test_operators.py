@@ -184,6 +184,16 @@ def test_a_damaged_ensemble_is_refused_by_name(change, cause):
         load_model(model_of(lambda b, x: regressor(b, x, name="forest", **change)))
 
 
+def test_a_column_may_be_fixed_to_a_number():
+    def build(b, x):
+        return regressor(b, b.Concat(b.input("N", 1, name="mode"), x, axis=1))
+
+    model = model_of(build)
+    x = np.column_stack([np.full(len(SHARES), 0.4, np.float32), SHARES[:, :2]])
+    (got,) = predicted(converted(model, constants={"mode": 0.4}), SHARES)
+    np.testing.assert_array_equal(got, in_onnxruntime(model_of(regressor), x)[0])
+
+
 def test_text_as_a_feature_is_refused():
     model = model_of(lambda b, x: b.OneHotEncoder(x, cats_strings=["a", "b"], **ML), dtype=object)
     with pytest.raises(QonnxError, match=r'"input0" holds strings.* Encode that column as integers'):

@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 import qonnx_tools
@@ -16,10 +17,11 @@ from tests.projects import command
 pytestmark = pytest.mark.frameworks
 skl2onnx = pytest.importorskip("skl2onnx")
 
+from skl2onnx.common.data_types import FloatTensorType, Int64TensorType, StringTensorType  # noqa: E402
 from sklearn import datasets, ensemble, linear_model, preprocessing, svm, tree  # noqa: E402
 from sklearn.compose import make_column_transformer  # noqa: E402
 from sklearn.decomposition import PCA  # noqa: E402
-from sklearn.impute import SimpleImputer  # noqa: E402
+from sklearn.impute import KNNImputer, SimpleImputer  # noqa: E402
 from sklearn.neural_network import MLPClassifier, MLPRegressor  # noqa: E402
 from sklearn.pipeline import make_pipeline  # noqa: E402
 from sklearn.preprocessing import StandardScaler  # noqa: E402
@@ -32,14 +34,14 @@ NUMBERED_WINE = WINE[0], np.array([30, -1, 2])[WINE[1]]
 GAPPY_WINE = np.where(np.random.default_rng(0).random(WINE[0].shape) < 0.1, np.nan, WINE[0]), WINE[1]
 
 
-def exported(steps, data, dtype=np.float32):
+def exported(steps, data, dtype=np.float32, **options):
     """The fitted estimator, and its ONNX model."""
     estimator = steps[0] if len(steps) == 1 else make_pipeline(*steps)
     seeds = {key: 0 for key in estimator.get_params() if key.endswith("random_state")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         estimator.set_params(**seeds).fit(data[0].astype(dtype), data[1])
-        return estimator, skl2onnx.to_onnx(estimator, data[0][:1].astype(dtype))
+        return estimator, skl2onnx.to_onnx(estimator, data[0][:1].astype(dtype), options=options or None)
 
 
 def positions(labels, estimator):
@@ -55,6 +57,11 @@ def round_thresholds(data):
     points = np.concatenate([random.permuted(points, axis=0) for _ in range(4)])
     moved = (points.view(np.int32) + random.integers(-2, 3, points.shape, np.int32)).view(np.float32)
     return np.where(np.isnan(points) | (points == 0), points, moved)
+
+
+def write_csv(path, rows):
+    """A missing value is an empty cell, as pandas writes it."""
+    path.write_text("\n".join(",".join("" if str(cell) == "nan" else str(cell) for cell in row) for row in rows))
 
 
 def by_column(encoder):
@@ -112,7 +119,7 @@ QUANTIZED = {
     "perceptron": ([StandardScaler(), MLPClassifier(12, max_iter=150)], NAMED_WINE),
     "regression": ([StandardScaler(), MLPRegressor(hidden_layer_sizes=12, learning_rate_init=0.05)], DIABETES),
     "components": ([StandardScaler(), PCA(5, whiten=True), linear_model.LogisticRegression()], WINE),
-    "imputer": ([SimpleImputer(), StandardScaler(), linear_model.LogisticRegression()], WINE),
+    "imputer": ([SimpleImputer(), StandardScaler(), linear_model.LogisticRegression()], GAPPY_WINE),
     "one-hot": ([scaled_by_column(preprocessing.OneHotEncoder()), linear_model.Ridge()], DIABETES),
     "ordinal": ([scaled_by_column(preprocessing.OrdinalEncoder()), linear_model.Ridge()], DIABETES),
     "support vectors": ([StandardScaler(), svm.SVC()], NUMBERED_WINE),
@@ -147,7 +154,7 @@ def test_support_vector_machines_in_float(machine):
     ("case", "keys"),
     [
         (TREES["forest"], {}),
-        (TREES["boosting"], {"passes": "int8"}),
+        (TREES["missing values"], {"passes": "int8"}),
         (QUANTIZED["logistic"], {"passes": "int8", "calibration": "wine.csv"}),
         (QUANTIZED["perceptron"], {"target": "onnx", "calibration": "wine.csv"}),
     ],
@@ -158,7 +165,7 @@ def test_a_run_scores_the_labels_that_the_estimator_was_trained_on(tmp_path, cap
     onnx.save(model, tmp_path / "wine.onnx")
     header = [*datasets.load_wine().feature_names, "label"]
     rows = [header, *([*row, label] for row, label in zip(x.tolist(), y, strict=True))]
-    (tmp_path / "wine.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+    write_csv(tmp_path / "wine.csv", rows)
     config = {"model": "wine.onnx", "evaluation": "wine.csv", "output": "out", **keys}
     (tmp_path / "passes.yaml").write_text(json.dumps(config))
     status, out, err = command(capsys, "run", tmp_path / "passes.yaml")
@@ -167,6 +174,53 @@ def test_a_run_scores_the_labels_that_the_estimator_was_trained_on(tmp_path, cap
     page = (tmp_path / "out" / "report.html").read_text("utf-8")
     assert "<b>barolo" not in page
     assert ("&lt;b&gt;barolo" in page) == (y.dtype.kind == "U")
+
+
+def test_a_table_with_an_input_for_each_column_is_read_from_csv_by_name(tmp_path, capsys):
+    x = np.column_stack([GAPPY_WINE[0][:, 12], WINE[0][:, 6], WINE[0][:, 4] // 30, np.zeros(len(WINE[0]))])
+    prepared = make_column_transformer(
+        (make_pipeline(SimpleImputer(), StandardScaler()), [0, 1]), (preprocessing.OneHotEncoder(), [2])
+    )
+    estimator = make_pipeline(prepared, ensemble.RandomForestClassifier(3, max_depth=2, random_state=0))
+    estimator.fit(x, NAMED_WINE[1])
+    kinds = {"proline_mg": FloatTensorType, "y": FloatTensorType, "grade": Int64TensorType, "cellar": StringTensorType}
+    model = skl2onnx.to_onnx(estimator, initial_types=[(name, kind([None, 1])) for name, kind in kinds.items()])
+    onnx.save(model, tmp_path / "wine.onnx")
+    rows = [[label, "north", *row[2::-1]] for row, label in zip(x.tolist(), NAMED_WINE[1], strict=True)]
+    write_csv(tmp_path / "wine.csv", [["label", "cellar", "grade", "y", "proline/mg"], *rows])
+    (tmp_path / "passes.yaml").write_text(json.dumps({"model": "wine.onnx", "evaluation": "wine.csv"}))
+    status, out, err = command(capsys, "run", tmp_path / "passes.yaml")
+    assert status == 0, err
+    assert f"(original: {estimator.score(x, NAMED_WINE[1]):.2%})" in out
+
+
+def test_only_the_columns_that_are_imputed_may_be_missing():
+    prepared = make_column_transformer((SimpleImputer(), [0]), remainder="passthrough")
+    _, model = exported([prepared, linear_model.Ridge()], WINE)
+    x = WINE[0].astype(np.float32)
+    x[2, 0] = x[5, 1] = np.nan
+    with pytest.raises(QonnxError, match="sample 5 contains NaN"):
+        qonnx_tools.quantize(model, x)
+
+
+def test_a_constant_fill_keeps_its_meaning_where_features_are_equalized():
+    _, model = exported([SimpleImputer(strategy="constant", fill_value=2), linear_model.Ridge()], WINE)
+    x = WINE[0].astype(np.float32)
+    gappy = x.copy()
+    gappy[:, 6] = np.nan
+    (wanted,) = in_onnxruntime(model, gappy)
+    assert sqnr(wanted, predicted(converted(model, x), gappy)[0]) > 25
+
+
+@pytest.mark.parametrize(
+    ("case", "option"), [(TREES["tree"], "decision_leaf"), (QUANTIZED["logistic"], "output_class_labels")]
+)
+def test_further_outputs(case, option):
+    _, model = exported(*case, zipmap=False, **{option: True})
+    x = WINE[0].astype(np.float32)
+    session = ort.InferenceSession(model.SerializeToString())
+    (wanted,) = session.run([model.graph.output[-1].name], {"X": x[:1]})
+    np.testing.assert_array_equal(predicted(converted(model, x), x)[-1][0], wanted.ravel())
 
 
 def test_trees_for_onnxruntime_keep_their_batch_and_their_bits():
@@ -184,3 +238,7 @@ def test_what_cannot_be_converted_says_what_to_do():
         qonnx_tools.quantize(model)
     with pytest.raises(QonnxError, match=r"a SVC is not read as it is.*skl2onnx\.to_onnx"):
         qonnx_tools.quantize(estimator)
+    with pytest.raises(QonnxError, match=r'LabelEncoder "TreePath": .*without decision_path'):
+        qonnx_tools.quantize(exported(*TREES["tree"], zipmap=False, decision_path=True)[1])
+    with pytest.raises(QonnxError, match="train with a SimpleImputer"):
+        qonnx_tools.quantize(exported([KNNImputer(), linear_model.Ridge()], GAPPY_WINE)[1])
