@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qonnx_tools.data.csv_header import counts_columns
-from qonnx_tools.data.inputs import Input
+from qonnx_tools.data.inputs import Input, column_inputs
 from qonnx_tools.data.keys import find_input, find_name, plain_name, usual_answer_key
 from qonnx_tools.data.samples import Columns
 from qonnx_tools.data.source import DataSource
@@ -73,15 +73,11 @@ def select_columns(header: Header, inputs: Sequence[Input], source: DataSource, 
     return Selection(matched, answers, recordings, unmatched=sorted({*values} - {*matched}))
 
 
-def column_inputs(inputs: Sequence[Input]) -> list[Input]:
-    """Those of a model that takes each of several columns as an input of its own. Else none."""
-    fed = [wanted for wanted in inputs if wanted.needs_data]
-    return fed if len(fed) > 1 and all(wanted.is_one_value for wanted in fed) else []
-
-
 def _named_by_inputs(header: Header, inputs: Sequence[Input], source: DataSource) -> list[str | int]:
     """The column of each of the `column_inputs`."""
     fed = column_inputs(inputs)
+    if len(fed) == 1 and (source.columns or find_input(fed[0], header.names, source) is None):
+        return []  # Like any lone input, it takes what the file has.
     if fed and source.columns:
         if len(source.columns) != len(fed):
             raise QonnxError(f'{header.place}: "columns" must list one column for each of the {len(fed)} inputs.')

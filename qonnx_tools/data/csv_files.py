@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from qonnx_tools.data.csv_columns import Header, column_inputs, select_columns
+from qonnx_tools.data.csv_columns import Header, select_columns
 from qonnx_tools.data.csv_header import split_header
 from qonnx_tools.data.csv_numbers import NumberFormat, is_missing, looks_numeric
 from qonnx_tools.data.csv_rows import HEAD_LINES, Row, read_rows, usual_width
-from qonnx_tools.data.inputs import Input, only_input
+from qonnx_tools.data.inputs import Input, column_inputs, only_input
 from qonnx_tools.data.samples import Columns
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, OneColumn, Scratch, Spool, Stored, Table

@@ -126,6 +126,13 @@ def output_sizes(proto: onnx.ModelProto, state_outputs: Collection[str]) -> list
     return sizes
 
 
+def column_inputs(inputs: Sequence[Input]) -> list[Input]:
+    """If the model has an input for each column of a table, those that need data. Else none."""
+    columns = [wanted for wanted in inputs if not wanted.is_state]
+    fed = [wanted for wanted in columns if wanted.needs_data]
+    return fed if len(columns) > 1 and all(wanted.is_one_value for wanted in fed) else []
+
+
 def only_input(inputs: Sequence[Input], place: str) -> Input:
     first, *others = (wanted for wanted in inputs if wanted.needs_data)
     if others:

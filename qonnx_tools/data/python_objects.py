@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qonnx_tools.data.inputs import Input, show_shape
+from qonnx_tools.data.inputs import Input, column_inputs, show_shape
 from qonnx_tools.data.keys import answer_key, input_keys
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import LABELS, RECORDINGS, InMemory, Scratch, Spool, Stored, Table
@@ -97,7 +97,7 @@ def items_of(data: Any, place: str) -> Iterator[Any]:
 
 def _named(item: Any, inputs: Sequence[Input], place: str) -> dict[str, Array]:
     names = [wanted.name for wanted in inputs if wanted.needs_data]
-    if len(names) > 1 and hasattr(item, "columns"):  # A DataFrame, with an input for each column.
+    if hasattr(item, "columns") and column_inputs(inputs):  # A DataFrame.
         item = {name: item[name].tolist() for name in item.columns}
     if isinstance(item, list) and item and hasattr(item[0], "shape") and np.ndim(item[0]):
         item = tuple(item)  # As TFLite's representative datasets and PyTorch's loaders yield.

@@ -217,3 +217,9 @@ def test_each_column_may_feed_an_input_of_its_own(csv, model_of, text, options):
 def test_an_input_without_a_column_is_named(csv, model_of, options, message):
     with pytest.raises(QonnxError, match=message):
         open_samples(DataSource(path=csv("a,c\n1,2\n"), **options), model_of(a=("N", 1), b=("N", 1)))
+
+
+@pytest.mark.parametrize("text", ["dropped,kept\n,1\n7,2\n", "1\n2\n"])
+def test_the_only_column_that_a_model_uses_is_found(csv, model_of, text):
+    samples = open_samples(csv(text), model_of(dropped=("N", 1), kept=("N", 1)), unused=["dropped"])
+    assert [feed["kept"].item() for feed in samples] == [1, 2]
