@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.frontends.rewriter import Operand, integers
+from qonnx_tools.frontends.rewriter import Operand, floats, integers
 from qonnx_tools.frontends.tflite.codes import dequantized, quantized, real_limits, real_type, summand
 from qonnx_tools.frontends.tflite.flatbuffer import CannotReadError, Operator, Quantization, Tensor
 from qonnx_tools.frontends.tflite.graph import as_array, is_constant
@@ -190,6 +190,7 @@ class Layer:
         """Quantized weights of a layer that computes in float ("dynamic range") are floats, to be quantized anew."""
         if quantization and is_constant(stored) and self.output.dtype.kind == "f":
             return quantization.dequantize(as_array(stored))
-        if not quantization and is_constant(stored) and self.output.quantization and tensor.dtype == self.output.dtype:
-            return np.zeros_like(stored, np.float32)  # Converters give a constant of zeros the scale zero.
+        if not quantization and self.output.quantization and tensor.dtype == self.output.dtype:
+            # Converters give a tensor of zeros the scale zero.
+            return self.add("Mul", self.graph.cast(stored, np.float32), floats(0))
         return dequantized(self.graph, stored, tensor, quantization)

@@ -69,6 +69,20 @@ def test_a_constant_of_zeros_may_have_the_scale_zero():
     assert_agrees(graph, lambda *_: [wanted], steps=2)
 
 
+def test_zeros_that_are_filled_in_to_a_dynamic_size_may_have_the_scale_zero():
+    def build(b):
+        x = b.input(2, 4)
+        return b.ADD(x, b.FILL(b.SHAPE(x, table="Shape", outType=2, results=[np.int32]), 1.0), table="Add")
+
+    graph = finished(build, np.int16)
+    filling = graph.operators[1]
+    filling.inputs[1].data[...] = filling.inputs[1].scale = filling.outputs[0].scale = 0
+    graph.inputs[0].signature = (-1, 4)
+    graph.outputs[0].scale = graph.inputs[0].scale
+    (x,) = samples(graph)
+    np.testing.assert_array_equal(in_onnxruntime(translated(graph), [x])[0], x)
+
+
 def test_an_old_file_numbers_its_operators_in_one_byte(path):
     def forget_the_wide_field(model):
         for code in model.operatorCodes:
