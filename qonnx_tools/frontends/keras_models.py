@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,22 @@ def export_keras(model: Any, place: str, usage: Usage) -> onnx.ModelProto:
         if keras and isinstance(model, keras.Model) and keras.backend.backend() != "tensorflow":
             return _export_from_other_backend(keras, model, place, usage)
         require(place, "keras", "tensorflow", "tf2onnx")
-        return _export_from_tensorflow(model, place, usage)
+        proto = _export_from_tensorflow(model, place, usage)
+        return _export_in_float16(model, place, usage) or proto
 
 
-def _export_from_tensorflow(model: Any, place: str, usage: Usage) -> onnx.ModelProto:
+def _export_in_float16(model: Any, place: str, usage: Usage) -> onnx.ModelProto | None:
+    """tf2onnx picks other nodes for float16, and stored statistics name those. So it is kept where it is accurate.
+
+    The data has no say in that, as a run that loads statistics may have none.
+    """
+    if any(layer.compute_dtype == "float16" for layer in model._flatten_layers()):
+        with suppress(QonnxError), explained(place, EXPORT_FAILURE, REPLACE_LAYER):
+            return _export_from_tensorflow(model, place, Usage(shapes=usage.shapes), widens=False)
+    return None
+
+
+def _export_from_tensorflow(model: Any, place: str, usage: Usage, widens: bool = True) -> onnx.ModelProto:
     import tensorflow as tf
 
     def call(inputs: Any) -> list[Any]:
@@ -57,7 +70,7 @@ def _export_from_tensorflow(model: Any, place: str, usage: Usage) -> onnx.ModelP
     ]
     with plain_layer_normalization(model), plain_categories(model):
         traced = trace(call_with_state, signature)
-    frozen = freeze(traced, place)
+    frozen = freeze(traced, place, widens)
     proto = export_graph(frozen)
     state_inputs, state_outputs = state_names([*stateful.names, *frozen.state])
     tidy(proto, [*_input_names(model), *state_inputs], [*_output_names(model), *state_outputs], place)

@@ -41,7 +41,7 @@ class Frozen:
         return results
 
 
-def freeze(function: Any, place: str) -> Frozen:
+def freeze(function: Any, place: str, widens: bool = True) -> Frozen:
     """Of a concrete function."""
     from tf2onnx import tf_loader
 
@@ -59,7 +59,7 @@ def freeze(function: Any, place: str) -> Frozen:
         function, state = with_explicit_state(function, place)
     inputs, outputs = ends_of(function)
     graph = tf_loader.from_function(function, inputs, outputs)
-    return Frozen(graph, inputs, outputs, state, is_widened=_widen(graph))
+    return Frozen(graph, inputs, outputs, state, is_widened=widens and _widen(graph))
 
 
 def _widen(graph: Any) -> bool:

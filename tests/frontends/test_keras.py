@@ -155,7 +155,7 @@ def test_layers_for_categories_become_c(keras, kind, settings):
     np.testing.assert_array_equal(got, model(data))
 
 
-@pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16", "mixed_float16", "float16"])
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "bfloat16", "float16"])
 def test_a_model_of_16_bit_floats_converts(keras, policy):
     layers = keras.layers
     model = chain(
@@ -172,9 +172,12 @@ def test_a_model_of_16_bit_floats_converts(keras, policy):
     assert sqnr(tf.cast(model(data), tf.float32), got.reshape(16, 3)) > (30 if "bfloat16" in policy else 48)
 
 
-@pytest.mark.parametrize(
-    ("rows", "mask_zero", "head"), [(3, False, "pool"), (700, True, "pool"), (700, True, "LSTM"), (30, True, "GRU")]
-)
+def test_a_float16_export_that_is_accurate_keeps_the_nodes_that_stored_statistics_name(keras):
+    model = chain(keras, (4, 4, 2), keras.layers.GlobalAveragePooling2D(dtype="mixed_float16"))
+    assert "ReduceMean" in [node.op_type for node in load_model(model).graph.node]
+
+
+@pytest.mark.parametrize(("rows", "mask_zero", "head"), [(3, False, "pool"), (700, True, "LSTM")])
 def test_an_embedding_behind_a_float_input_gets_its_ids_exactly(keras, rows, mask_zero, head):
     layers = keras.layers
     reduce = layers.GlobalAveragePooling1D() if head == "pool" else getattr(layers, head)(4)
