@@ -40,7 +40,10 @@ _DYNAMIC_SIZE = 128
 _DYNAMIC_SIGNAL_SIZE = 16000
 """Likewise for a model that cuts a signal into frames, of which the other size would hold none."""
 _TRANSFORMS = ("DFT", "STFT")
-NO_NOISE = "If it is meant for training, call it with training=False. If not, make the numbers an input."
+NO_NOISE = (
+    "If it is meant for training, call it with training=False, as the export of a .keras file does for each layer."
+    " If an input such as keep_prob turns it off, fix that under `constants:`. Otherwise make the numbers an input."
+)
 
 
 def _dynamic_size_for(proto: onnx.ModelProto) -> int:

@@ -9,8 +9,9 @@ import pytest
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import load_model
-from qonnx_tools.frontends.comparison import confirm_export, probes
+from qonnx_tools.frontends.comparison import confirm_export, probes, run_export
 from qonnx_tools.frontends.exported import tidy
+from qonnx_tools.frontends.frameworks import REPLACE_LAYER
 from tests.builder import Builder, random_data, run_onnx
 
 
@@ -62,3 +63,12 @@ def test_new_names_may_be_ones_already_in_the_graph():
     tidy(model, [inner], ["y", "y"], "model")
     assert [value.name for value in model.graph.output] == ["y", "y_1"]
     np.testing.assert_array_equal(run_onnx(model, {inner: data["input0"]}), wanted)
+
+
+def test_an_export_that_onnxruntime_refuses_is_reported_by_its_layer_and_not_in_its_words():
+    b = Builder()
+    model = b.model(b.Gather(b.weights(3, 2), b.input(1, 2, dtype=np.int64), name="words/lookup"))
+    with pytest.raises(QonnxError) as caught:
+        run_export(model, [[np.int64([[0, 7]])]], "net.keras")
+    wanted = f'net.keras: the exporter writes invalid ONNX for Gather "words/lookup". {REPLACE_LAYER}'
+    assert str(caught.value) == wanted

@@ -162,6 +162,18 @@ def test_the_config_gives_a_frozen_graph_its_shape_and_its_end(tmp_path):
     np.testing.assert_allclose(got["logits"], ROWS @ WEIGHTS, atol=1e-5)
 
 
+def test_the_config_turns_off_the_dropout_of_a_frozen_graph(tmp_path):
+    def build():
+        keep = v1.placeholder(tf.float32, (), "keep_prob")
+        tf.matmul(tf.nn.dropout(v1.placeholder(tf.float32, (None, 4), "rows"), 1 - keep), WEIGHTS, name="score")
+
+    save_graph(tmp_path / "net.pb", build)
+    with pytest.raises(QonnxError, match=r"draws random numbers.*`constants:`"):
+        load_model(tmp_path / "net.pb")
+    got = in_c(tmp_path / "net.pb", {"rows": ROWS}, constants={"keep_prob": 1.0})
+    np.testing.assert_allclose(got["score"], ROWS @ WEIGHTS, atol=1e-5)
+
+
 def test_a_frozen_graph_keeps_the_ranges_of_quantization_aware_training(tmp_path):
     def compute(x):
         rounded = tf.quantization.fake_quant_with_min_max_vars
