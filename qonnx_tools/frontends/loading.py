@@ -18,6 +18,7 @@ from qonnx_tools.frontends.tensorflow_models import export_concrete_function, ex
 from qonnx_tools.frontends.tflite import convert_tflite
 from qonnx_tools.frontends.torch_files import load_pt2
 from qonnx_tools.frontends.torch_models import export_module, export_program
+from qonnx_tools.frontends.torch_notes import with_notes_heeded
 from qonnx_tools.frontends.usage import UNKNOWN_USAGE, Usage
 from qonnx_tools.graph import load_onnx
 from qonnx_tools.graph.readable import check_readable
@@ -64,7 +65,7 @@ def load_model(source: ModelSource, example_inputs: Any = None, usage: Usage = U
 
 
 def _as_standard(proto: onnx.ModelProto, usage: Usage) -> onnx.ModelProto:
-    return without_classical_operators(_repaired_if_possible(proto), usage)
+    return without_classical_operators(_repaired_if_possible(with_notes_heeded(proto)), usage)
 
 
 def _repaired_if_possible(proto: onnx.ModelProto) -> onnx.ModelProto:

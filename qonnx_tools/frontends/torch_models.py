@@ -4,6 +4,8 @@ import ast
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from qonnx_tools.frontends.explicit_state import declare_state, state_names
 from qonnx_tools.frontends.exported import tidy
 from qonnx_tools.frontends.frameworks import EXPORT_FAILURE, REPLACE_LAYER, explained, require
 from qonnx_tools.frontends.torch_programs import layer_of, refuse_training, untranslated_node
-from qonnx_tools.frontends.torch_state import Slot, changing_slots, has_hidden_state, restored, with_explicit_state
+from qonnx_tools.frontends.torch_state import Slot, changing_slots, hidden_state, restored, with_explicit_state
 from qonnx_tools.frontends.usage import Usage
 from qonnx_tools.graph.nodes import ORIGIN_KEY
 from qonnx_tools.graph.state import recorded_state
@@ -34,6 +36,11 @@ def export_module(module: Any, example_inputs: Any, place: str, usage: Usage) ->
     import torch
     from torch.utils._pytree import tree_map_only
 
+    if isinstance(module, torch.jit.ScriptModule):
+        raise QonnxError(
+            f"{place}: is TorchScript, which torch.export cannot trace. Give the module that it was made from, or the"
+            ' file that this writes: torch.onnx.export(module, (example,), "model.onnx", dynamo=False).'
+        )
     if example_inputs is None:
         raise QonnxError(f"{place}: needs example_inputs, such as torch.zeros(1, 3, 32, 32), to be traced with.")
     given = tree_map_only(
@@ -103,7 +110,7 @@ class _Export:
             proto = self._to_onnx(program or self._trace(self._module, *self._arguments(self._tensors)))
             self._tidy(proto, [value.name for value in proto.graph.input], [])
         if program is None:
-            self._refuse_hidden_state(changing, state, [*probes[0], example])
+            self._refuse_hidden_state(state, [*probes[0], example])
         check_export(proto, self._run_all, [[example, *steps] for steps in probes], usage, self._place, self._layers)
         return proto
 
@@ -141,21 +148,23 @@ class _Export:
         leaves = tree_flatten_with_path(dict(named))[0]
         return ["_".join(str(key).strip("[]'.") for key in path) for path, leaf in leaves if torch.is_tensor(leaf)]
 
-    def _refuse_hidden_state(self, changing: Sequence[Slot], state: Sequence[Slot], steps: Sequence[Step]) -> None:
-        """On the first of the steps that the module takes."""
-        for step in steps:
-            try:
-                self._run_all([step])
-            except (IndexError, RuntimeError, ValueError, AssertionError):
-                continue
-            if has_hidden_state(self._module, changing, state, lambda: self._run(step)):  # noqa: B023
-                names = [slot.name for slot in changing if not any(slot is each for each in state)]
-                raise QonnxError(
-                    f"{self._place}: its outputs depend on earlier calls through {some_of(names) or 'a Python object'},"
-                    " which a trace would hold constant. Keep that in a tensor: call register_buffer() in __init__"
-                    " with its start value, and update the buffer in forward."
-                )
-            return
+    def _refuse_hidden_state(self, state: Sequence[Slot], steps: Sequence[Step]) -> None:
+        """On the first two of the steps that the module takes."""
+        calls = [partial(self._run, step) for step in islice(filter(self._takes, steps), 2)]
+        names = hidden_state(self._module, state, earlier=calls[-1], call=calls[0])
+        if names is not None:
+            raise QonnxError(
+                f"{self._place}: its outputs depend on earlier calls through {some_of(names) or 'a Python object'},"
+                " which a trace would hold constant. Keep that in a tensor: call register_buffer() in __init__"
+                " with its start value, update the buffer in forward, and choose by it with torch.where."
+            )
+
+    def _takes(self, step: Step) -> bool:
+        try:
+            self._run_all([step])
+        except (IndexError, RuntimeError, ValueError, AssertionError):
+            return False
+        return True
 
     def _trace(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         import torch

@@ -4,12 +4,17 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 _REGISTRIES = ("_buffers", "_parameters")
 _CONTAINERS = (dict, list, deque)
 _MANY_CALLS = 1_000_003
 """A prime, so that a counter which is read modulo some period lands elsewhere in it."""
+_WATCHED_METHODS = (
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "floordiv", "mod", "and"),
+    *("bool", "eq", "ne", "lt", "le", "gt", "ge"),
+)
 
 
 class Slot(NamedTuple):
@@ -118,21 +123,49 @@ def changing_slots(module: Any, call: Callable[[], Any]) -> list[Slot]:
         return snapshot.changes()
 
 
-def has_hidden_state(module: Any, changing: Sequence[Slot], state: Sequence[Slot], call: Callable[[], Any]) -> bool:
-    """Whether a call depends on earlier ones by more than `state`. A trace would hold the rest constant."""
+def hidden_state(
+    module: Any, state: Sequence[Slot], earlier: Callable[[], Any], call: Callable[[], Any]
+) -> list[str] | None:
+    """If a call depends on earlier ones by more than `state`, the attributes that may carry that, and else None."""
     import torch
 
     with restored(module):
-        initial = [slot.value.detach().clone() for slot in state]
         first = call()
-        call()
+    with restored(module):
+        start = Snapshot(module)
+        initial = [slot.value.detach().clone() for slot in state]
+        earlier()
+        counters = [slot for slot in changing_slots(module, earlier) if type(slot.value) in (int, float)]
+        state_names = {slot.name for slot in state}
+        changed = [slot.name for slot in start.changes() if slot.name not in state_names]
         for slot, values in zip(state, initial, strict=True):
             slot.table[slot.key] = values
-        for slot in changing:
-            if type(slot.value) is int:
-                slot.table[slot.key] += _MANY_CALLS
+        tested: list[str] = []
+        for slot in counters:
+            slot.table[slot.key] = _watched(slot.value + _MANY_CALLS, partial(tested.append, slot.name))
         pairs = zip(first, call(), strict=True)
-        return not all(a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-9, equal_nan=True) for a, b in pairs)
+        is_same = all(a.shape == b.shape and torch.allclose(a, b, 1e-6, 1e-9, equal_nan=True) for a, b in pairs)
+    if tested:  # A branch that is taken once in many calls shows in no few of them.
+        return sorted(set(tested))
+    return None if is_same else changed
+
+
+def _watched(number: float, on_test: Callable[[], None]) -> float:
+    """The number, but calling `on_test` when it is compared or taken as a condition, or a result of it is."""
+    kind = type(number)
+
+    def method(name: str) -> Callable[..., Any]:
+        def apply(_: Any, *operands: Any) -> Any:
+            result = getattr(kind, name)(number, *operands)
+            if isinstance(result, bool):
+                on_test()
+            return _watched(result, on_test) if type(result) in (int, float) else result
+
+        return apply
+
+    methods = {f"__{name}__": method(f"__{name}__") for name in _WATCHED_METHODS if hasattr(kind, f"__{name}__")}
+    watched: float = type("Watched", (kind,), methods | {"__hash__": kind.__hash__})(number)
+    return watched
 
 
 def with_explicit_state(module: Any, state: Sequence[Slot], call: Callable[[Sequence[Any]], list[Any]]) -> Any:

@@ -149,10 +149,73 @@ def listed(self, x):
     return self.head(x + self.memory[0])
 
 
-@pytest.mark.parametrize(("compute", "memory"), [(remembered, None), (warming_up, 0), (listed, [torch.zeros(1, 4)])])
+def tared(self, x):
+    if self.memory is None:
+        self.memory = x.clone()
+    return x - self.memory
+
+
+def tared_now_and_then(self, x):
+    self.memory += 1
+    if self.memory % 50 == 0:
+        self.base.copy_(x)
+    return x - self.base
+
+
+@pytest.mark.parametrize(
+    ("compute", "memory"),
+    [(remembered, None), (warming_up, 0), (listed, [torch.zeros(1, 4)]), (tared, None), (tared_now_and_then, 0)],
+)
 def test_state_in_python_objects_is_refused(compute, memory):
     with pytest.raises(QonnxError, match=r'earlier calls through "memory".*register_buffer'):
-        load_model(Custom(compute, memory=memory), FRAMES[:1])
+        load_model(Custom(compute, memory=memory, base=torch.zeros(1, 4)), FRAMES[:1])
+
+
+def test_what_the_first_call_caches_is_no_state():
+    def cached(self, x):
+        if self.ramp is None:
+            self.ramp = torch.arange(4.0)
+        return x * self.ramp
+
+    (got,) = run_onnx(load_model(Custom(cached, ramp=None), FRAMES[:1]), {"frame": FRAMES})
+    np.testing.assert_allclose(got[:, 0], FRAMES * np.arange(4), rtol=1e-6)
+
+
+def as_onnx(module):
+    return torch.onnx.export(module, (torch.zeros(1, 4),), verbose=False).model_proto
+
+
+def test_an_onnx_file_in_which_pytorch_froze_a_buffer_is_refused():
+    with pytest.raises(QonnxError, match=r'forward updates "mean", .* made constant.*\.pt2'):
+        load_model(as_onnx(Custom(slow_mean, mean=torch.ones(1, 4)).eval()))
+
+
+def test_an_onnx_file_in_which_pytorch_dropped_a_write_gives_a_warning():
+    def counting(self, x):
+        self.calls += 1
+        return self.head(x)
+
+    with pytest.warns(UserWarning, match='forward updates "calls"'):
+        quantize(as_onnx(Custom(counting, calls=torch.zeros(1)).eval()), passes="float")
+
+
+@pytest.mark.filterwarnings("ignore:Exporting a model while it is in training mode")
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d(1), nn.InstanceNorm1d(1, track_running_stats=True)])
+def test_an_onnx_file_that_hides_its_training_mode_is_refused(norm):
+    with pytest.raises(QonnxError, match='the layer "2" was exported in training mode'):
+        load_model(as_onnx(nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 1, 1), norm)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused_with_a_way_out_that_works(tmp_path):
+    module = nn.Linear(4, 4)
+    traced = torch.jit.trace(module, torch.zeros(1, 4))
+    with pytest.raises(QonnxError, match=r"is TorchScript.*dynamo=False"):
+        load_model(traced, FRAMES[:1])
+    torch.onnx.export(traced, (torch.zeros(1, 4),), tmp_path / "net.onnx", dynamo=False)
+    proto = load_model(tmp_path / "net.onnx")
+    (got,) = run_onnx(proto, {proto.graph.input[0].name: FRAMES})
+    np.testing.assert_allclose(got[:, 0], followed(module), atol=1e-5)
 
 
 def test_a_buffer_that_grows_is_refused():
