@@ -1,6 +1,5 @@
 """A TensorFlow function as ONNX, with tf2onnx's faults worked round."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -36,7 +35,7 @@ def export_graph(frozen: Frozen) -> onnx.ModelProto:
         input_names=frozen.inputs,
         output_names=frozen.outputs,
         opset=OPSET,
-        custom_op_handlers=MISSING_OPS,
+        custom_op_handlers=_MISSING_OPS,
     )[0]
     return proto
 
@@ -55,17 +54,6 @@ def variables_restored(variables: Sequence[Any]) -> Iterator[None]:
 def _erfc(graph: Any, node: Any, _name: str, _arguments: Any) -> None:
     """Keras writes exact GELU with Erfc, which ONNX lacks."""
     _become(graph, node, "Sub", 1.0, _apply(graph, "Erf", node.input[0]))
-
-
-def _gelu(graph: Any, node: Any, _name: str, _arguments: Any) -> None:
-    x = node.input[0]
-    if node.get_attr_value("approximate"):
-        cubic = _apply(graph, "Add", x, _apply(graph, "Mul", _apply(graph, "Pow", x, 3.0), 0.044715))
-        gate = _apply(graph, "Tanh", _apply(graph, "Mul", cubic, math.sqrt(2 / math.pi)))
-    else:
-        gate = _apply(graph, "Erf", _apply(graph, "Mul", x, math.sqrt(0.5)))
-    node.attr.clear()
-    _become(graph, node, "Mul", _apply(graph, "Mul", x, 0.5), _apply(graph, "Add", gate, 1.0))
 
 
 def _rfft(graph: Any, node: Any, _name: str, _arguments: Any) -> None:
@@ -108,13 +96,10 @@ def _values(graph: Any, operands: Sequence[str | float]) -> list[str]:
     ]
 
 
-MISSING_OPS: dict[str, Any] = {
+_MISSING_OPS: dict[str, Any] = {
     "ComplexAbs": (_complex_abs, []),
     "Erfc": (_erfc, []),
     "FFT": (_keep, []),
     "RFFT": (_rfft, []),
-    "TFL_GELU": (_gelu, []),
-    "TFL_IMAG": (_keep, ["Imag"]),
-    "TFL_REAL": (_keep, ["Real"]),
 }
 """Handlers for the operators that tf2onnx lacks, or gets wrong."""
