@@ -15,6 +15,10 @@ from qonnx_tools.graph.runtime import evaluate_node
 _DOMAINS = ("qonnx.custom_op", "finn.custom_op", "onnx.brevitas")
 """With whatever follows, such as ".general"."""
 _INPUT_COUNTS = {"Quant": (4,), "IntQuant": (4,), "BipolarQuant": (2,), "Trunc": (5, 6)}
+_WAYS_OUT = {
+    "FloatQuant": "rounds to small floats, which have no form here. Export the model with integer quantizers",
+    "MultiThreshold": "is FINN's form of a quantizer. Give the QONNX file from before FINN converted it",
+}
 _CODE_TYPES = (np.int8, np.uint8, np.int16, np.uint16)
 
 Apply = Callable[..., Value]
@@ -63,7 +67,7 @@ class _Grid:
 
 
 def is_qonnx_quantizer(node: Node) -> bool:
-    return (node.domain or "").startswith(_DOMAINS) and node.op in _INPUT_COUNTS
+    return (node.domain or "").startswith(_DOMAINS) and node.op in (*_INPUT_COUNTS, *_WAYS_OUT)
 
 
 def write_qonnx_quantizers(model: Editor, found: Sequence[tuple[Editor, Node]]) -> None:
@@ -86,6 +90,8 @@ class _Quantizer:
 
     def result(self) -> Value:
         node = self._node
+        if node.op in _WAYS_OUT:
+            raise QonnxError(f"{describe(node)} {_WAYS_OUT[node.op]}.")
         scale, *others = _parameters(node)
         source = node.inputs[0]
         if node.op == "BipolarQuant":

@@ -155,3 +155,10 @@ def test_a_quant_that_has_no_fixed_grid_is_refused_by_name(make, message):
     b = Builder()
     with pytest.raises(QonnxError, match=f'Quant "q".*{message}'):
         Model.from_proto(b.model(make(b, b.input(1, 4))))
+
+
+@pytest.mark.parametrize(("op", "way_out"), [("FloatQuant", "integer quantizers"), ("MultiThreshold", "before FINN")])
+def test_other_quantizers_of_qonnx_are_refused_with_a_way_out(op, way_out):
+    b = Builder()
+    with pytest.raises(QonnxError, match=f'{op} "q".*{way_out}'):
+        Model.from_proto(b.model(b.node(op, b.input(1, 4), 1.0, name="q", **DOMAIN)))
