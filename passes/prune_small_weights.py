@@ -21,6 +21,8 @@ class PruneSmallWeights(Pass):
 
     # An exact pass would be compared with its input, and stopped for changing the outputs.
     exact: ClassVar[bool] = False
+    # It reads no size of an activation, so a file for `target: onnx` can keep its dynamic ones.
+    for_any_size: ClassVar[bool] = True
 
     share: float = Field(default=0.01, gt=0, lt=1)
     """Weights below this share of the layer's largest become zero."""

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from qonnx_tools.calibrate.min_cut import source_side
 from qonnx_tools.graph import Model, Value, has_shape, is_op, shape_of
+from qonnx_tools.graph.nodes import is_recurrent
+from qonnx_tools.graph.open_sizes import OpenModel, computed_from_sizes
 from qonnx_tools.ops import Layer, Role, is_constant
 from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.movement import is_permutation
@@ -22,6 +24,7 @@ FALLBACK_KEY = "qonnx_tools.float_fallback"
 ONLY_FASTER = "only_faster"
 """Its value if layers stay in float wherever that is faster."""
 FASTER_IN_FLOAT = "onnxruntime runs it faster in float"
+USES_SIZES = "it computes with the dynamic sizes"
 
 _INTEGERS = "integers"
 _FLOATS = "floats"
@@ -31,6 +34,8 @@ _Edge = tuple[Layer | str, Layer | str, float]
 
 def leave_in_float(model: Model, layers: Sequence[Layer]) -> None:
     """Marks the layers without an integer kernel as unsupported, and the cheap ones that only lead to those."""
+    if isinstance(model, OpenModel) and model.has_open_sizes:
+        _leave_sizes_in_float(model, layers)
     readers: dict[str, list[Layer]] = defaultdict(list)
     for layer in reversed(layers):
         after = [reader for value in layer.outputs for reader in readers[value.name]]
@@ -47,6 +52,18 @@ def leave_in_float(model: Model, layers: Sequence[Layer]) -> None:
         for layer in choice.candidates:
             if layer not in in_integers:
                 _mark(layer, FASTER_IN_FLOAT)
+
+
+def _leave_sizes_in_float(model: OpenModel, layers: Sequence[Layer]) -> None:
+    from_sizes = {value.name for value in computed_from_sizes(model)}
+    for layer in layers:
+        names = {value.name for node in layer.nodes for value in (*node.inputs, *node.outputs)}
+        if is_recurrent(layer.head) or is_op(layer.head, "Loop"):
+            _mark(layer, "it has no integer form for dynamic sizes")
+        elif names & from_sizes:
+            _mark(layer, USES_SIZES)
+        elif names & model.size_dependent:
+            _mark(layer, "its range changes with the dynamic sizes")
 
 
 def _mark(layer: Layer, reason: str) -> None:

@@ -158,6 +158,8 @@ class Statistics:
     """That of the rewrites before they were gathered. Files of the first revision do not name it."""
     inputs: dict[str, Extent] = field(default_factory=dict)
     """In a saved file, all that those rewrites knew of the data. Files of release 0.1.0 have none."""
+    open_sizes: bool = False
+    """Whether the model kept its dynamic sizes, which leaves another graph than fixing them does."""
 
     def of(self, names: Iterable[str]) -> list[TensorStatistics]:
         """Those of the tensors that were observed. One that is only moved was not."""
@@ -182,7 +184,8 @@ class Statistics:
         merged = {name: tensor + other.tensors[name] for name, tensor in self.tensors.items()}
         # Both led the rewrites to this model, which their union might not.
         inputs = self.inputs or other.inputs
-        return type(self)(self.model, merged, revision=min(self.revision, other.revision), inputs=inputs)
+        revision = min(self.revision, other.revision)
+        return type(self)(self.model, merged, revision=revision, inputs=inputs, open_sizes=self.open_sizes)
 
     def save(self, path: Path) -> None:
         try:

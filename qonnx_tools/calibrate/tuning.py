@@ -71,6 +71,8 @@ AT_LIMIT = 0.999
 """A range that ends within this share of where its readers saturate clips nothing that matters."""
 POWER_OF_TWO_SLACK = 0.99
 """Lets [-1, 1] be Q0.7, which misses 1 by a step, instead of costing a whole bit."""
+SIZE_DEPENDENT_RATIO = 1.35
+"""A peak that changes by more at twice the size or above depends on it. That is just under a square root's growth."""
 
 # Kullback-Leibler divergence
 

@@ -19,6 +19,7 @@ from qonnx_tools.graph.nodes import (
     constant_of,
     dependencies,
     describe,
+    has_open_sizes,
     has_shape,
     position_of,
     present,
@@ -58,6 +59,11 @@ class Editor:
     @property
     def is_quantized(self) -> bool:
         return any(node.op in _QUANTIZED_OPS for node in walk(self.graph))
+
+    @property
+    def has_open_sizes(self) -> bool:
+        """Whether shapes are only an example, so that an edit may rely on ranks but on no size."""
+        return has_open_sizes(self.graph)
 
     def bodies(self, node: Node) -> list[Self]:
         """The graphs inside a node, as models that share this one's names."""

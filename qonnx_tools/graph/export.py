@@ -11,14 +11,18 @@ if TYPE_CHECKING:
     from qonnx_tools.graph.model import Model
 
 
-def export_model(pinned: "Model", mixes_axis: MixesAxis | None, opset: int | None = None) -> onnx.ModelProto:
+def export_model(pinned: "Model", mixes_axis: MixesAxis | None, opset: int | None) -> onnx.ModelProto:
     """`pinned` has fixed shapes and only standard nodes."""
     pinned.refresh()
     dynamic = pinned.copy()
-    model = dynamic if restore_batch(dynamic, pinned.interface, mixes_axis) else pinned
-    pinned.interface.restore_types(model)
+    return write_for_users(dynamic if restore_batch(dynamic, pinned.interface, mixes_axis) else pinned, opset)
+
+
+def write_for_users(model: "Model", opset: int | None) -> onnx.ModelProto:
+    """With the types and the inputs that the original had. The model is used up."""
+    model.interface.restore_types(model)
     opset = lower_opset(model, opset)
     proto = model.to_proto()
     declare_opset(proto, opset)
-    pinned.interface.restore_ports(proto)
+    model.interface.restore_ports(proto)
     return proto

@@ -22,7 +22,7 @@ from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.fused import expansion_of
 from qonnx_tools.graph.interface import Interface, cut, fix_inputs
 from qonnx_tools.graph.names import Names
-from qonnx_tools.graph.nodes import has_shape, is_op, walk
+from qonnx_tools.graph.nodes import has_open_sizes, has_shape, is_op, walk
 from qonnx_tools.graph.postprocessing import attach
 from qonnx_tools.graph.qoperator import standardize_quantizers, write_as_qdq
 from qonnx_tools.graph.reader import read_graph
@@ -89,8 +89,9 @@ class Model(Editor):
         for graph, node in model.walk():
             opsets.convert_by_shape(graph, node, opset)
             dilations.write_out_padding(graph, node)
-            quirks.drop_windows_in_padding(node)
-            quirks.resize_by_sizes(graph, node)
+            if not model.has_open_sizes:
+                quirks.drop_windows_in_padding(node)
+                quirks.resize_by_sizes(graph, node)
             quirks.add_axis_for_parts(graph, node)
             write_as_qdq(graph, node)
             if is_thorough:
@@ -100,7 +101,8 @@ class Model(Editor):
                 graph.remove(node, node.inputs[0])
         model.refresh()
         if is_thorough:
-            remove_empty_values(model)
+            if not model.has_open_sizes:
+                remove_empty_values(model)
             model.interface.set_empty_outputs_aside(model)
             model.interface.keep_state(state_pairs(model.metadata))
         return model
@@ -165,4 +167,6 @@ class Model(Editor):
 def _is_no_op(node: gs.Node) -> bool:
     source = node.inputs[0]
     result = node.outputs[0]
+    if is_op(node, "Expand") and has_open_sizes(node):
+        return False
     return has_shape(source) and source.dtype == result.dtype and list(source.shape) == result.shape

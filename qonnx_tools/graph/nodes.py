@@ -74,6 +74,12 @@ def has_shape(value: Value) -> bool:
     return value.shape is not None and all(isinstance(size, int) and size >= 0 for size in value.shape)
 
 
+def has_open_sizes(part: Node | gs.Graph) -> bool:
+    """Whether the shapes of its values are only an example of those that they may have."""
+    graph = vars(part).get("owner", part)  # graphsurgeon logs an error for each attribute that a graph lacks.
+    return bool(vars(graph).get("has_open_sizes"))
+
+
 def shape_of(value: Value) -> tuple[int, ...]:
     if not has_shape(value):
         nodes = _where_shape_is_lost(value)

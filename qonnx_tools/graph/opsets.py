@@ -283,7 +283,7 @@ def _span_trailing_axes(model: Editor, node: Node) -> None:
         later_sizes = source.shape[axis:][1:]
         if all(size == 1 for size in later_sizes):
             return
-    if has_shape(source):
+    if has_shape(source) and not model.has_open_sizes:
         rows = model.integers([*source.shape[:axis], math.prod(source.shape[axis:])], f"{node.name}_sizes")
         flat = model.add("Reshape", [source, rows], f"{node.name}_rows")
     else:

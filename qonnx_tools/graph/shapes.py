@@ -34,7 +34,7 @@ from qonnx_tools.graph.schemas import (
 )
 from qonnx_tools.graph.trip_count import trip_count
 from qonnx_tools.graph.windows import is_same_and_dilated, pads_beyond_kernel
-from qonnx_tools.graph.writer import schema_of, write_node
+from qonnx_tools.graph.writer import OPSET, schema_of, write_node
 
 SMALL_TENSOR = 1024
 """Tensors up to this many elements are cheap to hash, and may be sizes or axes."""
@@ -117,10 +117,12 @@ class Inference:
             shapes = ", ".join(str(list(value.shape or [])) for value in present(node.inputs))
             message = str(error).strip() or "an attribute has the wrong type"
             cause = message.splitlines()[0].rstrip(".")
-            raise QonnxError(
-                f"{describe(node)} is not valid for inputs of shape {shapes}: {cause}. Give the model's inputs the"
-                " sizes that it was exported for, or export it again."
-            ) from error
+            if "unsupported type" in cause:
+                way_out = f"Cast its inputs to a type that it takes in opset {OPSET}."
+            else:
+                way_out = "Give the model's inputs the sizes that it was exported for, or export it again."
+            fault = f"{describe(node)} is not valid for inputs of shape {shapes}: {cause}."
+            raise QonnxError(f"{fault} {way_out}") from error
 
     def _bytes_of(self, node: Node, value: Value) -> bytes | None:
         """The content of an input that may decide the shape of the node's results."""

@@ -27,6 +27,7 @@ from qonnx_tools.passes.changes import strict_fingerprint, unshare_constants
 from qonnx_tools.passes.equivalence import Reference
 from qonnx_tools.passes.handing_on import export_unchanged
 from qonnx_tools.passes.log import PassLog
+from qonnx_tools.passes.other_sizes import Checkpoint, describe_shapes
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import FUSES_FRONT_ENDS, LATEST_REVISION
 from qonnx_tools.passes.surgery import Surgery
@@ -132,6 +133,8 @@ class Pass(BaseModel):
     """Whether the pass is skipped for a model that arrives quantized."""
     runs_last: ClassVar[bool] = False
     """Whether the pass waits for all others, wherever it is listed."""
+    for_any_size: ClassVar[bool] = False
+    """Whether a user's pass also holds where shapes are only an example. If not, the run fixes the dynamic sizes."""
 
     @classmethod
     def is_builtin(cls) -> bool:
@@ -192,11 +195,30 @@ def run_passes(model: Model, passes: Iterable[Pass], context: Context) -> None:
             reference = None
         if step.exact and reference is None and context.compare_rewrites:
             reference = Reference(model, context.samples)
-        if _apply(step, model, context) and reference:
-            reference.confirm(model, step.name())
+        checkpoint = Checkpoint.of(model, context.plan) if step.exact or not step.is_builtin() else None
+        if _apply(step, model, context):
+            if reference:
+                reference.confirm(model, step.name())
+            if checkpoint:
+                _confirm_other_sizes(checkpoint, step, context)
         context.log.seconds = time.perf_counter() - started
     if not model.is_quantized:
         context.plan.store(model.metadata)
+
+
+def _confirm_other_sizes(checkpoint: Checkpoint, step: Pass, context: Context) -> None:
+    """Our own exact passes can be done without, but a user's pass is wanted."""
+    shapes = checkpoint.broken_shapes(step.exact, context.samples)
+    if shapes is None:
+        return
+    if not step.is_builtin():
+        raise QonnxError(
+            f'the pass "{step.name()}" does not hold for {describe_shapes(shapes)}. Take out its `for_any_size`, or fix'
+            " the sizes with `inputs:`."
+        )
+    context.plan = checkpoint.undo()
+    context.log.changes.clear()
+    context.log.kept("the model", f"the changes would not hold for {describe_shapes(shapes)}")
 
 
 def _fuse_front_ends(step: Pass, model: Model, context: Context) -> bool:

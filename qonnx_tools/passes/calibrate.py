@@ -67,7 +67,8 @@ class Calibrate(QuantizingPass, RangeOptions):
         else:
             plan.statistics = replace(self._gathered(network, context), revision=context.revision)
         if self.save:
-            replace(plan.statistics, inputs=context.extents).save(context.folder / self.save)
+            stored = replace(plan.statistics, inputs=context.extents, open_sizes=model.has_open_sizes)
+            stored.save(context.folder / self.save)
         count = plan.statistics.samples
         context.log.changed(f"{len(network.tensors)} tensors", f"{plan.ranges.method} ranges from {count} samples")
 
@@ -133,6 +134,8 @@ def _loaded(path: Path, network: Network, context: Context, is_later_shard: bool
             f"{path}: these statistics are of another model, or of this one after other passes. Passes that"
             " rewrite the model to suit the data, such as align_scales, must have seen the same data."
         )
+        if shard.open_sizes and not network.model.has_open_sizes:
+            message += " These were gathered with dynamic sizes. Gather them with this run's `target:` and `inputs:`."
         if is_later_shard:
             message += (
                 " For fold_rescaling it is enough to gather each later shard behind a `calibrate` that loads the first."

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from qonnx_tools.calibrate.fallback import FASTER_IN_FLOAT
+from qonnx_tools.calibrate.fallback import FASTER_IN_FLOAT, USES_SIZES
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.float_steps import FloatSteps
 from qonnx_tools.ops import Layer, Role
@@ -79,8 +79,8 @@ def _wide_type(asked: Format) -> str | None:
 def _report_floats(layers: list[Layer], has_quantizers: bool, log: PassLog) -> None:
     for layer in layers:
         log.kept(layer.head, f"stays in float: {layer.reason}")
-    unable = [layer for layer in layers if layer.reason != FASTER_IN_FLOAT]
-    if not has_quantizers and len(unable) < len(layers):
+    unable = [layer for layer in layers if layer.reason not in (FASTER_IN_FLOAT, USES_SIZES)]
+    if not has_quantizers and any(layer.reason == FASTER_IN_FLOAT for layer in layers):
         log.warn(
             "the whole model stays in float, as onnxruntime would run no part of it faster in integers. To quantize it"
             " all the same, write `passes: [int8, insert_qdq: {only_faster: false}]`."

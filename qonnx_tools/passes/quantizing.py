@@ -7,11 +7,13 @@ from qonnx_tools.calibrate.collect import Collector
 from qonnx_tools.calibrate.dataset import Dataset
 from qonnx_tools.calibrate.fallback import FALLBACK_KEY, ONLY_FASTER
 from qonnx_tools.calibrate.network import Network
+from qonnx_tools.calibrate.size_dependence import find_size_dependent
 from qonnx_tools.calibrate.statistics import Detail, Statistics
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, constant_of, is_op
 from qonnx_tools.graph.lowest_opset import require_opset
 from qonnx_tools.graph.nodes import is_recurrent
+from qonnx_tools.graph.open_sizes import OpenModel
 from qonnx_tools.ops import Role, is_constant, unsupported_error
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.rules.cleanup import fold_constants
@@ -33,6 +35,8 @@ def network_of(model: Model, context: Context) -> Network:
         model.metadata[FALLBACK_KEY] = ONLY_FASTER if context.only_faster else "true"
     else:
         model.metadata.pop(FALLBACK_KEY, None)
+    if isinstance(model, OpenModel) and model.has_open_sizes:
+        model.size_dependent = find_size_dependent(model)
     network = Network(model)
     parameters = (value for layer in network.linear_layers for value in layer.head.inputs[1:] if value.name)
     if any(constant_of(value) is None and is_constant(value) for value in parameters):

@@ -29,6 +29,8 @@ class UnifyRecurrence(Pass):
 
     def apply(self, model: Model, context: Context) -> None:
         log = context.log
+        if model.has_open_sizes:  # The Scans that it builds have fixed sizes.
+            return
         if keeps_recurrent_layers(context):
             if not any(is_op(node, "Loop") for node in model.nodes):
                 return

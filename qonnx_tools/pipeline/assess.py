@@ -63,7 +63,7 @@ def engine_for(conversion: Conversion, compiled: Compiled | None = None, model: 
     """`compiled` and `model` are the result's, if there is C, and if it could be built."""
     windowed = conversion.context.windowed
     if not conversion.ships_c:
-        exported = windowed.export(mixes_axis) if windowed else conversion.reloaded()
+        exported = windowed.export(mixes_axis, conversion.settings.opset) if windowed else conversion.reloaded()
         return engines.in_default_session(conversion.comparable, exported)
     if windowed:
         return engines.in_simulator(lower(windowed.to_proto()))

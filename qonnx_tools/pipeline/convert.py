@@ -32,9 +32,11 @@ from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
 from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, measure
 from qonnx_tools.pipeline.constants import with_constants
+from qonnx_tools.pipeline.dynamic_sizes import DynamicLoader, sizes_lost_before_loading
 from qonnx_tools.pipeline.exporting import exported
 from qonnx_tools.pipeline.fixed_batch import BatchChooser
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
+from qonnx_tools.pipeline.size_check import check_dynamic_sizes
 from qonnx_tools.pipeline.source import load_source
 from qonnx_tools.pipeline.start import Start
 from qonnx_tools.pipeline.subject import Subject, with_sample
@@ -71,6 +73,8 @@ class Conversion:
         if self.ships_c and self.settings.compare_rewrites:
             self._verify_streaming()
             confirm_postprocessing(self.comparable, self.samples or ())
+        if not self.settings.writes_c:
+            self.warnings += check_dynamic_sizes(self.reference, self.model, self.reloaded(), self.samples)
 
     def compile(self) -> Compiled:
         with self.advisor.advising():
@@ -183,7 +187,12 @@ def prepare(
         warnings += scale_mismatches(calibration_samples, evaluation_samples)
 
     data_shapes = given[0].shapes if given else {}
-    model = subject.load(saved_shapes(saved, subject.inputs) | data_shapes)
+    shapes = saved_shapes(saved, subject.inputs) | data_shapes
+    if settings.writes_c:
+        model = subject.load(shapes)
+    else:
+        model = DynamicLoader(subject, calibration_samples or evaluation_samples, warnings).load(shapes, passes, saved)
+        warnings += sizes_lost_before_loading(proto, subject, settings)
     require_inference_mode(model)
     if settings.writes_c:
         _require_small_activations(model)

@@ -73,10 +73,10 @@ class Subject:
         except QonnxError as error:
             return error
 
-    def load(self, shapes: Shapes) -> Model:
+    def load(self, shapes: Shapes, kind: type[Model] = Model) -> Model:
         """`shapes` are for the dynamic sizes that the config leaves open."""
         is_thorough = self.revision >= REMOVES_EMPTY_VALUES
-        return Model.from_proto(self.proto, {**shapes, **self.shapes}, self.outputs, self.unused, is_thorough)
+        return kind.from_proto(self.proto, {**shapes, **self.shapes}, self.outputs, self.unused, is_thorough)
 
 
 def with_sample(data: Any, role: str) -> tuple[Data, Data]:

@@ -10,10 +10,13 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from qonnx_tools.graph import Model, Node, Value, is_op, producer, shape_of
+from qonnx_tools.graph.bodies import captured
+from qonnx_tools.graph.editor import redirect
+from qonnx_tools.graph.nodes import has_open_sizes, subgraphs, walk
 from qonnx_tools.ops import Role, is_constant
 from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.elementwise import clamp_of
-from qonnx_tools.ops.operator import activations
+from qonnx_tools.ops.operator import activations, is_float
 from qonnx_tools.ops.quantizers import codes_of, encoding_of
 from qonnx_tools.ops.registry import operator_for
 from qonnx_tools.ops.runtime_kernels import MAX_POOL_MULTIPLIER, has_faulty_kernel
@@ -32,6 +35,8 @@ def add_barriers(model: Model, in_float: Collection[str]) -> None:
         elif node.name in in_float and _moves(node) and _is_signed(producer(node.inputs[0]), "DequantizeLinear"):
             # A session that moves a signed quantizer gives it two types, and fails to load.
             _copy_input(scope, node, 0)
+        elif node.name in in_float:
+            _copy_captured(scope, node)
 
 
 def multiplies_by_signed_bytes(node: Node) -> bool:
@@ -43,10 +48,10 @@ def multiplies_by_signed_bytes(node: Node) -> bool:
 
 def _would_fuse(quantizer: Node, in_float: Collection[str]) -> bool:
     for node in _leading_to(quantizer.inputs[0]):
-        is_float = node.name in in_float
-        if is_float and (is_op(node, "MaxPool") or (_moves(node) and _is_signed(quantizer, "QuantizeLinear"))):
+        stays_float = node.name in in_float
+        if stays_float and (is_op(node, "MaxPool") or (_moves(node) and _is_signed(quantizer, "QuantizeLinear"))):
             return True
-        if has_faulty_kernel(node) or (is_float and is_op(node, *_HARMFUL_TO_FUSE)):
+        if has_faulty_kernel(node) or (stays_float and is_op(node, *_HARMFUL_TO_FUSE)):
             return _dequantizer_of(node.inputs[0]) is not None
         if is_op(node, "AveragePool", "GlobalAveragePool"):
             return _pool_multiplier(node, quantizer) > MAX_POOL_MULTIPLIER
@@ -60,7 +65,8 @@ def _pool_multiplier(pool: Node, quantizer: Node) -> float:
     target = encoding_of(quantizer)
     if source is None or target is None:
         return 0
-    return source.scale / target.scale / math.prod(shape_of(pool.inputs[0])[2:])
+    fewest_cells = 1 if has_open_sizes(pool) else math.prod(shape_of(pool.inputs[0])[2:])
+    return source.scale / target.scale / fewest_cells
 
 
 def _is_signed(node: Node | None, op: str) -> bool:
@@ -84,6 +90,14 @@ def _leading_to(value: Value) -> Iterator[Node]:
         if not sources or not (_moves(node) or clamp_of(node) or is_affine(node)):
             return
         value = sources[0]
+
+
+def _copy_captured(scope: Model, node: Node) -> None:
+    """A session aborts the process when it moves a quantizer onto a value that a body reads from outside."""
+    inner = [each for body in subgraphs(node) for each in walk(body)]
+    for value in captured(node):
+        if is_float(value) and not is_constant(value) and _dequantizer_of(value):
+            redirect(inner, value, scope.add("Sum", [value], f"{value.name}_unfused"))
 
 
 def _copy_input(scope: Model, node: Node, index: int) -> None:

@@ -79,8 +79,9 @@ def _suit_runtime(network: Network, with_integer_weights: list[Layer]) -> None:
     in_float = [layer for layer in network.all_layers if layer.role in FLOAT_ROLES]
     in_float += [layer for layer in network.linear_layers if layer not in with_integer_weights]
     add_barriers(network.model, {node.name for layer in in_float for node in layer.nodes})
-    for scope, node in network.model.walk():
-        resize_all_axes(scope, node)
+    if not network.model.has_open_sizes:  # The export does it for those, without fixing a size.
+        for scope, node in network.model.walk():
+            resize_all_axes(scope, node)
 
 
 def quantized_copy(network: Network, plan: Plan, encodings: Encodings, fitted: Mapping[str, RoundedWeights]) -> Model:

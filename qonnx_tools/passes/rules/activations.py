@@ -7,6 +7,7 @@ import numpy as np
 from qonnx_tools.graph import Model, Node, Value, describe, has_shape, is_op, present, producer
 from qonnx_tools.ops import is_float, traits
 from qonnx_tools.ops.elementwise import Clamp, match_clamp
+from qonnx_tools.passes.rules.driver import for_any_size
 
 
 def _float_clamp(node: Node | None) -> Clamp | None:
@@ -31,6 +32,7 @@ def _clamp(model: Model, value: Value, low: float, high: float, hint: str) -> Va
     return model.add("Clip", [value, *bounds], hint)
 
 
+@for_any_size
 def merge_clamps(model: Model, node: Node) -> str | None:
     if not (found := _float_clamp(node)):
         return None
@@ -47,6 +49,7 @@ def merge_clamps(model: Model, node: Node) -> str | None:
     return f"written as one clamp to [{low:g}, {high:g}]"
 
 
+@for_any_size
 def hoist_clamp(model: Model, node: Node) -> str | None:
     """A clamp directly behind a layer costs nothing, and narrows the range that the layer's output must cover."""
     if not (clamp := _float_clamp(node)):

@@ -8,6 +8,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, is_op, present, shape_of
+from qonnx_tools.graph.nodes import has_open_sizes
 from qonnx_tools.graph.positions import index_map
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.affine import affine_input, affine_terms
@@ -58,6 +59,11 @@ class Affine:
     def axes(self) -> set[int]:
         """Those along which it varies."""
         return {axis for array in (self.scale, self.shift) for axis, size in enumerate(array.shape) if size != 1}
+
+    @property
+    def _size(self) -> int:
+        """One that grows by a reshape is repeated along another axis, which ties it to the size of that."""
+        return self.scale.size + self.shift.size
 
     def then(self, other: Self) -> Self:
         return self.make(self.scale * other.scale, self.shift * other.scale + other.shift, self.scale.ndim)
@@ -111,7 +117,8 @@ class Affine:
                 array.reshape(()) if array.size == 1 else np.broadcast_to(array, here).reshape(there)
                 for array in (self.scale, self.shift)
             )
-            return self.make(scale, shift, len(there))
+            moved = self.make(scale, shift, len(there))
+            return None if has_open_sizes(node) and moved._size > self._size else moved
         return self if len(here) == len(there) and self._commutes_with(node) else None
 
     def _commutes_with(self, node: Node) -> bool:

@@ -11,8 +11,10 @@ from qonnx_tools.ops.elementwise import scalar_of
 from qonnx_tools.ops.masks import FINITE_MASK, MASK_THRESHOLD, masked_softmax
 from qonnx_tools.ops.movement import is_permutation
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE
+from qonnx_tools.passes.rules.driver import for_any_size
 
 
+@for_any_size
 def finite_mask(model: Model, node: Node) -> str | None:
     if node.op != "Add" or not masked_softmax(model, node):
         return None
@@ -25,6 +27,7 @@ def finite_mask(model: Model, node: Node) -> str | None:
     return f"its mask is cut off at {FINITE_MASK:g}"
 
 
+@for_any_size
 def plain_mask(model: Model, node: Node) -> str | None:
     """Makes a mask that is subtracted, or scaled afterwards, the Add or Where directly before its Softmax."""
     if not is_op(model.only_reader(node.outputs[0]), "Softmax"):
@@ -81,12 +84,15 @@ def _rearranges_mask(model: Model, node: Node | None, depth: int = MAX_DISTANCE)
     return _rearranges_mask(model, source, depth - 1)
 
 
+@for_any_size
 def gather_scales(model: Model, node: Node) -> str | None:
     """Puts the constant factors round a product of two tensors directly behind it, where they cost nothing."""
     if node.op != "MatMul" or any(constant_of(value) is not None for value in node.inputs):
         return None
     result = node.outputs[0]
     while (following := model.only_reader(result)) and traits.is_reshape(following):
+        if model.has_open_sizes:
+            break
         result = following.outputs[0]
     before = [_scaling(producer(value)) for value in node.inputs]
     after = _scaling(following)

@@ -8,6 +8,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, input_at, present, producer, shape_of
+from qonnx_tools.graph.nodes import has_open_sizes
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
 
@@ -43,7 +44,7 @@ class AxisMap:
             for axis in sorted(axes % len(after)):
                 kept.insert(axis, None)
             return cls(tuple(kept), len(before))
-        sources = _match_sizes(before, after)
+        sources = None if has_open_sizes(node) else _match_sizes(before, after)
         return None if sources is None else cls(sources, len(before))
 
     def then(self, other: Self) -> Self:
@@ -82,10 +83,34 @@ class AxisMap:
         return np.stack([np.zeros(2, np.int64) if axis is None else widths[:, axis] for axis in self.sources], axis=1)
 
     def build(self, model: Model, value: Value, hint: str) -> Value:
+        if model.has_open_sizes:
+            for op, axes in self._steps():
+                if op == "Transpose":
+                    value = model.add(op, [value], hint, perm=axes)
+                else:
+                    value = model.add(op, [value, model.integers(axes, f"{hint}_axes")], hint)
+            return value
         shape = self.shape(shape_of(value))
         if self.reorders:
             value = model.add("Transpose", [value], hint, perm=self._permutation())
         return model.reshape(value, shape, hint)
+
+    def cost(self, model: Model) -> int:
+        """How many nodes `build` needs at most in this model."""
+        return len(self._steps()) if model.has_open_sizes else self.node_count
+
+    def _steps(self) -> list[tuple[str, list[int]]]:
+        """The map in operators that name no size, each with its axes."""
+        dropped = [axis for axis in range(self.source_rank) if axis not in self.sources]
+        new = [axis for axis, source in enumerate(self.sources) if source is None]
+        steps = []
+        if self.reorders or (dropped and new):
+            order = self._permutation()
+            if order != sorted(order):
+                steps.append(("Transpose", order))
+            new = new[len(dropped) :]
+            dropped = list(range(len(self.sources), self.source_rank))
+        return steps + [(op, axes) for op, axes in (("Squeeze", dropped), ("Unsqueeze", new)) if axes]
 
     def _permutation(self) -> list[int]:
         """Axes that go take the places of new ones where there are any, which often saves the Reshape."""

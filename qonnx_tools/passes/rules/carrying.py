@@ -13,7 +13,7 @@ from qonnx_tools.ops import traits
 from qonnx_tools.passes.rules.affine import Affine, match_affine, operand_of
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE, is_rearrangement
 from qonnx_tools.passes.rules.layers import LinearLayer
-from qonnx_tools.passes.rules.padding import constant_padding, pad_with
+from qonnx_tools.passes.rules.padding import can_pad_with, constant_padding, pad_with, pads_by_size
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,13 @@ class Carry:
             return f"it varies along another axis than the channels of {subject}"
         if affine.shifts and layer.layout.is_transposed:
             return f"each output of {subject} would need a bias of its own"
+        if affine.shifts and window and pads_by_size(layer.node):
+            return f"the padding of {subject} changes with the dynamic sizes"
         if affine.shifts and window and window.pads.any():
             if (fill := affine.source_of(0.0)) is None:
                 return f"no input gives the zeros that {subject} pads with"
+            if not can_pad_with(self.model, fill):
+                return f"a border for each channel of {subject} would fix the dynamic sizes"
             border = Border(np.pad(window.pads, [(0, 0), (2, 0)]), fill)
         scaled = layer.with_inputs_scaled(*affine.per_channel(shape_of(layer.node.inputs[0])[1]))
         if scaled is None:
@@ -122,6 +126,8 @@ class Carry:
 
     def _pad(self, node: Node, affine: Affine, widths: Array, value: float) -> list[Affine]:
         if widths[:, sorted(affine.axes)].any() or (fill := affine.source_of(value)) is None:
+            return []
+        if not can_pad_with(self.model, fill):
             return []
         if (fill != value).any():
             self.pads.append((node, Border(widths, fill)))

@@ -12,7 +12,7 @@ from qonnx_tools.ops.elementwise import scalar_of
 from qonnx_tools.ops.masks import MASK_THRESHOLD
 from qonnx_tools.ops.operator import is_constant, is_float
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE
-from qonnx_tools.passes.rules.driver import Rule
+from qonnx_tools.passes.rules.driver import Rule, for_any_size
 
 
 class _Gated(NamedTuple):
@@ -82,6 +82,7 @@ def _operand_of(value: Value, op: str) -> Value | None:
     return None if maker is None or not is_op(maker, op) else maker.inputs[0]
 
 
+@for_any_size
 def swap_branches(model: Model, node: Node) -> str | None:
     flag = _operand_of(node.inputs[0], "Not") if is_op(node, "Where") else None
     if flag is None or not model.only_reader(node.inputs[0]):
@@ -90,6 +91,7 @@ def swap_branches(model: Model, node: Node) -> str | None:
     return "swaps its branches in place of a Not"
 
 
+@for_any_size
 def drop_nan_guard(model: Model, node: Node) -> str | None:
     """PyTorch sets to zero the NaNs that attention gives for a row which minus infinity masks throughout."""
     weights = _operand_of(node.inputs[0], "IsNaN") if is_op(node, "Where") else None

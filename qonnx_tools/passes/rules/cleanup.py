@@ -2,14 +2,19 @@
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, evaluate_node, input_at, is_op, present, producer
 from qonnx_tools.graph.folding import is_foldable, is_pure
+from qonnx_tools.graph.nodes import has_open_sizes
 from qonnx_tools.graph.shapes import SMALL_TENSOR
 from qonnx_tools.graph.windows import WindowAttributes
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
+from qonnx_tools.passes.rules.driver import for_any_size
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1}
+_KEEPING_ANY_SIZE = ("Cast", "CastLike", "Dropout", "Identity", "Max", "Mean", "Min", "Pad", "Sum", "Transpose")
+"""The others, such as a Slice, may keep the shape of their input at one size and change it at another."""
 
 
+@for_any_size
 def fold_constants(model: Model, node: Node) -> str | None:
     """Loading has folded all that it could, apart from the quantizers of weights. Rules make more."""
     arguments = [constant_of(value) for value in node.inputs]
@@ -23,6 +28,7 @@ def fold_constants(model: Model, node: Node) -> str | None:
     return "computed in advance"
 
 
+@for_any_size
 def eliminate_no_op(model: Model, node: Node) -> str | None:
     source = _passed_through(model, node)
     return "removed, as it changes nothing" if source is not None and model.remove(node, source) else None
@@ -52,6 +58,8 @@ def _passed_through(model: Model, node: Node) -> Value | None:
 
 def _keeps_values(node: Node) -> bool:
     """For a node whose result has the shape and type of its first input."""
+    if has_open_sizes(node) and node.op not in _KEEPING_ANY_SIZE:
+        return False
     match node.op:
         case "Sum" | "Max" | "Min" | "Mean":
             return len(node.inputs) == 1
@@ -77,6 +85,7 @@ def _holds(node: Node, index: int, default: int) -> bool:
     return input_at(node, index) is None or (array is not None and bool((array == default).all()))
 
 
+@for_any_size
 def skip_widening_cast(model: Model, node: Node) -> str | None:
     """Exporters cast to a wider type and straight back."""
     if node.op != "Cast" or not (first := producer(node.inputs[0])) or not is_op(first, "Cast"):
@@ -89,6 +98,7 @@ def skip_widening_cast(model: Model, node: Node) -> str | None:
     return "reads past a Cast that loses nothing"
 
 
+@for_any_size
 def inline_decided_branch(model: Model, node: Node) -> str | None:
     if node.op != "If" or (condition := constant_of(node.inputs[0])) is None:
         return None
@@ -99,6 +109,7 @@ def inline_decided_branch(model: Model, node: Node) -> str | None:
     return "replaced by the branch that it always takes"
 
 
+@for_any_size
 class EliminateCommonSubexpressions:
     """CSE. The rule remembers the nodes that it has seen, so that finding a twin takes one look-up."""
 

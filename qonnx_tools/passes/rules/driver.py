@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from qonnx_tools.graph import Model, Node, describe, has_shape, present
 from qonnx_tools.passes.log import PassLog
@@ -21,11 +23,29 @@ Rule = Callable[[Model, Node], str | Kept | None]
 """Returns what it changed, why it changed nothing, or None for a node that is not its business."""
 
 
+_AnyRule = TypeVar("_AnyRule", bound=Callable[..., object])
+_for_any_size: set[object] = set()
+
+
+def for_any_size(rule: _AnyRule) -> _AnyRule:
+    """Declares that a rule, or a class of rules, also holds where shapes are only an example. No other runs there."""
+    _for_any_size.add(rule)
+    return rule
+
+
+def _holds_for_any_size(rule: Rule) -> bool:
+    function = rule.func if isinstance(rule, partial) else rule
+    return function in _for_any_size or type(function) in _for_any_size
+
+
 def rewrite(model: Model, rules: Sequence[Rule], log: PassLog, foreign_rules: Sequence[Rule] = ()) -> None:
     """Sweeps the graph in order, and then each body within it.
 
     A node of another domain than ONNX's meets only `foreign_rules`, which must not go by an operator's name.
     """
+    if model.has_open_sizes:
+        rules = list(filter(_holds_for_any_size, rules))
+        foreign_rules = list(filter(_holds_for_any_size, foreign_rules))
     for _ in range(MAX_SWEEPS):
         model.tidy()
         before = len(log.changes)

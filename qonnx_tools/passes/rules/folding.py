@@ -4,17 +4,19 @@ from qonnx_tools.graph import Model, Node, Value, describe, producer
 from qonnx_tools.passes.rules.affine import Affine, match_affine
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE
 from qonnx_tools.passes.rules.carrying import Carry
-from qonnx_tools.passes.rules.driver import Kept
+from qonnx_tools.passes.rules.driver import Kept, for_any_size
 from qonnx_tools.passes.rules.input_rescaling import is_raw
 from qonnx_tools.passes.rules.layers import LinearLayer
 
 
+@for_any_size
 def fold_bias(model: Model, node: Node) -> str | None:
     found = match_affine(node) if node.op in ("Add", "Sub") else None
     outcome = fold_backward(model, node) if found and not found.affine.scales else None
     return outcome if isinstance(outcome, str) else None
 
 
+@for_any_size
 def fold_backward(model: Model, node: Node) -> str | Kept | None:
     if not (found := match_affine(node)):
         return None
@@ -45,6 +47,7 @@ def _layer_before(model: Model, value: Value, affine: Affine) -> tuple[LinearLay
     return Kept("no linear layer comes before it")
 
 
+@for_any_size
 def fold_forward(model: Model, node: Node) -> str | Kept | None:
     """Only where that leaves nothing behind: without data, a border value may lie far outside the tensor's range."""
     if not (found := match_affine(node)) or model.is_output(node.outputs[0]):
@@ -61,6 +64,7 @@ def fold_forward(model: Model, node: Node) -> str | Kept | None:
     return f"folded forward into {carry.destination}"
 
 
+@for_any_size
 def merge_affines(model: Model, node: Node) -> str | None:
     """A run of scales and shifts that stays needs two nodes at most."""
     if not (found := match_affine(node)):

@@ -9,6 +9,7 @@ from qonnx_tools.ops.elementwise import evaluate_elementwise, is_elementwise
 from qonnx_tools.ops.embedding import is_embedding
 from qonnx_tools.ops.operator import activations, is_float
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE
+from qonnx_tools.passes.rules.driver import for_any_size
 from qonnx_tools.passes.rules.revisions import KNOWS_INTEGERS
 
 _PROBE_FRACTION = 0.25
@@ -17,6 +18,7 @@ _LARGEST_PROBE = 1 << 24
 _LARGE_PROBES = 1024
 
 
+@for_any_size
 def plain_indices(model: Model, node: Node, revision: int) -> str | None:
     """Skips the element-wise nodes before an embedding, if every valid index picks the same row without them."""
     if not is_embedding(node):

@@ -12,6 +12,7 @@ from qonnx_tools.ops import traits
 from qonnx_tools.ops.description import Motion
 from qonnx_tools.passes.rules.affine import Affine, match_affine, operand_of
 from qonnx_tools.passes.rules.axes import MAX_DISTANCE, has_constant_settings, is_rearrangement
+from qonnx_tools.passes.rules.driver import for_any_size
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ def is_raw(value: Value) -> bool:
     return False
 
 
+@for_any_size
 def split_over_concat(model: Model, node: Node) -> str | None:
     """Inputs that are joined and then rescaled may be in unrelated units, so each gets its own part first."""
     if not (found := match_affine(node)) or not (joined := producer(found.source)) or not is_op(joined, "Concat"):
@@ -101,7 +103,7 @@ def join_over_parts(model: Model, source: Value) -> bool:
     """Moves the rescalings of separate parts of an input ahead of the cut, where each keeps its own range."""
     whole = Rescaling.behind(model, source).end
     cuts = readers(whole)
-    if model.is_output(whole) or not all(_is_fixed_cut(model, node) for node in cuts):
+    if model.has_open_sizes or model.is_output(whole) or not all(_is_fixed_cut(model, node) for node in cuts):
         return False
     shape = shape_of(whole)
     scale = np.zeros(shape)

@@ -10,6 +10,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, input_at, shape_of
 from qonnx_tools.ops import traits
 from qonnx_tools.ops.weights import LinearWeights
+from qonnx_tools.passes.rules.driver import for_any_size
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ def add_gemm(model: Model, x: Value, weights: Array, bias: Array, name: str, *, 
     return model.add("Gemm", [x, *parameters], name, node_name=node_name, transB=1)
 
 
+@for_any_size
 def matmul_to_gemm(model: Model, node: Node) -> str | None:
     if node.op != "MatMul" or (weights := _float_constant(node.inputs[1])) is None:
         return None
@@ -98,12 +100,34 @@ def matmul_to_gemm(model: Model, node: Node) -> str | None:
         return None
     depth = shape_of(source)[-1]
     matrix = weights.reshape(depth, -1).T
+    if model.has_open_sizes:
+        return _to_gemm_at_any_size(model, node, matrix) if weights.ndim == 2 else None
     rows = model.reshape(source, (math.prod(shape_of(source)) // depth, depth), f"{name}_rows")
     product = add_gemm(model, rows, matrix, np.zeros(len(matrix), matrix.dtype), name, node_name=name)
     model.substitute(result, model.reshape(product, shape_of(result), f"{name}_shape"))
     return "written as a Gemm"
 
 
+def _to_gemm_at_any_size(model: Model, node: Node, matrix: Array) -> str:
+    source = node.inputs[0]
+    result = node.outputs[0]
+    name = node.name
+    outputs, depth = matrix.shape
+    is_matrix = len(shape_of(source)) == 2
+    rows = source
+    if not is_matrix:
+        rows = model.add("Reshape", [source, model.integers([-1, depth], f"{name}_rows_sizes")], f"{name}_rows")
+    product = add_gemm(model, rows, matrix, np.zeros(outputs, matrix.dtype), name, node_name=name)
+    if not is_matrix:
+        leading = model.add("Shape", [source], f"{name}_leading", end=-1)
+        sizes = model.add("Concat", [leading, model.integers([outputs], f"{name}_outputs")], f"{name}_sizes", axis=0)
+        product = model.add("Reshape", [product, sizes], f"{name}_shape")
+        product.shape = list(result.shape)
+    model.substitute(result, product)
+    return "written as a Gemm"
+
+
+@for_any_size
 def plain_gemm(model: Model, node: Node) -> str | None:
     """Moves alpha, beta and both transpositions out of the attributes, and gives the bias one value per output."""
     if node.op != "Gemm" or (weights := _float_constant(node.inputs[1])) is None or LinearLayer.of(node):
@@ -126,6 +150,7 @@ def plain_gemm(model: Model, node: Node) -> str | None:
     return "written with transB=1 and no other attribute"
 
 
+@for_any_size
 def add_missing_bias(model: Model, node: Node) -> str | None:
     if input_at(node, 2) is not None or not (layer := LinearLayer.of(node)):
         return None

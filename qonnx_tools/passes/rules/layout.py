@@ -8,7 +8,8 @@ import numpy as np
 from qonnx_tools.graph import Model, Node, Value, constant_of, has_shape, input_at, is_op, present, producer, shape_of
 from qonnx_tools.graph.windows import pad_widths
 from qonnx_tools.ops import traits
-from qonnx_tools.passes.rules.axes import MAX_DISTANCE, AxisMap, trace
+from qonnx_tools.passes.rules.axes import MAX_DISTANCE, AxisMap, has_constant_settings, trace
+from qonnx_tools.passes.rules.driver import for_any_size
 from qonnx_tools.passes.rules.revisions import may_change_layout
 
 
@@ -20,22 +21,26 @@ def merge_reshapes(model: Model, node: Node) -> str | None:
     return f'merged with "{first.name}"'
 
 
+@for_any_size
 def merge_transposes(model: Model, node: Node) -> str | None:
     """Replaces a run of axis maps by a shorter one."""
     if AxisMap.of(node) is None:
         return None
     source, merged, count = trace(node.outputs[0])
-    if count <= merged.node_count:
+    if count <= merged.cost(model):
         return None
     model.substitute(node.outputs[0], merged.build(model, source, node.name))
     return f"merged with the {count - 1} before it" if count > 1 else "removed, as it changes nothing"
 
 
+@for_any_size
 def sink_axis_map(model: Model, node: Node, revision: int) -> str | None:
     """Runs a node in the layout that its operands had before they were rearranged."""
     operands = _operands(node, revision)
     variables = [node.inputs[index] for index in operands if constant_of(node.inputs[index]) is None]
     if not variables or len(node.outputs) != 1:
+        return None
+    if model.has_open_sizes and is_op(node, "Slice") and not has_constant_settings(node):
         return None
     rank = len(shape_of(node.inputs[0] if traits.reduces(node) else node.outputs[0]))
     if any(len(shape_of(value)) != rank for value in variables):

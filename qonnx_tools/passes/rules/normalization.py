@@ -18,6 +18,7 @@ from qonnx_tools.ops.affine import AffineTerms
 from qonnx_tools.ops.elementwise import clamp_of
 from qonnx_tools.ops.lowering import compress
 from qonnx_tools.ops.pool import reduced_axes
+from qonnx_tools.passes.rules.driver import for_any_size
 
 _MOST_NODES = 32
 """How many nodes are searched before a square root, and behind the tensor that may be normalized."""
@@ -41,6 +42,7 @@ _UNIT_GAIN_TOLERANCE = 1e-5
 """A fitted gain this near to 1 needs no Mul."""
 
 
+@for_any_size
 def fuse_normalization(model: Model, node: Node) -> str | None:
     if not _is_square_root(node):
         return None
@@ -55,11 +57,21 @@ def fuse_normalization(model: Model, node: Node) -> str | None:
         if not axes:
             continue
         if found := _last_normalization(model, x, node, axes, epsilon):
+            if model.has_open_sizes and not _holds_for_any_size(found, x):
+                return None
             normalized = found.norm.build(model, x, node.name)
             model.substitute(found.result, model.reshape(normalized, shape_of(found.result), node.name))
             kind = "layer" if found.norm.subtracts_mean else "root-mean-square"
             return f"the nodes round it are one {kind} normalization"
     return None
+
+
+def _holds_for_any_size(found: "_Match", x: Value) -> bool:
+    """A gain for each element of a row shows that its length is fixed."""
+    *others, length = shape_of(x)
+    norm = found.norm
+    is_of_rows = norm.axes == [len(others)] and norm.gain.size == norm.gain.shape[-1] == length
+    return is_of_rows and norm.offset.size in (1, length) and shape_of(found.result) == shape_of(x)
 
 
 def _is_square_root(node: Node) -> bool:

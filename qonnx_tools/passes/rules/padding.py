@@ -6,9 +6,11 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph import Model, Node, Value, constant_of, input_at, is_op, producer, shape_of
+from qonnx_tools.graph.nodes import has_open_sizes
 from qonnx_tools.graph.windows import WindowAttributes, pad_widths
 from qonnx_tools.ops import traits
 from qonnx_tools.passes.rules.axes import trace
+from qonnx_tools.passes.rules.driver import for_any_size
 
 
 class Padding(NamedTuple):
@@ -25,6 +27,17 @@ def constant_padding(node: Node | None) -> Padding | None:
     if widths is None or fill is None or (widths < 0).any():
         return None
     return Padding(widths, float(fill.item()))
+
+
+def pads_by_size(node: Node) -> bool:
+    """Whether a convolution or pool pads otherwise at other sizes that it may be given."""
+    window = WindowAttributes(node)
+    return has_open_sizes(node) and ("output_shape" in node.attrs or (window.is_same and max(window.strides) > 1))
+
+
+def can_pad_with(model: Model, fill: Array) -> bool:
+    """Borders that are joined on have the sizes of the tensor."""
+    return fill.size == 1 or not model.has_open_sizes
 
 
 def pad_with(model: Model, value: Value, widths: Array, fill: Array, hint: str) -> Value:
@@ -45,9 +58,10 @@ def pad_with(model: Model, value: Value, widths: Array, fill: Array, hint: str) 
     return value
 
 
+@for_any_size
 def merge_zero_pad(model: Model, node: Node) -> str | None:
     """Only into a Conv: a MaxPool pads with the lowest value, and an AveragePool may not count its padding."""
-    if node.op != "Conv":
+    if node.op != "Conv" or pads_by_size(node):
         return None
     padded, axes, _ = trace(node.inputs[0])
     pad = producer(padded)
@@ -62,8 +76,9 @@ def merge_zero_pad(model: Model, node: Node) -> str | None:
     return f'took over the zeros of Pad "{pad.name}"'
 
 
+@for_any_size
 def explicit_pads(model: Model, node: Node) -> str | None:
-    if not traits.is_spatial(node) or traits.reduces(node):
+    if not traits.is_spatial(node) or traits.reduces(node) or pads_by_size(node):
         return None
     window = WindowAttributes(node)
     if not window.has_auto_pad and "output_shape" not in node.attrs:

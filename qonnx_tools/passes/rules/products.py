@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from qonnx_tools.graph import Model, Node, Value, constant_of, shape_of
 from qonnx_tools.passes.rules.axes import AxisMap
+from qonnx_tools.passes.rules.driver import for_any_size
 
 
+@for_any_size
 def weights_to_the_right(model: Model, node: Node) -> str | None:
     """`W x` is the transpose of `x^T W^T`."""
     if node.op != "MatMul":

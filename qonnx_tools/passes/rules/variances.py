@@ -6,9 +6,11 @@ from qonnx_tools.graph import Model, Node, Value, is_op, producer, shape_of
 from qonnx_tools.ops.description import axis_of
 from qonnx_tools.ops.elementwise import scalar_of
 from qonnx_tools.ops.pool import reduced_axes
+from qonnx_tools.passes.rules.driver import for_any_size
 from qonnx_tools.passes.rules.revisions import KEEPS_ENERGIES
 
 
+@for_any_size
 def centre_variance(model: Model, node: Node, revision: int) -> str | None:
     """`mean(x**2) - mean(x)**2` is `mean((x - mean(x))**2)`. So it is with sums that a Softmax weighs."""
     if node.op != "Sub" or revision < KEEPS_ENERGIES or np.dtype(node.outputs[0].dtype) != np.float32:
@@ -29,6 +31,8 @@ def centre_variance(model: Model, node: Node, revision: int) -> str | None:
         return None
     name = node.name
     kept = [1 if axis in axes else size for axis, size in enumerate(shape_of(x))]
+    if model.has_open_sizes and len(shape_of(mean)) != len(kept):
+        return None
     deviations = model.add("Sub", [x, model.reshape(mean, kept, name)], name, node_name=name)
     terms = model.add("Mul", [deviations, deviations], f"{name}_squares")
     if weights:
