@@ -19,7 +19,6 @@ from qonnx_tools.graph.nodes import (
     constant_of,
     dependencies,
     describe,
-    has_open_sizes,
     has_shape,
     position_of,
     present,
@@ -38,6 +37,9 @@ _QUANTIZED_OPS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear",
 
 class Editor:
     """Edits leave dead nodes, an unsorted order and values without shapes behind; `refresh` repairs all three."""
+
+    has_open_sizes = False
+    """Whether shapes are only an example, so that an edit may rely on ranks but on no size."""
 
     def __init__(self, graph: gs.Graph, names: Names) -> None:
         self.graph = graph
@@ -59,11 +61,6 @@ class Editor:
     @property
     def is_quantized(self) -> bool:
         return any(node.op in _QUANTIZED_OPS for node in walk(self.graph))
-
-    @property
-    def has_open_sizes(self) -> bool:
-        """Whether shapes are only an example, so that an edit may rely on ranks but on no size."""
-        return has_open_sizes(self.graph)
 
     def bodies(self, node: Node) -> list[Self]:
         """The graphs inside a node, as models that share this one's names."""
@@ -236,6 +233,7 @@ class Editor:
 
     def tidy(self) -> None:
         """Drops the nodes that no output needs, and sorts the rest topologically."""
+        self.graph.has_open_sizes = self.has_open_sizes  # For code that has only a node.
         for node in self.graph.nodes:
             node.owner = self.graph
             for body in self.bodies(node):

@@ -74,10 +74,11 @@ def has_shape(value: Value) -> bool:
     return value.shape is not None and all(isinstance(size, int) and size >= 0 for size in value.shape)
 
 
-def has_open_sizes(part: Node | gs.Graph) -> bool:
+def has_open_sizes(node: Node) -> bool:
     """Whether the shapes of its values are only an example of those that they may have."""
-    graph = vars(part).get("owner", part)  # graphsurgeon logs an error for each attribute that a graph lacks.
-    return bool(vars(graph).get("has_open_sizes"))
+    graph = getattr(node, "owner", None)
+    # graphsurgeon logs an error for each attribute that a graph lacks.
+    return graph is not None and bool(vars(graph).get("has_open_sizes"))
 
 
 def shape_of(value: Value) -> tuple[int, ...]:

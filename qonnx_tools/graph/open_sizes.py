@@ -33,18 +33,15 @@ class OpenModel(Model):
         """Shapes other than the example that the model is known to take."""
         self.size_dependent: frozenset[str] = frozenset()
         """The float values whose range changes with the sizes, which calibration at one size cannot tell."""
-        self._mark(is_open=True)
-
-    def _mark(self, is_open: bool) -> None:
-        for graph in (self.graph, *(body for node in walk(self.graph) for body in subgraphs(node))):
-            graph.has_open_sizes = is_open
+        self.has_open_sizes = True
 
     def copy(self) -> Self:
         twin = super().copy()
         twin.open_axes = self.open_axes
         twin.other_shapes = self.other_shapes
         twin.size_dependent = self.size_dependent
-        twin._mark(self.has_open_sizes)
+        twin.has_open_sizes = self.has_open_sizes
+        twin.tidy()
         return twin
 
     def at(self, shapes: Shapes) -> Self:
@@ -52,7 +49,7 @@ class OpenModel(Model):
         twin = self.copy()
         for value in twin.inputs:
             value.shape = list(shapes.get(value.name, value.shape))
-        twin._mark(is_open=False)
+        twin.has_open_sizes = False
         twin.size_dependent = frozenset()
         twin.refresh()
         return twin

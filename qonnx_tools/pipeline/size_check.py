@@ -25,12 +25,12 @@ _TOLERATED_LOSS_DB = 10
 
 def check_dynamic_sizes(reference: Model, result: Model, file: onnx.ModelProto, samples: Samples | None) -> list[str]:
     """Returns warnings, and raises if the file does not take a size that the original takes."""
-    if result.has_open_sizes and isinstance(reference, OpenModel):
+    if isinstance(reference, OpenModel):
         return _compare(reference, reference.other_shapes, file, samples)
     batch_axes = result.interface.batch_axes
     if lost := _fixed_batches(batch_axes, file):
         return [f'the batch of "{lost[0]}" is fixed at 1 in the ONNX file, as the result holds for no other.']
-    if not batch_axes or isinstance(reference, OpenModel):
+    if not batch_axes:
         return []
     # Loading has compared this export with the original.
     original = reference.export(mixes_axis)
