@@ -1,6 +1,7 @@
 """Working out shapes and types node by node, so that weights are never copied and errors name their node."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -116,7 +117,7 @@ class Inference:
                 return self._probe(node)
             shapes = ", ".join(str(list(value.shape or [])) for value in present(node.inputs))
             message = str(error).strip() or "an attribute has the wrong type"
-            cause = message.splitlines()[0].rstrip(".")
+            cause = re.sub(r"^\[\w+Error\] ", "", message.splitlines()[0]).rstrip(".")
             if "unsupported type" in cause:
                 way_out = f"Cast its inputs to a type that it takes in opset {OPSET}."
             else:

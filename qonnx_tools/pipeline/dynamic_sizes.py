@@ -213,7 +213,10 @@ def sizes_lost_before_loading(original: onnx.ModelProto, subject: Subject, setti
         return []
     if not has_dynamic_sample(model_inputs(original, {}, set(settings.state))):
         return []
-    return [_fixed_sizes_warning("`start:` needs that" if settings.start else "making the batch 1 needs that")]
+    if settings.start:
+        return [_fixed_sizes_warning("`start:` needs that")]
+    warning = _fixed_sizes_warning("making the batch 1 needs that")
+    return [f"{warning} To keep them dynamic, give data that fills whole batches."]
 
 
 def _with_size(sizes: Sequence[int | None], size: int) -> tuple[int, ...]:

@@ -307,6 +307,12 @@ def test_a_fixed_batch_stays_beside_a_dynamic_length():
     assert level_at(model, converted(model, noise(4, 2, 4, 16), "optimize").reloaded(), (2, 4, 21)) > 100
 
 
+def test_data_that_fills_no_fixed_batch_fixes_the_length_with_a_way_out():
+    model = built((2, 4, "length"), same_padding)
+    assert "give data that fills whole batches" in converted(model, noise(7, 4, 16), "optimize").warnings[-1]
+    assert input_shape(converted(model, noise(6, 4, 16), "optimize").reloaded()) == (2, 4, "length")
+
+
 def test_an_axis_that_the_original_takes_at_one_size_only_is_reported():
     model = built(SIGNAL, lambda b, x: b.MatMul(b.Flatten(x), b.weights(64, 3)))
     conversion = converted(model, noise(4, 4, 16), "optimize")
