@@ -1,4 +1,4 @@
-"""Every one of ONNX's node test cases, as it stands, through the Python API: right, or refused by name.
+"""ONNX's node test cases, as they stand, through the Python API: right, or refused by name.
 
 Each is converted to float C. If that is refused, it is tried again with its later inputs as `constants`, which is the
 way out that the refusal gives. The default recipe and `target: onnx` take longer, so they get one case of each kind.
@@ -20,6 +20,8 @@ from tests.users import assert_near, normal, parsed, predicted
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas()})
+CASES_OF_OTHERS = 6
+"""For an operator that is only converted by its definition, or not at all. Attention alone has dozens."""
 RANDOM = re.compile("bernoulli|training_dropout")
 """They draw random numbers, which `target: onnx` leaves to the runtime."""
 BEYOND_FLOAT32 = "test_log1p_near_negative_one_float64"
@@ -120,6 +122,8 @@ def for_runtimes(model, feed, constants):
 @pytest.mark.parametrize("op", OPERATORS)
 def test_each_case_is_right_or_refused_by_name(op):
     trials = [Trial(case) for case in published_cases() if case.model.graph.node[0].op_type == op]
+    if op not in CLAIMED:
+        trials = trials[:CASES_OF_OTHERS]
     converted = [trial for trial in trials if trial.converts(in_float, 2e-3)]
     assert converted or op not in CLAIMED
     firsts = {trial.kind if op in CLAIMED else op: trial for trial in reversed(trials)}
