@@ -24,8 +24,8 @@ CASES_OF_OTHERS = 6
 """For an operator that is only converted by its definition, or not at all. Attention alone has dozens."""
 RANDOM = re.compile("bernoulli|training_dropout")
 """They draw random numbers, which `target: onnx` leaves to the runtime."""
-BEYOND_FLOAT32 = "test_log1p_near_negative_one_float64"
-"""Its input is -1 as a float32, in which every model is computed."""
+BEYOND_FLOAT32 = ("test_log1p_near_negative_one_float64", "test_ai_onnx_ml_tree_ensemble_single_tree")
+"""As a float32, in which every model is computed, an input of the first is -1, and one of the second passes a split."""
 
 
 def as_value(given):
@@ -76,7 +76,7 @@ class Trial:
         assert got.size == wanted.size, self.name
         if wanted.dtype.hasobject:
             np.testing.assert_array_equal(got, wanted, self.name)
-        elif self.name != BEYOND_FLOAT32 and not RANDOM.search(self.name):
+        elif self.name not in BEYOND_FLOAT32 and not RANDOM.search(self.name):
             if wanted.dtype.name in ("float16", "bfloat16"):
                 tolerance = max(tolerance, 1e-2)
             wanted = wanted.astype(np.float64).ravel()
@@ -102,11 +102,14 @@ def through_c(written, feed):
 
 
 def in_float(model, feed, constants):
-    is_quantized = model.graph.node[0].op_type.startswith(("QLinear", "Quantize", "Dequantize", "DynamicQuantize"))
-    is_quantized |= model.graph.node[0].op_type.endswith("Integer")
-    shapes = {name: x.shape for name, x in feed.items()}
-    passes = "auto" if is_quantized else "float"
-    return through_c(qonnx_tools.quantize(model, passes=passes, inputs=shapes, constants=constants), feed)
+    keys = {"inputs": {name: x.shape for name, x in feed.items()}, "constants": constants}
+    try:
+        written = qonnx_tools.quantize(model, passes="float", **keys)
+    except QonnxError as error:
+        if "set `passes: auto`" not in str(error):
+            raise
+        written = qonnx_tools.quantize(model, passes="auto", **keys)
+    return through_c(written, feed)
 
 
 def by_default(model, feed, constants):
