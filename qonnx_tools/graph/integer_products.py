@@ -142,7 +142,10 @@ def _write_product(scope: Editor, node: Node) -> None:
         if constant_of(node.inputs[1]) is not None and _is_per_channel(node, remainder) and (remainder > 0).all():
             scales[1] = np.squeeze(remainder)
             remainder = np.ones(())
-    operands = [source or _dequantized(scope, node, index, scales[index]) for index, source in enumerate(sources)]
+    # Bare sums must be exact, and only a layer with weights keeps them in 32 bits.
+    is_layer = constant_of(node.inputs[1]) is not None and _stated_zero_points(node, 0) is not None
+    read = _dequantized if tail or is_layer else _cast
+    operands = [source or read(scope, node, index, scales[index]) for index, source in enumerate(sources)]
     result = scope.add(_PRODUCTS[node.op], operands, node.name, node_name=node.name, **node.attrs)
     if tail is None:
         whole = scope.add("Round", [result], f"{node.name}_whole")  # A Cast alone would cut 6.9999 down to 6.
@@ -187,24 +190,41 @@ def _is_per_channel(node: Node, factor: Array) -> bool:
     )
 
 
-def _dequantized(scope: Editor, node: Node, index: int, scale: Array) -> Value:
-    codes = node.inputs[index]
+def _stated_zero_points(node: Node, index: int) -> Array | None:
+    """Those of an operand, if DequantizeLinear can state them: not those that are inputs, nor one for each row."""
     zero_point = input_at(node, index + 2)
-    hint = f"{node.name}_dequantize"
-    zeros = np.zeros((), codes.dtype) if zero_point is None else constant_of(zero_point)
-    if zeros is None or (zeros.ndim > 1 and zeros.size > 1) or (index == 0 and zeros.size > 1):
-        # A zero point that is an input, or one for each row.
-        floats = [scope.add("Cast", [each], hint, to=onnx.TensorProto.FLOAT) for each in (codes, zero_point)]
-        if zero_point is not None and len(zero_point.shape or ()) == 1 and (index == 0 or node.op == "ConvInteger"):
-            trailing = len(codes.shape) - 1 if node.op == "ConvInteger" else 1
-            floats[1] = scope.add("Reshape", [floats[1], scope.integers([-1, *[1] * trailing], hint)], hint)
-        if node.op == "ConvInteger" and scale.ndim:
-            scale = scale.reshape(-1, *[1] * (len(codes.shape) - 1))
-        return scope.add("Mul", [scope.add("Sub", floats, hint), _floats(scope, scale, node)], hint)
+    zeros = np.zeros((), node.inputs[index].dtype) if zero_point is None else constant_of(zero_point)
+    if zeros is None or (zeros.size > 1 and (zeros.ndim > 1 or index == 0)):
+        return None
+    return zeros
+
+
+def _dequantized(scope: Editor, node: Node, index: int, scale: Array) -> Value:
+    zeros = _stated_zero_points(node, index)
+    if zeros is None:
+        return _cast(scope, node, index, scale)
+    codes = node.inputs[index]
     scale, zeros = np.broadcast_arrays(scale, np.squeeze(zeros))
     attributes: dict[str, Any] = {"axis": 0 if node.op == "ConvInteger" else len(codes.shape) - 1} if scale.ndim else {}
     inputs = [codes, _floats(scope, scale, node), scope.constant(zeros, f"{node.name}_zero_point")]
-    return scope.add("DequantizeLinear", inputs, hint, **attributes)
+    return scope.add("DequantizeLinear", inputs, f"{node.name}_dequantize", **attributes)
+
+
+def _cast(scope: Editor, node: Node, index: int, scale: Array) -> Value:
+    """The operand's real values, by float arithmetic."""
+    codes = node.inputs[index]
+    hint = f"{node.name}_dequantize"
+    result = scope.add("Cast", [codes], hint, to=onnx.TensorProto.FLOAT)
+    is_convolution = node.op == "ConvInteger"
+    trailing = [1] * (len(codes.shape) - 1) if is_convolution else [1]
+    if (zero_point := input_at(node, index + 2)) is not None:
+        zeros = scope.add("Cast", [zero_point], hint, to=onnx.TensorProto.FLOAT)
+        if len(zero_point.shape or ()) == 1 and (index == 0 or is_convolution):
+            zeros = scope.add("Reshape", [zeros, scope.integers([-1, *trailing], hint)], hint)
+        result = scope.add("Sub", [result, zeros], hint)
+    if is_convolution and scale.ndim:
+        scale = scale.reshape(-1, *trailing)
+    return scope.add("Mul", [result, _floats(scope, scale, node)], hint)
 
 
 def _floats(scope: Editor, values: Array, node: Node) -> Value:

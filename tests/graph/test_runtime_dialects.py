@@ -158,3 +158,17 @@ def test_integer_products_with_static_scales_become_c(name, takes_codes):
         np.testing.assert_array_equal(in_c(model, data), wanted.ravel())
     else:
         assert sqnr(wanted.ravel(), in_c(model, data)) > 55
+
+
+@pytest.mark.parametrize("zero_point", ["constant", "input", "rows"])
+def test_the_bare_sums_of_two_activations_are_exact_in_float(zero_point):
+    b = Builder(opset=13)
+    left = b.random.integers(0, 256, (3, 64), np.uint8)
+    right = b.random.integers(0, 256, (64, 2), np.uint8)
+    zeros = np.uint8([7, 120, 200] if zero_point == "rows" else [7])
+    feed = {b.input(3, 64, dtype=np.uint8): left[None], b.input(64, 2, dtype=np.uint8): right[None]}
+    if zero_point == "input":
+        feed[b.input(1, dtype=np.uint8)] = zeros[None]
+    model = b.model(b.MatMulInteger(*feed, *[zeros] * (zero_point != "input")))
+    got = in_c(model, feed, passes="float", inputs={name: array.shape[1:] for name, array in feed.items()})
+    np.testing.assert_array_equal(got, ((left.astype(int) - zeros[:, None]) @ right).ravel())
