@@ -21,7 +21,9 @@ from qonnx_tools.graph.classes import recorded_classes
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Cost
+from qonnx_tools.pipeline.fitting import fit, options_of
 from qonnx_tools.pipeline.folder import write_folder
+from qonnx_tools.pipeline.footprint import Footprint
 from qonnx_tools.program import MemorySpace, Port, Program, Simulator
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
@@ -45,6 +47,8 @@ class Compiled:
     generated: Generated
     qdq: onnx.ModelProto
     """What it was made from."""
+    footprint: Footprint | None = None
+    """What was held to the limits, if there are any."""
 
     @property
     def header(self) -> str:
@@ -123,19 +127,20 @@ def skipped(error: MissingToolError) -> str:
 
 
 def build_for(program: Program, settings: Settings) -> Build:
-    options = Options(settings.optimize, flash=settings.flash, ram=settings.ram, skip_zeros=settings.skip_zeros)
-    return build(program, settings.core, options)
+    """Held to the limits by its estimates alone."""
+    return build(program, settings.core, options_of(settings))
 
 
 def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     settings.require_c()
     program = lower(proto)
-    builds = [build_for(program, settings)]
-    if builds[0].core.isas:  # The file also holds a portable build, for NET_PORTABLE.
+    built, taken = fit(program, settings)
+    builds = [built]
+    if built.core.isas:  # The file also holds a portable build, for NET_PORTABLE.
         builds.append(build(program, PORTABLE, Options(settings.optimize)))
     cadence = Cadence.of(metadata_of(proto))
     classes = recorded_classes(metadata_of(proto))
-    return Compiled(program, generate(settings.prefix, *builds, cadence=cadence, classes=classes), proto)
+    return Compiled(program, generate(settings.prefix, *builds, cadence=cadence, classes=classes), proto, taken)
 
 
 def portable_c(program: Program) -> Generated:

@@ -3,28 +3,44 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from qonnx_tools.codegen.build import Build
 from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
-from qonnx_tools.codegen.selection.options import Options
+from qonnx_tools.codegen.selection.options import Excess, Options, Usage
 from qonnx_tools.memory.arena import pressure
 from qonnx_tools.memory.liveness import program_points
 
 _LAYERS_LISTED = 3
 
 
+class Sized(NamedTuple):
+    """A build, with the bytes that count against the limits."""
+
+    build: Build
+    flash: int
+    ram: int
+
+    def excess(self, options: Options) -> Excess:
+        return options.excess(Usage(self.build.cycles, self.flash, self.ram))
+
+
 def refusal(nearest: Build, options: Options, best_for: Callable[[Options], Build]) -> str:
-    """What a model needs of one resource is what it takes with no limit on the other."""
+    """By the estimates. What a model needs of one resource is what it takes with no limit on the other."""
     smallest = leanest = nearest
     if options.flash is not None and options.ram is not None:
         smallest = best_for(replace(options, ram=None))
         leanest = best_for(replace(options, flash=None))
+    return shortfall(Sized(smallest, smallest.flash, smallest.ram), Sized(leanest, leanest.flash, leanest.ram), options)
+
+
+def shortfall(smallest: Sized, leanest: Sized, options: Options) -> str:
+    """From the builds that take the least flash and the least RAM."""
     misses = []
-    if options.excess(smallest.usage).flash:
+    if smallest.excess(options).flash:
         misses.append(_flash_miss(smallest, options))
-    if options.excess(leanest.usage).ram:
+    if leanest.excess(options).ram:
         misses.append(_ram_miss(leanest, options))
     if misses:
         return "the model needs " + " It also needs ".join(misses)
@@ -34,22 +50,27 @@ def refusal(nearest: Build, options: Options, best_for: Callable[[Options], Buil
     )
 
 
-def _flash_miss(build: Build, options: Options) -> str:
+def _flash_miss(smallest: Sized, options: Options) -> str:
     layers: dict[str, list[Kernel[Any]]] = {}
-    for op, kernel in build.kernels.items():
+    for op, kernel in smallest.build.kernels.items():
         layers.setdefault(op.name, []).append(kernel)
     sizes = Counter({name: flash_of(kernels) for name, kernels in layers.items()})
     listed = ", ".join(f'"{name}" ({size} bytes)' for name, size in sizes.most_common(_LAYERS_LISTED))
-    excess = options.excess(build.usage).flash
-    return (
-        f"about {build.flash} bytes of flash, {excess} more than `flash: {options.flash}`. The largest layers "
-        f"are {listed}. Raise the limit, make those layers smaller, or let `passes: mixed` narrow their weights."
-    )
+    excess = smallest.excess(options)
+    sentences = [f"about {smallest.flash} bytes of flash, {excess.flash} more than `flash: {options.flash}`."]
+    if excess.ram:
+        sentences.append(f"That is with `ram: {smallest.ram}`.")
+    sentences.append(f"The largest layers are {listed}.")
+    sentences.append("Raise the limit, make those layers smaller, or let `passes: mixed` narrow their weights.")
+    return " ".join(sentences)
 
 
-def _ram_miss(build: Build, options: Options) -> str:
-    excess = options.excess(build.usage).ram
-    sentences = [f"about {build.ram} bytes of RAM, {excess} more than `ram: {options.ram}`."]
+def _ram_miss(leanest: Sized, options: Options) -> str:
+    build = leanest.build
+    excess = leanest.excess(options)
+    sentences = [f"about {leanest.ram} bytes of RAM, {excess.ram} more than `ram: {options.ram}`."]
+    if excess.flash:
+        sentences.append(f"That is with `flash: {leanest.flash}`.")
     if points := program_points(build.program):
         size, name = max((pressure(point, build.kernels[point.op].needs), point.op.name) for point in points)
         sentences.append(f'The peak is at "{name}", where {size} bytes are in use.')

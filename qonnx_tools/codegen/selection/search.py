@@ -36,6 +36,14 @@ _BISECTIONS = 3
 def build(program: Program, core: Core, options: Options | None = None) -> Build:
     """The best build that keeps the limits. Its outputs are those of the given program, byte for byte."""
     options = options or Options()
+    best = nearest_build(program, core, options)
+    if options.excess(best.usage).total:
+        raise QonnxError(refusal(best, options, lambda other: nearest_build(program, core, other)))
+    return best
+
+
+def nearest_build(program: Program, core: Core, options: Options) -> Build:
+    """The best build whose estimates keep the limits or, if there is none, the nearest to them."""
     program = optimize(
         program,
         signed=core.activation_dtype is np.int8,
@@ -44,8 +52,6 @@ def build(program: Program, core: Core, options: Options | None = None) -> Build
     )
     program = schedule(with_densities(program) if options.skip_zeros else program)
     best = _Search(program, core, options).best()
-    if options.excess(best.usage).total:
-        raise QonnxError(refusal(best, options, lambda other: _Search(program, core, other).best()))
     check_plan(best.program, {op: kernel.needs for op, kernel in best.kernels.items()}, best.arena)
     return best
 
