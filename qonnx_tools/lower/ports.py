@@ -9,6 +9,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.graph import Value, shape_of
 from qonnx_tools.graph.interface import Interface
+from qonnx_tools.lower.port_tables import with_coded_tables
 from qonnx_tools.lower.rings import use_rings
 from qonnx_tools.lower.state import move_to_state, state_values, write_state
 from qonnx_tools.ops.embedding import index_encoding
@@ -74,6 +75,8 @@ def program_of(lowering: Lowering) -> Program:
     inputs = tuple(_input_port(value, following, lowering) for value in model.inputs if value.name not in held)
     if not inputs:
         raise QonnxError(f'the output "{outputs[0].name}" depends on no input, so there is nothing for C to compute.')
+    inputs = tuple(with_coded_tables(port, is_input=True) for port in inputs)
+    outputs = tuple(with_coded_tables(port, is_input=False) for port in outputs)
     program = Program(inputs, outputs, tuple(lowering.steps))
     return use_rings(move_to_state(program, pairs, lowering))
 

@@ -8,7 +8,8 @@ from qonnx_tools.fixedpoint import Encoding, Multipliers, signed_bits
 from qonnx_tools.graph import Node, shape_of
 from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.algebra import Algebra
-from qonnx_tools.ops.lowering import Computed, Lowering, Stored, View
+from qonnx_tools.ops.lowering import Computed, Constant, Lowering, Stored, View
+from qonnx_tools.ops.lowering.constant_tables import LARGE_TABLE, byte_encoding, compress
 from qonnx_tools.ops.lowering.floats import leading_order
 from qonnx_tools.ops.lowering.requantize import TOLERANCE, multipliers_into
 from qonnx_tools.ops.operator import Operator, Role
@@ -84,6 +85,19 @@ def _combine(
     return Computed(shape, (-max_abs, max_abs), build, is_loose=max(first.bits, second.bits) > 8)
 
 
+def _operand(view: View, other: View, lowering: Lowering) -> Tensor:
+    """A large constant is stored once along the axes that the other operand spans, and in bytes if they hold it."""
+    if not view.is_constant or view.index.size < LARGE_TABLE:
+        return lowering.tensor(view)
+    values = compress(view.constants())
+    shape = tuple(
+        own if theirs == 1 else least for own, theirs, least in zip(view.shape, other.shape, values.shape, strict=True)
+    )
+    table = View.of(Constant(np.broadcast_to(values, shape)))
+    encoding = byte_encoding(values)
+    return lowering.held_as(table, encoding) if encoding else lowering.tensor(table)
+
+
 @register
 class Arithmetic(Algebra, Operator):
     """Between tensors, with broadcasting. Either side may be a constant."""
@@ -103,6 +117,6 @@ class Arithmetic(Algebra, Operator):
         for position, other in enumerate(others):
             first_gain = 1.0 if position else share
             second_gain = -1.0 if node.op == "Sub" else share
-            operands = lowering.tensor(result), lowering.tensor(other)
+            operands = _operand(result, other, lowering), _operand(other, result, lowering)
             result = View.of(_combine(node.name, node.op, operands, (first_gain, second_gain), lowering))
         return [result.untranspose(order)]

@@ -34,6 +34,9 @@ class Port:
     """Whether the ONNX model itself takes or gives the codes."""
     gain: Array = field(default_factory=lambda: np.ones((), np.float32))
     offset: Array = field(default_factory=lambda: np.zeros((), np.float32))
+    gain_encoding: Encoding | None = None
+    """One whose codes give exactly `gain`, if C is to hold those in place of floats. The next is for `offset`."""
+    offset_encoding: Encoding | None = None
     has_several_scales: bool = False
     """Whether the model quantizes parts of an integer port differently, so that no one scale is true of it."""
     truncates: bool = False

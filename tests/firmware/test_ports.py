@@ -128,3 +128,45 @@ def test_the_record_gives_the_real_scales_of_an_output(tmp_path, capsys):
     np.testing.assert_allclose(output["offsets"], OFFSETS - 77 * GAINS / 1024, rtol=1e-6)
     assert output["channel_stride"] == 8
     assert "is scaled again" in command(capsys, "record", config)[1]
+
+
+CONVERTER = """
+#include <stdio.h>
+#include "net.h"
+static uint8_t arena[NET_ARENA_BYTES] __attribute__((aligned(16)));
+int main(void) {
+    float values[NET_INPUT_0_ELEMENTS];
+    if (!fread(values, sizeof values, 1, fopen("input.bin", "rb"))) return 1;
+    net_set_input_0(arena, values);
+    net_run(arena);
+    net_get_output_0(arena, values);
+    fwrite(values, sizeof values, 1, stdout);
+}
+"""
+
+
+@pytest.mark.parametrize("is_input", [True, False])
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_large_tables_at_a_port_are_held_as_codes(tmp_path, dtype, is_input):
+    b = Builder()
+    gains, offsets = np.random.default_rng(0).uniform(0.8, 1.2, (2, 1, 300)).astype(np.float32)
+
+    def scaled(x):
+        return b.Add(b.Mul(x, gains), b.qdq(offsets, 0.011))
+
+    x = b.input(1, 300, name="x")
+    step = 4 / np.iinfo(dtype).max
+    model = b.model(b.qdq(scaled(x), step, 0, dtype) if is_input else scaled(b.qdq(x, step, 0, dtype)))
+    compiled = qonnx_tools.compile(model, self_check=False)
+    compiled.save(tmp_path)
+    tables = re.findall(r"static const (\w+) net_(gain|offset)_\w+\[300\]", (tmp_path / "net.c").read_text())
+    assert tables == [("int16_t", "gain"), ("int8_t", "offset")]
+
+    data = random_data(model, 1)
+    data["x"].tofile(tmp_path / "input.bin")
+    (tmp_path / "main.c").write_text(CONVERTER, "ascii")
+    run(tmp_path, "gcc", *WARNINGS, "main.c", "net.c", "-o", "converter")
+    floats = np.frombuffer(run(tmp_path, "converter"), np.float32)
+    (simulated,) = Simulator(compiled.build.program).predict(data).values()
+    np.testing.assert_array_equal(floats, simulated.ravel())
+    np.testing.assert_allclose(floats, run_onnx(model, data)[0].ravel(), rtol=0, atol=1.01 * step)

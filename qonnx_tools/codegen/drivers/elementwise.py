@@ -21,6 +21,7 @@ from qonnx_tools.codegen.drivers.tables import lookup_alignment, random_reads
 from qonnx_tools.codegen.emit.unit import TranslationUnit, nested
 from qonnx_tools.codegen.kernel import Call, OpType
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
+from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Tensor
 from qonnx_tools.targets import Reads, Work, passes_over
 
@@ -38,6 +39,11 @@ class Stream(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         return cls(tensor.shape, tensor.dtype.itemsize, alignment_of(tensor))
+
+    @classmethod
+    def of_records(cls, table: Array) -> Self:
+        """The last axis holds the fields of a record."""
+        return cls(table.shape[:-1], table.shape[-1] * table.itemsize)
 
 
 @dataclass(frozen=True)

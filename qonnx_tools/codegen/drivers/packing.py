@@ -45,6 +45,11 @@ def table_by_byte(op: Lookup | Affine, length: int = 256) -> Array:
     return op.output.encoding.saturate(op.evaluate(x.centre(codes)).ravel())
 
 
+def code_records(op: Affine) -> Array:
+    """Its coded tables in one shape and one type, side by side along a new last axis."""
+    return np.stack(np.broadcast_arrays(*(table.codes for table in op.coded_tables.values())), axis=-1)
+
+
 def result_bounds(op: Conv) -> Integers:
     """For each output channel, the largest magnitude of the finished accumulator.
 

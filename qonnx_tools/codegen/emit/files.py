@@ -18,7 +18,7 @@ from qonnx_tools.codegen.emit.unit import (
     render,
     string_literal,
 )
-from qonnx_tools.codegen.portable.expressions import ROUND_TO_EVEN, Loops
+from qonnx_tools.codegen.portable.expressions import ROUND_TO_EVEN, Loops, plus
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program import Buffer, Port, all_ops
 from qonnx_tools.program.cadence import Cadence
@@ -92,9 +92,12 @@ def _port(port: Port, scaling: Encoding | ChannelScales | None, unit: Translatio
     tensor = port.tensor
     loops = Loops(tensor.shape, port.gain.shape, port.offset.shape)
 
-    def element(hint: str, array: Array) -> str:
+    def element(hint: str, array: Array, encoding: Encoding | None) -> str:
         if array.size == 1:
             return float_literal(array.item())
+        if encoding:
+            code = f"{unit.constant(hint, encoding.quantize(array))}[{loops.index(array.shape)}]"
+            return f"((float)({code}{plus(-encoding.zero_point)}) * {float_literal(encoding.scale)})"
         return f"{unit.constant(hint, array.astype(np.float32))}[{loops.index(array.shape)}]"
 
     return {
@@ -107,6 +110,7 @@ def _port(port: Port, scaling: Encoding | ChannelScales | None, unit: Translatio
         "truncates": port.truncates,
         "length": port.length,
         "loops": loops,
-        "gain": element("gain", port.gain) if port.is_scaled else None,
-        "offset": element("offset", port.offset) if port.is_scaled else None,
+        "gain": element("gain", port.gain, port.gain_encoding) if port.is_scaled else None,
+        "offset": element("offset", port.offset, port.offset_encoding) if port.is_scaled else None,
+        "has_coded_offset": bool(port.offset_encoding),
     }

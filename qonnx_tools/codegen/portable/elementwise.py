@@ -1,5 +1,6 @@
 """Tables, scaling, and arithmetic between tensors."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from qonnx_tools.codegen.portable.expressions import (
     shifted,
 )
 from qonnx_tools.fixedpoint import Array, rounding_term
+from qonnx_tools.program.lattice import HIGH_WORD_UNIT, CodedTable
 from qonnx_tools.program.ops import Add, Affine, Binary, Divide, Interpolate, Lookup, Maximum, Multiply
 from qonnx_tools.targets import Core, Work
 
@@ -153,6 +155,7 @@ class PortableAffine(_Arithmetic[Affine]):
         gain = FIXED_LOAD * len({name.removeprefix("negative_") for name in self.tables})
         if op.is_prelu:  # A core with conditional moves computes with both gains.
             gain += Work(operations=5, jumps=0.5) if self.core.timing.registers == 16 else Work(spills=1)
+        gain += Work(multiply_adds=1, spills=1) * len(op.coded_tables)
         if needs_64_bits(op.bound):
             gain += Work(spills=14)
         return load_centred(op.inputs[0]) + gain + self.product_work + self.code_work
@@ -162,19 +165,40 @@ class PortableAffine(_Arithmetic[Affine]):
         arrays = {"gains": self.op.gains, "offsets": self.op.offsets}
         if self.op.is_prelu:
             arrays["negative_gains"] = self.op.negative_gains
+        if self._coded:
+            return {name: table.codes for name, table in self._coded.items()}
         return {name: narrowest(array) for name, array in arrays.items() if array.size > 1}
+
+    @cached_property
+    def _coded(self) -> dict[str, CodedTable]:
+        """By the op's fields."""
+        names = {"gains": "negative_gains" if self.op.is_prelu else "gains", "offsets": "offsets"}
+        return {names[name]: table for name, table in self.op.coded_tables.items()}
 
     def values(self) -> dict[str, Any]:
         loops = Loops(self.op.output.shape, *(table.shape for table in self.tables.values()))
 
         def element(name: str) -> str:
             array = getattr(self.op, name)
-            return f"{name}[{loops.index(array.shape)}]" if name in self.tables else str(array.item())
+            if name not in self.tables:
+                return str(array.flat[0])
+            stored = f"{name}[{loops.index(self.tables[name].shape)}]"
+            return _decoded(self._coded[name], stored, array) if self._coded else stored
 
         gain = element("gains")
         if self.op.is_prelu:
             gain = f"(value < 0 ? {element('negative_gains')} : {gain})"
         return {"loops": loops, "gain": gain, "offset": element("offsets")}
+
+
+def _decoded(table: CodedTable, code: str, values: Array) -> str:
+    """The constant for a code. A factor that all share comes last, so that the product by the unit has 32 bits."""
+    bound = table.bound
+    if not needs_64_bits(bound):
+        return f"((int32_t){code} * {table.unit}{plus(table.origin)})"
+    shared = math.gcd(table.origin, table.unit, HIGH_WORD_UNIT)
+    reduced = f"(({accumulator_type(bound // shared)}){code} * {table.unit // shared}{plus(table.origin // shared)})"
+    return f"({accumulator_type(int(abs(values).max()))})((int64_t){reduced} * {shared})"
 
 
 class _Binary(PortableElementwise[BinaryType]):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.ops.lowering.constant_tables import compress
 from qonnx_tools.ops.lowering.context import Lowering
-from qonnx_tools.ops.lowering.requantize import compress
 from qonnx_tools.ops.lowering.sources import Bounds, Constant, Floats, Stored
 from qonnx_tools.ops.lowering.view import View
 from qonnx_tools.program import Float, Op, Tensor, Window

@@ -10,7 +10,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Integers
-from qonnx_tools.ops.lowering.requantize import compress, multipliers_into
+from qonnx_tools.ops.lowering.constant_tables import compress
+from qonnx_tools.ops.lowering.requantize import multipliers_into
 from qonnx_tools.ops.lowering.sources import UNBOUNDED, Computed, Constant, Mapped, Source, Stored
 from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.program import Float, Op, Tensor, Window

@@ -8,7 +8,7 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from qonnx_tools.fixedpoint import Array, Encoding
-from qonnx_tools.ops.lowering import compress
+from qonnx_tools.ops.lowering.constant_tables import LARGE_TABLE, compress, exact_byte_encoding
 from qonnx_tools.program import Float, Tensor, TensorType
 from qonnx_tools.program.expressions import integers, reals
 from qonnx_tools.program.expressions.integers import Whole, whole
@@ -152,6 +152,8 @@ def constant(name: str, values: Array) -> Lazy:
 def _table(name: str, values: Array) -> Lazy:
     is_float = values.dtype.kind == "f"
     codes, scale = _as_codes(values) if is_float else (values, 1.0)
+    if codes is None and (indexed := _by_palette(name, values)):
+        return indexed
     if codes is None:
         tensor = Tensor.holding(name, values, Float())
     elif strides := as_strides(codes):
@@ -167,7 +169,20 @@ def _as_codes(values: Array) -> tuple[Array | None, float]:
         codes = values.astype(np.float64) * 2**places
         if np.abs(codes).max() < 1 << 15 and not (codes % 1).any():
             return codes.astype(np.int64), 2.0**-places
+    if values.size >= LARGE_TABLE and (encoding := exact_byte_encoding(values)):
+        return encoding.centre(encoding.quantize(values)), encoding.scale
     return None, 1.0
+
+
+def _by_palette(name: str, values: Array) -> Lazy | None:
+    """Each distinct float once, and an index for each element, if that is smaller. Anchors share centres and sizes."""
+    patterns, indices = np.unique(values.astype(np.float32).view(np.uint32), return_inverse=True)
+    index_bytes = encoding_for(0, len(patterns) - 1, 1.0).dtype.itemsize
+    if index_bytes * values.size + patterns.nbytes + LARGE_TABLE > patterns.itemsize * values.size:
+        return None
+    palette = Tensor.holding(name, patterns.view(np.float32), Float())
+    places = _table(name, indices.reshape(values.shape))
+    return stored(palette, True, lambda position: places.at(*position), values.shape)
 
 
 def encoding_for(low: int, high: int, scale: float) -> Encoding:

@@ -7,6 +7,7 @@ import numpy as np
 from qonnx_tools.fixedpoint import Array, Integers, round_shift
 from qonnx_tools.program.access import Elementwise
 from qonnx_tools.program.interval import Interval
+from qonnx_tools.program.lattice import HIGH_WORD_UNIT, CodedTable, Lattice
 from qonnx_tools.program.op import Op, bounds_at_corners
 
 
@@ -86,8 +87,24 @@ class Affine(Op):
     negative_gains: Integers
     offsets: Integers
     shift: int
+    gain_lattice: Lattice | None = None
+    """That of `negative_gains`. With one, `gains` are either the same or uniform."""
+    offset_lattice: Lattice | None = None
+    """If either table has a lattice, one that has none is uniform. A PRelu has one only if its gains do."""
 
     access = Elementwise(per_position=("gains", "negative_gains", "offsets"))
+
+    @property
+    def coded_tables(self) -> dict[str, CodedTable]:
+        """Those of "gains" and "offsets" that kernels may store as codes. A PRelu's are its gains below zero."""
+        tables = {"gains": (self.gain_lattice, self.negative_gains), "offsets": (self.offset_lattice, self.offsets)}
+        return {name: lattice.coded(values) for name, (lattice, values) in tables.items() if lattice}
+
+    @property
+    def has_high_word_offsets(self) -> bool:
+        """Whether its offsets and their lattice are multiples of `HIGH_WORD_UNIT`, and so is the rounding term."""
+        unit = self.offset_lattice.unit if self.offset_lattice else 0
+        return not (unit % HIGH_WORD_UNIT or (self.offsets % HIGH_WORD_UNIT).any()) and 1 << self.shift > HIGH_WORD_UNIT
 
     @property
     def bound(self) -> int:

@@ -35,9 +35,9 @@ class ShiftEpilogue:
         return cls.of_long(elementwise, bound, shift) if 32 - shift <= _MOST_INPUT_SHIFT else None
 
     @classmethod
-    def of_long(cls, elementwise: Op, bound: int, shift: int) -> Self | None:
+    def of_long(cls, elementwise: Op, bound: int, shift: int, least_input_shift: int = 0) -> Self | None:
         """The caller sees to it that the inputs have room for `input_shift`."""
-        input_shift = max(32 - shift, 0)
+        input_shift = max(32 - shift, least_input_shift)
         for clamp in _clamps(elementwise):
             if (bound + (abs(clamp.offset) << shift)) << input_shift < 1 << 63:
                 return cls(shift=shift, clamp=clamp, is_long=True, input_shift=input_shift)
@@ -54,7 +54,7 @@ class ShiftEpilogue:
     @property
     def upper_word_mnemonic(self) -> str:
         """For a long accumulator that is one product and `addend`, whose lower word is zero or else the rounding."""
-        return "smmla" if self.shift > 32 else "smmlar"
+        return "smmla" if self.shift + self.input_shift > 32 else "smmlar"
 
     @property
     def upper_addend(self) -> int:

@@ -22,7 +22,7 @@ import numpy as np
 
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.epilogue import HighWord
-from qonnx_tools.codegen.drivers.packing import folded_zero_points, has_short_codes
+from qonnx_tools.codegen.drivers.packing import code_records, folded_zero_points, has_short_codes
 from qonnx_tools.codegen.isa.helium.assembler import ISA
 from qonnx_tools.codegen.isa.helium.elementwise_builder import InputArray, VectorBuilder
 from qonnx_tools.codegen.isa.helium.elementwise_loops import SECOND, VectorElementwise
@@ -30,12 +30,10 @@ from qonnx_tools.codegen.isa.helium.epilogue import RequantizeEpilogue, saturati
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array, Integers
 from qonnx_tools.program import Op, Tensor
+from qonnx_tools.program.lattice import HIGH_WORD_SHIFT, HIGH_WORD_UNIT
 from qonnx_tools.program.ops import Add, Affine, Maximum, Multiply
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Operand
-
-_LEFT_SHIFT = 14
-"""Takes a centred 16-bit value to the top of a word."""
 
 
 def _fits_word(op: Op, bound: int, shift: int) -> bool:
@@ -56,7 +54,7 @@ class _Long(NamedTuple):
 
 def _high_word_shift(shift: int) -> int:
     """What is left of a shift for the high word. If it is positive, the low word cannot change the rounding."""
-    return shift + _LEFT_SHIFT - 32
+    return shift + HIGH_WORD_SHIFT - 32
 
 
 def _needs_high_words(op: Add | Maximum) -> bool:
@@ -66,13 +64,13 @@ def _needs_high_words(op: Add | Maximum) -> bool:
 
 
 def _at_top(builder: VectorBuilder, codes: Operand, x: Tensor) -> Operand:
-    """Their centred values, shifted left by `_LEFT_SHIFT`."""
+    """Their centred values, shifted left by `HIGH_WORD_SHIFT`."""
     zero_point = x.encoding.zero_point
     if not zero_point:
-        return builder.update("vshl.i32", codes, codes, _LEFT_SHIFT)
+        return builder.update("vshl.i32", codes, codes, HIGH_WORD_SHIFT)
     # One instruction for both, on the unit that has less to do.
-    unit = builder.broadcast(1 << _LEFT_SHIFT)
-    return builder.update("vmlas.s32", codes, unit, builder.scalar(-zero_point << _LEFT_SHIFT))
+    unit = builder.broadcast(1 << HIGH_WORD_SHIFT)
+    return builder.update("vmlas.s32", codes, unit, builder.scalar(-zero_point << HIGH_WORD_SHIFT))
 
 
 def _long_product(builder: VectorBuilder, values: Operand, factors: Operand) -> _Long:
@@ -228,20 +226,10 @@ class HalfwordMultiplication(VectorElementwise[Multiply]):
 
 
 @dataclass(frozen=True, eq=False)
-class _AffineKernel(VectorElementwise[Affine]):
-    """Its table has rows of int32: its `rows`, and then for a PRelu, what the gains below zero have more."""
+class _TableRows(VectorElementwise[Affine]):
+    """The first axis of its table counts rows, each of which broadcasts to the output."""
 
     algorithm = "scale and shift"
-
-    @property
-    @abstractmethod
-    def rows(self) -> Sequence[Integers]: ...
-
-    @cached_property
-    def tables(self) -> Sequence[Array]:
-        op = self.op
-        extra_gains = [op.negative_gains - op.gains] if op.is_prelu else []
-        return [np.stack(np.broadcast_arrays(*self.rows, *extra_gains)).astype(np.int32)]
 
     @property
     def streams(self) -> Sequence[Stream]:
@@ -254,12 +242,27 @@ class _AffineKernel(VectorElementwise[Affine]):
         return [*super().arrays, *rows]
 
 
+@dataclass(frozen=True, eq=False)
+class _AffineKernel(_TableRows):
+    """Its table has rows of int32: its `rows`, and then for a PRelu, what the gains below zero have more."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> Sequence[Integers]: ...
+
+    @cached_property
+    def tables(self) -> Sequence[Array]:
+        op = self.op
+        extra_gains = [op.negative_gains - op.gains] if op.is_prelu else []
+        return [np.stack(np.broadcast_arrays(*self.rows, *extra_gains)).astype(np.int32)]
+
+
 @implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
 class ScaleAndShift(_AffineKernel):
     @classmethod
     def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
-        if has_short_codes(op) and op.bound < 1 << 31:
+        if has_short_codes(op) and op.bound < 1 << 31 and not CodedScaleAndShift.suits(op):
             yield cls(op, core)
 
     @property
@@ -299,22 +302,83 @@ class LongScaleAndShift(_AffineKernel):
 
     @classmethod
     def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
-        needs_64_bits = 1 << 31 <= op.bound < 1 << (63 - _LEFT_SHIFT)
-        if has_short_codes(op) and needs_64_bits and 0 < _high_word_shift(op.shift) <= 32:
+        needs_64_bits = 1 << 31 <= op.bound < 1 << (63 - HIGH_WORD_SHIFT)
+        fits = has_short_codes(op) and 0 < _high_word_shift(op.shift) <= 32
+        if fits and needs_64_bits and not CodedScaleAndShift.suits(op):
             yield cls(op, core)
 
     @property
     def rows(self) -> Sequence[Integers]:
-        offsets = self.op.offsets << _LEFT_SHIFT
+        offsets = self.op.offsets << HIGH_WORD_SHIFT
         return self.op.gains, offsets >> 32, offsets
 
     def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
         op = self.op
         codes, gain, offset_high, offset_low = values[:4]
         x = _at_top(builder, codes, op.inputs[0])
-        if op.is_prelu:  # The sign, spread over a word, masks the extra gain.
-            chosen = builder.new("vshr.s32", x, 31)
-            builder.update("vand", chosen, chosen, values[4])
+        if op.is_prelu:
+            chosen = _where_negative(builder, x, values[4])
             gain = builder.update("vadd.i32", chosen, chosen, gain)
         total = _high_word_of_sum(builder, _long_product(builder, x, gain), _Long(offset_high, offset_low))
         return builder.encode(total, op.output.encoding, _high_word_shift(op.shift))
+
+
+@implements(Affine, ISA)
+@dataclass(frozen=True, eq=False)
+class CodedScaleAndShift(_TableRows):
+    """Its table has a row of bytes or halfwords for each coded table. Of a 64-bit product it needs the high word."""
+
+    variant = "coded tables"
+
+    @classmethod
+    def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
+        if cls.suits(op):
+            yield cls(op, core)
+
+    @staticmethod
+    def suits(op: Affine) -> bool:
+        if not op.coded_tables:
+            return False
+        if _fits_word(op, op.bound, op.shift):
+            return True
+        return op.has_high_word_offsets and _fits_word(op, op.bound // HIGH_WORD_UNIT + 1, _high_word_shift(op.shift))
+
+    @cached_property
+    def tables(self) -> Sequence[Array]:
+        return [np.moveaxis(code_records(self.op), -1, 0).copy()]
+
+    def compute(self, builder: VectorBuilder, *values: Operand) -> Operand:
+        op = self.op
+        tables = op.coded_tables
+        codes = dict(zip(tables, values[1:], strict=True))
+        if _fits_word(op, op.bound, op.shift):
+            (x,) = _centred(builder, op, values[:1])
+            total = builder.new("vmul.i32", x, self._gains(builder, x, codes))
+            shift = op.shift
+        else:
+            x = _at_top(builder, values[0], op.inputs[0])
+            total = builder.new("vmulh.s32", x, self._gains(builder, x, codes))
+            shift = _high_word_shift(op.shift)
+        dropped = op.shift - shift
+        origin = int(op.offsets.flat[0])
+        if table := tables.get("offsets"):
+            builder.update("vmla.s32", total, codes["offsets"], builder.scalar(table.unit >> dropped))
+            origin = table.origin
+        y = op.output.encoding
+        return builder.saturate(builder.add_constant(total, (origin >> dropped) + (y.zero_point << shift)), y, shift)
+
+    def _gains(self, builder: VectorBuilder, centred: Operand, codes: dict[str, Operand]) -> Operand:
+        op = self.op
+        gain = int(op.gains.flat[0])
+        table = op.coded_tables.get("gains")
+        if table is None:
+            return builder.broadcast(gain)
+        origin = table.origin - (gain if op.is_prelu else 0)
+        decoded = builder.update("vmlas.s32", codes["gains"], builder.broadcast(table.unit), builder.scalar(origin))
+        return builder.add_constant(_where_negative(builder, centred, decoded), gain) if op.is_prelu else decoded
+
+
+def _where_negative(builder: VectorBuilder, centred: Operand, values: Operand) -> Operand:
+    """Zero in the other lanes: the sign, spread over a word, is the mask."""
+    mask = builder.new("vshr.s32", centred, 31)
+    return builder.update("vand", mask, mask, values)

@@ -10,17 +10,15 @@ import numpy as np
 from qonnx_tools.codegen.drivers.elementwise import Stream
 from qonnx_tools.codegen.drivers.packing import folded_zero_points, words
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, Source, assembler_for
-from qonnx_tools.codegen.isa.scalar.elementwise_limbs import Limb, emit_limbs, split_into_limbs
-from qonnx_tools.codegen.isa.scalar.elementwise_loops import ComputeElement, Element, ScalarElementwise
+from qonnx_tools.codegen.isa.scalar.elementwise_coded import ScalarCodedAffine
+from qonnx_tools.codegen.isa.scalar.elementwise_limbs import Limb, affine_limbs, emit_limbs, split_into_limbs
+from qonnx_tools.codegen.isa.scalar.elementwise_loops import NEGATIVE_SHARE, ComputeElement, Element, ScalarElementwise
 from qonnx_tools.codegen.isa.scalar.epilogue import Clamp, RequantizeEpilogue, epilogue_for
 from qonnx_tools.codegen.kernel import implements
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.ops import Add, Affine, Multiply
 from qonnx_tools.targets import Core
 from qonnx_tools.targets.instructions import Reg
-
-_NEGATIVE_SHARE = 0.5
-"""Of the inputs of a PRelu, for estimates."""
 
 
 @implements(Add, ISA)
@@ -101,21 +99,13 @@ class ScalarAffine(ScalarElementwise[Affine]):
     """
 
     limbs: list[Limb]
-    """The last axis of their one factor is for the sign of the value."""
 
     algorithm = "scale and shift"
 
     @classmethod
     def candidates(cls, op: Affine, core: Core) -> Iterator[Self]:
-        gains = np.stack(np.broadcast_arrays(op.gains, op.negative_gains), axis=-1)
-        limbs = split_into_limbs(
-            factors=[gains if op.is_prelu else gains[..., :1]],
-            max_abs=[op.inputs[0].encoding.reach],
-            offset=op.offsets,
-            shift=op.shift,
-            output=op.output.encoding,
-        )
-        if limbs:
+        limbs = affine_limbs(op)
+        if limbs and not ScalarCodedAffine.suits(op, limbs):
             yield cls(op, core, limbs)
 
     @cached_property
@@ -146,7 +136,7 @@ class ScalarAffine(ScalarElementwise[Affine]):
             def load_factor(limb: int, _: int) -> Reg:
                 record.load(constant, field=limb)
                 if self.op.is_prelu:
-                    with asm.skip_if(value, ">=", 0, run_share=_NEGATIVE_SHARE):
+                    with asm.skip_if(value, ">=", 0, run_share=NEGATIVE_SHARE):
                         record.load(constant, field=first_negative_factor + limb)
                 return constant
 

@@ -18,6 +18,7 @@ import numpy as np
 from qonnx_tools.codegen.isa.scalar.assembler import Scalar, Source
 from qonnx_tools.codegen.isa.scalar.epilogue import INT32_LIMIT
 from qonnx_tools.fixedpoint import Array, Encoding, rounding_term
+from qonnx_tools.program.ops import Affine
 from qonnx_tools.targets.instructions import Reg
 
 _INPUT_LIMIT = 1 << 20
@@ -32,6 +33,11 @@ class Limb(NamedTuple):
     shift: int
 
 
+def limb_addend(shift: int, output: Encoding) -> int:
+    """What the limbs' offsets hold besides the op's own: the rounding, and the way from the lowest code."""
+    return rounding_term(shift) - (output.span[0] << shift)
+
+
 def split_into_limbs(
     *, factors: Sequence[Array], max_abs: Sequence[int], offset: Array, shift: int, output: Encoding
 ) -> list[Limb]:
@@ -42,7 +48,7 @@ def split_into_limbs(
     if output.bits > 16 or sum(max_abs) >= _INPUT_LIMIT:
         return []
     # Python's integers, since the offset may pass 64 bits.
-    offset = np.asarray(np.asarray(offset, object) + rounding_term(shift) - (output.span[0] << shift), object)
+    offset = np.asarray(np.asarray(offset, object) + limb_addend(shift, output), object)
     limbs = []
     carry = 0  # Bounds the total that the limbs so far leave.
     while True:
@@ -62,6 +68,18 @@ def split_into_limbs(
         offset = np.asarray(offset >> bits, object)
         shift -= bits
         carry = INT32_LIMIT >> bits
+
+
+def affine_limbs(op: Affine) -> list[Limb]:
+    """The last axis of their one factor is for the sign of the value."""
+    gains = np.stack(np.broadcast_arrays(op.gains, op.negative_gains), axis=-1)
+    return split_into_limbs(
+        factors=[gains if op.is_prelu else gains[..., :1]],
+        max_abs=[op.inputs[0].encoding.reach],
+        offset=op.offsets,
+        shift=op.shift,
+        output=op.output.encoding,
+    )
 
 
 def emit_limbs(

@@ -21,6 +21,8 @@ from qonnx_tools.codegen.isa.scalar.assembler import DType, Scalar, assembler_fo
 from qonnx_tools.codegen.kernel import OpType
 from qonnx_tools.targets.instructions import Reg
 
+NEGATIVE_SHARE = 0.5
+"""Of the inputs of a PRelu, for estimates."""
 _UNROLL = 4
 
 
