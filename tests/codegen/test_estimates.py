@@ -17,6 +17,7 @@ from qonnx_tools.codegen.kernel import kernel_classes, kernels_for
 from qonnx_tools.codegen.portable.selection import ExpressionKernel
 from qonnx_tools.fixedpoint import Encoding, Multipliers
 from qonnx_tools.memory import plan_arena
+from qonnx_tools.ops.lowering.requantize import affine_op
 from qonnx_tools.ops.lowering.tables import table_op
 from qonnx_tools.program import Float, Tensor, Window, all_ops
 from qonnx_tools.program.ops import (
@@ -121,6 +122,7 @@ def other_ops(dtype):
         MaxPool("row maxima", (tensor(9, 70, 1),), tensor(9, 1, 1), Window((1, 70))),
         SumPool("row means", (tensor(9, 70, 1),), tensor(9, 1, 1), Window((1, 70)), Multipliers.fitting([[[1 / 70]]])),
         table_op("log", wide, tensor(256), np.log(np.arange(1, 65537))),
+        affine_op("anchors", tensor(512), tensor(512), *np.sin(np.arange(1024)).reshape(2, -1)),
         Embed("embed", (position(),), tensor(1, 64), random.integers(0, 100, (8, 64))),
         Rearrange.copy("convert", tensor(256), Tensor.new("y", (256,), codes.with_sign(not codes.signed))),
         Shift("shift", (tensor(8, 64), tensor(64)), tensor(8, 64)),

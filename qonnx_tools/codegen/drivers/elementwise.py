@@ -17,12 +17,14 @@ from qonnx_tools.codegen.asm.assembler import Assembler
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.geometry import alignment_of
+from qonnx_tools.codegen.drivers.packing import code_records
 from qonnx_tools.codegen.drivers.tables import lookup_alignment, random_reads
 from qonnx_tools.codegen.emit.unit import TranslationUnit, nested
 from qonnx_tools.codegen.kernel import Call, OpType
 from qonnx_tools.codegen.overlap import elementwise_overlap_offset
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Tensor
+from qonnx_tools.program.ops import Affine
 from qonnx_tools.targets import Reads, Work, passes_over
 
 ELEMENTWISE = ("const void *first", "const void *second", "void *y", "int32_t count")
@@ -39,11 +41,6 @@ class Stream(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         return cls(tensor.shape, tensor.dtype.itemsize, alignment_of(tensor))
-
-    @classmethod
-    def of_records(cls, table: Array) -> Self:
-        """The last axis holds the fields of a record."""
-        return cls(table.shape[:-1], table.shape[-1] * table.itemsize)
 
 
 @dataclass(frozen=True)
@@ -198,3 +195,18 @@ class ElementwiseKernel(Tuned[OpType]):
             writer.compute(run.count - looped, to_next_run)
         count = self.levels[1].count if self.has_several_runs else trips
         return _Microkernel(writer.asm.finish(self.hint, ELEMENTWISE), count)
+
+
+@dataclass(frozen=True, eq=False)
+class CodedRecords(ElementwiseKernel[Affine]):
+    """Its table has a record for each element, with a byte or a halfword for each of the op's coded tables."""
+
+    @cached_property
+    def tables(self) -> Sequence[Array]:
+        return [code_records(self.op)]
+
+    @property
+    def streams(self) -> Sequence[Stream]:
+        x, _, y = super().streams
+        (records,) = self.tables
+        return x, Stream(records.shape[:-1], records.shape[-1] * records.itemsize), y

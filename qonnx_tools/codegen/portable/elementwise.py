@@ -155,7 +155,9 @@ class PortableAffine(_Arithmetic[Affine]):
         gain = FIXED_LOAD * len({name.removeprefix("negative_") for name in self.tables})
         if op.is_prelu:  # A core with conditional moves computes with both gains.
             gain += Work(operations=5, jumps=0.5) if self.core.timing.registers == 16 else Work(spills=1)
-        gain += Work(multiply_adds=1, spills=1) * len(op.coded_tables)
+        gain += Work(multiply_adds=1, operations=1, spills=4) * len(op.coded_tables)
+        if needs_64_bits(op.bound) and op.offset_lattice:
+            gain += Work(long_operations=1, operations=3)
         if needs_64_bits(op.bound):
             gain += Work(spills=14)
         return load_centred(op.inputs[0]) + gain + self.product_work + self.code_work

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.thumb import added, load_mnemonic
-from qonnx_tools.codegen.drivers.elementwise import Stream
-from qonnx_tools.codegen.drivers.packing import code_records, words
+from qonnx_tools.codegen.drivers.elementwise import CodedRecords, Stream
+from qonnx_tools.codegen.drivers.packing import words
 from qonnx_tools.codegen.isa.armv7em.assembler import ISA
 from qonnx_tools.codegen.isa.armv7em.elementwise_epilogue import WORD_MASK, ShiftEpilogue
 from qonnx_tools.codegen.isa.armv7em.elementwise_loops import Addresses, Body, LockstepKernel, Prologue
@@ -133,8 +133,8 @@ class LockstepAffine(LockstepKernel[Affine]):
 
 @implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
-class LockstepCodedAffine(LockstepKernel[Affine]):
-    """Its table has a record for each element, with a byte or a halfword for each coded table. One MLA decodes each.
+class LockstepCodedAffine(CodedRecords, LockstepKernel[Affine]):
+    """One MLA decodes each field of a record.
 
     One element, with both:
 
@@ -165,15 +165,6 @@ class LockstepCodedAffine(LockstepKernel[Affine]):
         if epilogue is None or not epilogue.is_long:
             return epilogue
         return ShiftEpilogue.of_long(op, op.bound, op.shift, HIGH_WORD_SHIFT) if op.has_high_word_offsets else None
-
-    @cached_property
-    def tables(self) -> Sequence[Array]:
-        return [code_records(self.op)]
-
-    @property
-    def streams(self) -> Sequence[Stream]:
-        x, _, y = super().streams
-        return x, Stream.of_records(self.tables[0]), y
 
     def bodies(self, prologue: Prologue) -> list[Body]:
         affine = self.op

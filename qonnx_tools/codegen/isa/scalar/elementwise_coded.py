@@ -19,17 +19,14 @@ With several limbs, each is cut out of the decoded word.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
-from qonnx_tools.codegen.drivers.elementwise import Stream
-from qonnx_tools.codegen.drivers.packing import code_records
+from qonnx_tools.codegen.drivers.elementwise import CodedRecords
 from qonnx_tools.codegen.isa.scalar.assembler import ISA, Scalar, Source, as_int32
 from qonnx_tools.codegen.isa.scalar.elementwise_limbs import Limb, affine_limbs, emit_limbs, limb_addend
 from qonnx_tools.codegen.isa.scalar.elementwise_loops import NEGATIVE_SHARE, ComputeElement, Element, ScalarElementwise
 from qonnx_tools.codegen.isa.scalar.epilogue import INT32_LIMIT, Clamp
 from qonnx_tools.codegen.kernel import implements
-from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program.lattice import CodedTable
 from qonnx_tools.program.ops import Affine
 from qonnx_tools.targets import Core
@@ -89,7 +86,7 @@ def _fields(limbs: Sequence[Limb]) -> list[_Field]:
 
 @implements(Affine, ISA)
 @dataclass(frozen=True, eq=False)
-class ScalarCodedAffine(ScalarElementwise[Affine]):
+class ScalarCodedAffine(CodedRecords, ScalarElementwise[Affine]):
     limbs: list[Limb]
 
     algorithm = "scale and shift"
@@ -104,15 +101,6 @@ class ScalarCodedAffine(ScalarElementwise[Affine]):
     def suits(op: Affine, limbs: Sequence[Limb]) -> bool:
         offsets = (_OffsetLimb.of(op, field) for field in _fields(limbs))
         return bool(op.coded_tables) and all(limb is None or limb.is_exact for limb in offsets)
-
-    @cached_property
-    def tables(self) -> Sequence[Array]:
-        return [code_records(self.op)]
-
-    @property
-    def streams(self) -> Sequence[Stream]:
-        x, _, y = super().streams
-        return x, Stream.of_records(self.tables[0]), y
 
     def prepare(self, asm: Scalar, temporaries: Sequence[Reg]) -> ComputeElement:
         op = self.op
