@@ -24,11 +24,12 @@ from qonnx_tools.pipeline.assess import compare_models, evaluator_for, findings_
 from qonnx_tools.pipeline.compiled import Compiled
 from qonnx_tools.pipeline.convert import Conversion, prepare_job
 from qonnx_tools.pipeline.folder import write_folder
+from qonnx_tools.pipeline.footprint import resources_of
 from qonnx_tools.pipeline.job import run_job
 from qonnx_tools.report import text
 from qonnx_tools.report.record import record_layers, record_scaled_outputs, record_tensors
 from qonnx_tools.report.report import to_json
-from qonnx_tools.report.resources import FloatUse, Resources, layer_costs
+from qonnx_tools.report.resources import FloatUse, layer_costs
 from qonnx_tools.targets import PORTABLE
 from qonnx_tools.verify import Emulator, Host, Machine, compare, emulator_for
 from qonnx_tools.verify.profile import profile as profile_on
@@ -73,9 +74,9 @@ def analyze(options: Namespace) -> Answer:
     if job.config.passes in (DEFAULT_RECIPE, "int8") and job.config.calibration is None:
         # On made-up data, these would take longer to reach the same layers, and widths could only be guessed.
         steps = load_passes("fast")
-    build = estimate(conversion, steps)
+    build, footprint = estimate(conversion, steps)
     layers = layer_costs(build)
-    resources = Resources.of(build)
+    resources = resources_of(build, footprint)
     costs = text.resource_lines(resources, job.config.target, build.core.memory)
     floats = FloatUse.of(build, is_whole=not conversion.model.is_quantized)
     totals = text.labelled([text.Line("converts", "yes"), *costs, *text.float_lines(floats)])

@@ -4,22 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qonnx_tools.codegen import Build
 from qonnx_tools.data import Feed, Samples
 from qonnx_tools.graph import Model, Session
 from qonnx_tools.graph.runtime import noise_for
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Pass
 from qonnx_tools.passes.keep_float import keeps_float
-from qonnx_tools.pipeline.compiled import build_for
 from qonnx_tools.pipeline.convert import Conversion
+from qonnx_tools.pipeline.fitting import Fitted, fit
 
 _SAMPLES = 4
 _SCALE_STEP = 4
 """Each made-up sample is so many times as large as the one before."""
 
 
-def estimate(conversion: Conversion, passes: Sequence[Pass]) -> Build:
+def estimate(conversion: Conversion, passes: Sequence[Pass]) -> Fitted:
     """A float model without calibration data is calibrated on noise. Its costs depend little on the ranges."""
     conversion.settings.require_c()
     context = conversion.context
@@ -29,7 +28,7 @@ def estimate(conversion: Conversion, passes: Sequence[Pass]) -> Build:
             context.compare_rewrites = False
         conversion.run(passes)
         conversion.require_for_c()
-        return build_for(lower(conversion.model.whole().to_proto()), conversion.settings)
+        return fit(lower(conversion.model.whole().to_proto()), conversion.settings)
 
 
 class _Noise(Samples):

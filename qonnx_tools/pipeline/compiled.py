@@ -23,7 +23,7 @@ from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Cost
 from qonnx_tools.pipeline.fitting import fit, options_of
 from qonnx_tools.pipeline.folder import write_folder
-from qonnx_tools.pipeline.footprint import Footprint
+from qonnx_tools.pipeline.footprint import Footprint, resources_of
 from qonnx_tools.program import MemorySpace, Port, Program, Simulator
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
@@ -64,7 +64,7 @@ class Compiled:
 
     @property
     def resources(self) -> Resources:
-        return Resources.of(self.build)
+        return resources_of(self.build, self.footprint)
 
     @property
     def files(self) -> dict[str, bytes]:

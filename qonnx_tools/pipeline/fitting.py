@@ -15,6 +15,10 @@ from qonnx_tools.program import Program
 _CORRECTIONS = 2
 _HOPELESS = 1.5
 """A build whose estimates are over this many times the limits is not worth linking."""
+_NEAR = 0.75
+"""A build that takes this share of a limit may have been held back by it."""
+_WORTH_A_SEARCH = 0.02
+"""The least error in an estimate, as a share of the limit, for which a build that fits is searched for again."""
 
 
 class Fitted(NamedTuple):
@@ -33,9 +37,8 @@ def fit(program: Program, settings: Settings) -> Fitted:
     if limits.flash is None and limits.ram is None:
         return Fitted(nearest_build(program, settings.core, limits), None)
     fitting = _Fitting(program, settings)
-    for candidate in fitting.corrected():
-        if not candidate.excess(limits).total:
-            return Fitted(candidate.build, footprint(candidate.build, settings))
+    if found := fitting.searched():
+        return Fitted(found.build, footprint(found.build, settings))
     misses = []
     for candidate in fitting.last_resorts():
         if not candidate.excess(limits).total:
@@ -52,20 +55,20 @@ class _Fitting:
         self._settings = settings
         self._limits = options_of(settings)
 
-    def corrected(self) -> Iterator[Sized]:
-        """Each is for limits that are moved by the error in the estimates of the one before."""
+    def searched(self) -> Sized | None:
+        """After a miss, the search gets limits that are moved by the error in its estimates."""
         asked = self._limits
-        for _ in range(1 + _CORRECTIONS):
+        for corrections in range(1 + _CORRECTIONS):
             built = self._nearest(asked)
             if self._is_hopeless(built):
-                return
-            sized = self._sized(built)
-            yield sized
+                break
+            found = self._sized(built)
+            if not found.excess(self._limits).total:
+                return found if corrections else self._faster(found)
             if asked.excess(built.usage).total:  # The search has nothing smaller.
-                return
-            flash = _moved(self._limits.flash, built.flash - sized.flash)
-            ram = _moved(self._limits.ram, built.ram - sized.ram)
-            asked = replace(asked, flash=flash, ram=ram)
+                break
+            asked = self._corrected_by(found)
+        return None
 
     def last_resorts(self) -> Iterator[Sized]:
         """These do not depend on the limits' values, so the footprint of any of them is a limit that works."""
@@ -78,6 +81,26 @@ class _Fitting:
             yield self._sized(self._nearest(replace(free, flash=0)))
         if self._limits.ram is not None:
             yield self._sized(self._nearest(replace(free, ram=0)))
+
+    def _faster(self, found: Sized) -> Sized:
+        """Where estimates that were too high held the search back, it gets the room that they hid."""
+        built = found.build
+        limits = self._limits
+        hides_room = _hides_room(built.flash, found.flash, limits.flash) or _hides_room(
+            built.ram, found.ram, limits.ram
+        )
+        if limits.optimize != "speed" or not hides_room:
+            return found
+        other = self._nearest(self._corrected_by(found))
+        if other.cycles >= built.cycles:
+            return found
+        faster = self._sized(other)
+        return found if faster.excess(limits).total else faster
+
+    def _corrected_by(self, found: Sized) -> Options:
+        flash = _moved(self._limits.flash, found.build.flash - found.flash)
+        ram = _moved(self._limits.ram, found.build.ram - found.ram)
+        return replace(self._limits, flash=flash, ram=ram)
 
     def _nearest(self, options: Options) -> Build:
         return nearest_build(self._program, self._settings.core, options)
@@ -93,3 +116,7 @@ class _Fitting:
 
 def _moved(limit: int | None, by: int) -> int | None:
     return None if limit is None else max(limit + by, 0)
+
+
+def _hides_room(estimate: int, taken: int, limit: int | None) -> bool:
+    return limit is not None and estimate > _NEAR * limit and estimate - taken > _WORTH_A_SEARCH * limit

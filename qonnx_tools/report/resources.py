@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from qonnx_tools.codegen import Build
 from qonnx_tools.codegen.build import state_bytes
+from qonnx_tools.codegen.code_size import CodeSize
 from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
 from qonnx_tools.program import MemorySpace, Op, Tensor, all_ops
@@ -32,7 +33,7 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Resources:
-    """Sizes are in bytes. Cycles, flash and stack are the kernels' own estimates."""
+    """Sizes are in bytes. Cycles are the kernels' own estimates."""
 
     macs: int
     cycles: int
@@ -46,6 +47,8 @@ class Resources:
     arena: int
     state: int
     stack: int
+    basis: Literal["estimate", "bound", "linked"] = "estimate"
+    """Of flash and stack. Only a build under a limit is linked, or bounded if there is no compiler for that."""
 
     @classmethod
     def of(cls, build: Build) -> "Resources":
@@ -54,7 +57,7 @@ class Resources:
             cycles=build.cycles,
             stalls=build.stalls,
             worst_cycles=build.worst_cycles,
-            flash=build.flash,
+            flash=CodeSize.of(build).estimate,
             ram=build.ram,
             arena=build.arena.size,
             state=state_bytes(build.program),

@@ -16,6 +16,8 @@ from qonnx_tools.verify.profile import Profile
 
 _LABEL_WIDTH = 12
 _MAX_CELL_WIDTH = 48
+_BASES = {"estimate": ("about ", ""), "bound": ("at most ", " (estimated, not linked)"), "linked": ("", " (linked)")}
+"""What goes before and after a figure for flash or stack."""
 
 
 class Line(NamedTuple):
@@ -150,8 +152,9 @@ def cost_table(layers: Sequence[LayerCost]) -> str:
 
 def resource_lines(used: Resources, target: str, memory: MemoryModel) -> Iterator[Line]:
     state = f", state {used.state:,}" if used.state else ""
-    yield Line("flash", f"about {size(used.flash)}")
-    yield Line("RAM", f"{size(used.ram)}: arena {used.arena:,}{state}, stack about {used.stack:,}")
+    qualifier, remark = _BASES[used.basis]
+    yield Line("flash", f"{qualifier}{size(used.flash)}{remark}")
+    yield Line("RAM", f"{size(used.ram)}: arena {used.arena:,}{state}, stack {qualifier}{used.stack:,}{remark}")
     yield Line("cycles", f"about {used.cycles:,} on {target} (modelled), for {used.macs:,} MACs")
     if memory.wait_states:
         yield Line("stalls", f"about {used.stalls:,} of those cycles, {_caches_at_start(is_warm=used.state > 0)}")

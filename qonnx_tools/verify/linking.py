@@ -43,7 +43,7 @@ def _link(name: str, header: str, source: str, toolchain: Toolchain) -> Linked:
         roots = f"-Wl,--entry={run},--undefined={reset}"
         tool("gcc", *processor, *_LINKER_FLAGS, roots, "-T", SUPPORT / "alone.ld", "model.o", "-o", "model.elf")
         flash = _flash(tool("objdump", "-hw", "model.elf"))
-        disassembly = tool("objdump", "-d", "--no-show-raw-insn", *toolchain.objdump_flags, "model.elf")
+        disassembly = tool("objdump", "-dt", "--no-show-raw-insn", *toolchain.objdump_flags, "model.elf")
         stack_usage = (folder / "model.su").read_text("utf-8")
     return Linked(flash, deepest_stack(disassembly, stack_usage, (run, reset)))
 

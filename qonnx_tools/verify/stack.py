@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 
 _FUNCTION = re.compile(r"^(\w+) <(.+)>:\n((?:.+\n)*)", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^ *\w+:\t([a-z][^\s.]*)\S*[ \t]*(.*)", re.MULTILINE)
-_BRANCH = re.compile(r"b.*|cbn?z|j|jal|jalr|jr")
+_SYMBOL = re.compile(r"^(\w+) .{6}F .* (\S+)$", re.MULTILINE)
+_BRANCH = re.compile(r"b.*|cbn?z|j.*|call.*")
 _TARGET = re.compile(r"\b([0-9a-f]+) <[^>]+>")
 _PUSHED = re.compile(r"(?:v?push\w* |v?stmdb\w* sp!, )\{(.*)\}")
 _LOWERED = re.compile(r"(?:sub\w* sp, (?:sp, )?#|str\w* .*\[sp, #-(?=\d+\]!)|addi? sp,sp,-)(\d+)")
@@ -35,20 +36,22 @@ class _Function:
 
 
 def deepest_stack(disassembly: str, stack_usage: str, entries: Iterable[str]) -> int:
-    """In bytes, from the output of `objdump -d --no-show-raw-insn` and the file that `-fstack-usage` writes."""
-    functions = _functions(disassembly, _stated_frames(stack_usage))
+    """In bytes, from the output of `objdump -dt --no-show-raw-insn` and the file of `-fstack-usage`."""
+    addresses = {name: int(address, 16) for address, name in _SYMBOL.findall(disassembly)}
+    functions = _functions(disassembly, _stated_frames(stack_usage, addresses))
     _connect(functions)
-    names = set(entries)
-    roots = [function for function in functions if function.name in names]
+    starts = {addresses.get(name) for name in entries}
+    roots = [function for function in functions if function.address in starts]
     _connect_pointers(functions, roots)
     return max(_depth(root, frozenset()) for root in roots)
 
 
-def _stated_frames(stack_usage: str) -> dict[str, int]:
+def _stated_frames(stack_usage: str, addresses: Mapping[str, int]) -> dict[int, int]:
+    """By address, as gcc folds equal functions into one that has several names."""
     frames: dict[str, int] = {}
     for name, size in re.findall(r":([^:\t]+)\t(\d+)\t", stack_usage):
         frames[_unnumbered(name)] = max(int(size), frames.get(_unnumbered(name), 0))
-    return frames
+    return {address: frames[_unnumbered(name)] for name, address in addresses.items() if _unnumbered(name) in frames}
 
 
 def _unnumbered(name: str) -> str:
@@ -56,13 +59,13 @@ def _unnumbered(name: str) -> str:
     return re.sub(r"\.\d+", "", name)
 
 
-def _functions(disassembly: str, stated_frames: Mapping[str, int]) -> list[_Function]:
+def _functions(disassembly: str, stated_frames: Mapping[int, int]) -> list[_Function]:
     functions = []
-    for address, name, body in _FUNCTION.findall(disassembly):
+    for start, name, body in _FUNCTION.findall(disassembly):
+        address = int(start, 16)
         instructions = [" ".join(parts) for parts in _INSTRUCTION.findall(body) if parts[0] not in _PADDING]
-        stated = stated_frames.get(_unnumbered(name), 0)  # It is 0 for a naked function.
-        frame = stated or sum(map(_bytes_taken, instructions))
-        functions.append(_Function(name, int(address, 16), instructions, _unnumbered(name) in stated_frames, frame))
+        frame = stated_frames.get(address) or sum(map(_bytes_taken, instructions))  # gcc states 0 for a naked function.
+        functions.append(_Function(name, address, instructions, address in stated_frames, frame))
     return functions
 
 
