@@ -22,9 +22,10 @@ _SOFT_FLOAT_IN_THUMB2 = 1600  # libgcc has these routines in assembly.
 _LONG_DIVISION = 900
 _LONG_PRODUCT = 90
 
-# Upper bounds. The first three hold only together.
+# The terms of the upper bound, which hold only as a sum.
 _MOST_C_FACTOR = 1.3
 _MOST_LOOP = 22
+_MOST_PORTABLE_FACTOR = 1.6  # In place of both, as such a kernel has loops for each kind of processor.
 _MOST_ARGUMENT = 8
 _MOST_HELPER_CALL = 32  # With 8 registers, where a helper's 64-bit product is several of 32 bits.
 _MOST_TABLE_PADDING = 8
@@ -38,6 +39,7 @@ _FEW_REGISTERS = 8
 """Such a core also has no instruction that divides, and none for a 64-bit product."""
 _THUMB2_REGISTERS = 16
 _COMMENT = re.compile(r"/\*.*?\*/", re.DOTALL)
+_DIVISION = re.compile(r" [/%]=? ")
 _HOOK = re.compile(r"NET_(BEGIN|END)\(.*")
 
 
@@ -90,7 +92,7 @@ class CodeSize:
             loops=len(re.findall(r"\b(?:for|while) \(", code)),
             helper_calls=len(re.findall(r"\b(?:net|qonnx)_\w+\(", code)),
             has_floats=any(op.computes_in_float for op in build.kernels),
-            has_division=bool(re.search(r" [/%]=? ", code)),
+            has_division=bool(_DIVISION.search(code)),
             has_long_division=any(map(_divides_long_integer, unit.in_c)),
             has_long_integers="int64_t" in code,
         )
@@ -112,7 +114,11 @@ class CodeSize:
         """Portable C may be built for any processor, so it is charged for the poorest."""
         is_portable = not self.core.isas
         size = self.certain + _MOST_TABLE_PADDING * self.tables + _MOST_ENTRIES + _MOST_MEMCPY_AND_MEMSET
-        size += math.ceil(_MOST_C_FACTOR * self.compiled) + _MOST_LOOP * self.loops + _MOST_ARGUMENT * self.arguments
+        size += _MOST_ARGUMENT * self.arguments
+        if is_portable:
+            size += math.ceil(_MOST_PORTABLE_FACTOR * self.compiled)
+        else:
+            size += math.ceil(_MOST_C_FACTOR * self.compiled) + _MOST_LOOP * self.loops
         if self.has_floats and (is_portable or not self.core.timing.has_fpu):
             size += _MOST_SOFT_FLOAT
         if self.has_long_division:
@@ -125,5 +131,7 @@ class CodeSize:
 
 
 def _divides_long_integer(function: str) -> bool:
-    names = re.findall(r"int64_t (\w+)", function)
-    return any(re.search(rf"\b{name} [/%]=? ", function) for name in names)
+    """Whether a line that divides names a 64-bit type, or a variable of one."""
+    long_words = {"int64_t", "uint64_t", *re.findall(r"int64_t (\w+)", function)}
+    divisions = filter(_DIVISION.search, function.splitlines())
+    return any(long_words.intersection(re.findall(r"\w+", line)) for line in divisions)
