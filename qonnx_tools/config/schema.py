@@ -76,7 +76,7 @@ class Settings(BaseModel):
     optimize: Annotated[Goal, one_of(get_args(Goal))] = "speed"
     """What the choice of kernels favours."""
     flash: Size | None = None
-    """A limit on code and weights, in bytes or as `256 KB`. A KB is 1024 bytes."""
+    """A limit on linked code and weights, in bytes or as `256 KB`. A KB is 1024 bytes."""
     ram: Size | None = None
     """A limit on the arena, the state and the stack together, written likewise."""
     skip_zeros: bool = True
