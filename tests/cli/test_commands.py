@@ -63,6 +63,7 @@ def test_analyze_needs_no_data_and_predicts_the_run(capsys, project):
     used = answer(capsys, "run", "-t", "cortex-m4")["resources"]
     # Other scales may tip the choice between two kernels for a tiny layer.
     assert predicted["resources"].pop("flash") == pytest.approx(used.pop("flash"), abs=1024)
+    assert predicted["resources"].pop("basis") == used.pop("basis") == "estimate"
     assert predicted["resources"] == pytest.approx(used, rel=0.2)
 
 
