@@ -89,7 +89,8 @@ def random_conv(
     middle = (
         sum(encoding.span) / 2 * encoding.scale - weights.sum((1, 2, 3)) * steps * (low + high) / 2 * x.encoding.scale
     )
-    bias = middle + random.normal(size=channels) * 0.3
+    units = steps * x.encoding.scale  # A bias between those would have lowering widen the weights.
+    bias = np.rint((middle + random.normal(size=channels) * 0.3) / units) * units
     padding = random.integers(low, high + 1, shape[2]) if fill else np.zeros(shape[2], np.int64)
     layer = PendingConv("conv", x, (*result, channels), window, groups, weights, steps, bias, padding)
     if clamp:
@@ -108,24 +109,24 @@ def program_of(*ops):
     return Program(*(tuple(Port(f"p{n}", x) for n, x in enumerate(side)) for side in (inputs, outputs)), ops)
 
 
-def own_kernels(op, target, kinds=(Kernel,)):
+def own_kernels(op, target, kinds=(Kernel,), offered=kernels_for):
     """Those in the target's first instruction set, or for the portable target, those in C."""
     core = CORES[target]
     isa = core.isas[0] if core.isas else None
-    return [kernel for kernel in kernels_for(op, core) if isinstance(kernel, kinds) and kernel.method.isa == isa]
+    return [kernel for kernel in offered(op, core) if isinstance(kernel, kinds) and kernel.method.isa == isa]
 
 
-def check_kernels(ops, target, machine=None, seed=0, kinds=(Kernel,)):
+def check_kernels(ops, target, machine=None, seed=0, kinds=(Kernel,), offered=kernels_for):
     """Runs all of the target's own kernels for each op, all in one program, and returns those kernels.
 
     Each output overlaps its first input as far as the kernel allows. No byte outside output and scratch may change.
-    `kinds` are the classes of kernel to take.
+    `kinds` are the classes of kernel to take, of those that `offered` gives for an op and a core.
     """
     random = np.random.default_rng(seed)
     kernels = [
-        own_kernels(with_own_buffers(op), target, kinds)[number]
+        own_kernels(with_own_buffers(op), target, kinds, offered)[number]
         for op in ops
-        for number in range(len(own_kernels(op, target, kinds)))
+        for number in range(len(own_kernels(op, target, kinds, offered)))
     ]
     offsets, scratch, end = {}, {}, 0
     for kernel in kernels:

@@ -5,12 +5,13 @@ import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import Encoding
@@ -38,11 +39,15 @@ class Method:
     """The output channels that it takes through many pixels at a time, if not all."""
     is_staged: bool = False
     """Whether it copies its constants from flash to scratch."""
+    packing: str = ""
+    """If it unpacks them as it does so: how they are packed."""
 
     def __str__(self) -> str:
         tile = f"{self.tile[0]}x{self.tile[1]} tile" if self.tile else ""
         language = f"{self.isa} assembly" if self.isa else "portable C"
         staged = "staged in RAM" if self.is_staged else ""
+        if self.packing:
+            staged = f"{self.packing}, {staged}"
         if self.stage:
             staged = f"{staged or 'cached'} by {self.stage} channels"
         return ", ".join(filter(None, (self.algorithm, self.variant, tile, self.weights, staged, language)))
@@ -66,6 +71,8 @@ class Cost:
     """The most cycles for any input, where time depends on the data. `cycles` is then for typical data."""
     stalls: int = 0
     """The part of `cycles` that is spent waiting for flash, if the caches hold nothing of the kernel at first."""
+    unpacking: int = 0
+    """The part of `cycles` that goes to unpacking its constants."""
 
     @classmethod
     def of(cls, core: Core, work: Work, traffic: Traffic, *, flash: int, scratch: int = 0, stack: int = 64) -> Self:
@@ -121,6 +128,15 @@ class Kernel(ABC, Generic[OpType]):
     def staged(self) -> Iterator["Kernel[OpType]"]:
         """The variants of it that copy constants from flash to scratch, where the core's memory may make that pay."""
         yield from ()
+
+    def packed(self) -> Iterator["Kernel[OpType]"]:
+        """The variants of it whose constants are bit-packed in flash. Only builds that are short of flash ask."""
+        yield from ()
+
+    @property
+    def common_routines(self) -> Sequence[Routine]:
+        """Those that are the same for layers of any shape, and so cost a build their flash only once."""
+        return ()
 
     @cached_property
     def needs(self) -> Needs:

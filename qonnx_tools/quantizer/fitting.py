@@ -40,23 +40,29 @@ class Fitter:
     encodings: Encodings
     refit: bool
     gptq: bool
+    in_isolation: bool = False
+    """Whether each layer is fitted to the float model's values, as if no other were quantized."""
 
     def fit(self, dataset: Dataset) -> dict[str, RoundedWeights]:
         layers = self.network.layers
         last_use = {value.name: index for index, layer in enumerate(layers) for value in layer.inputs}
         count = int(np.clip(LIVE_VALUES // self._most_live(last_use), MIN_SAMPLES, MAX_SAMPLES))
         (float_values,) = in_batches(dataset.for_weights(count), count)
-        quantized_values = self._quantized({name: array.copy() for name, array in float_values.items()})
+        quantized_values = float_values
+        if not self.in_isolation:
+            quantized_values = self._quantized({name: array.copy() for name, array in float_values.items()})
         fitted: dict[str, RoundedWeights] = {}
         for index, layer in enumerate(with_progress(layers, "Rounding weights", len(layers))):
-            float_runner = quantized_runner = self.network.parts.runner(layer.inputs, layer.outputs)
-            if constants := self._fit_within(layer, float_values, quantized_values, fitted):
-                quantized_runner = self.network.parts.runner(layer.inputs, layer.outputs, constants)
-            float_values |= float_runner.run(float_values)
-            quantized_values |= self._quantized(quantized_runner.run(quantized_values))
-            for name in list(float_values):
-                if last_use.get(name, -1) <= index:
-                    del float_values[name], quantized_values[name]
+            constants = self._fit_within(layer, float_values, quantized_values, fitted)
+            runner = self.network.parts.runner(layer.inputs, layer.outputs)
+            float_values |= runner.run(float_values)
+            if not self.in_isolation:
+                if constants:
+                    runner = self.network.parts.runner(layer.inputs, layer.outputs, constants)
+                quantized_values |= self._quantized(runner.run(quantized_values))
+            for name in [name for name in float_values if last_use.get(name, -1) <= index]:
+                del float_values[name]
+                quantized_values.pop(name, None)
         return fitted
 
     def _most_live(self, last_use: dict[str, int]) -> int:
@@ -73,6 +79,10 @@ class Fitter:
     @cached_property
     def _integer_layers(self) -> list[Layer]:
         return integer_layers(self.network, self.plan, self.encodings)
+
+    def linear_within(self, layer: Layer) -> list[Layer]:
+        """The layers with integer weights among one of the network's own and those in its body."""
+        return [layer] if layer in self._integer_layers else self._inside(layer)
 
     def _inside(self, layer: Layer) -> list[Layer]:
         """The layers with integer weights in the body of a loop."""
@@ -93,7 +103,7 @@ class Fitter:
         self, layer: Layer, float_values: Batch, quantized_values: Batch, fitted: dict[str, RoundedWeights]
     ) -> Batch:
         """Adds the weights of a layer, or of those in a loop, to `fitted`. Returns the constants that they replace."""
-        linear = [layer] if layer in self._integer_layers else self._inside(layer)
+        linear = self.linear_within(layer)
         if linear and layer.role is Role.LOOP:
             # Each step counts as a sample. A loop is not run quantized, so its layers see rounded float values.
             names = [each.inputs[0].name for each in linear]
@@ -108,10 +118,7 @@ class Fitter:
                 _fake_quantize(quantized_inputs, self.encodings.read_by(each))
             rounded = self._fit(each, float_values[name], quantized_inputs)
             fitted[each.head.name] = rounded
-            weights = each.weights
-            constants[each.head.inputs[weights.index].name] = weights.from_rows(rounded.rows)
-            if weights.has_plain_bias:
-                constants[each.head.inputs[weights.bias_index].name] = rounded.bias
+            constants |= constants_of(each, rounded)
         return constants
 
     def _keeps_silence(self, layer: Layer) -> bool:
@@ -164,6 +171,15 @@ class Fitter:
 
         loss = None if damped_hessian is None else output_errors
         return rounder.round(matrix.reshape(-1, depth), weights.bias, round_rows, loss)
+
+
+def constants_of(layer: Layer, rounded: RoundedWeights) -> Batch:
+    """What takes the place of the float model's constants, by their names."""
+    weights = layer.weights
+    constants = {layer.head.inputs[weights.index].name: weights.from_rows(rounded.rows)}
+    if weights.has_plain_bias:
+        constants[layer.head.inputs[weights.bias_index].name] = rounded.bias
+    return constants
 
 
 def fitting_basis(network: Network, plan: Plan, encodings: Encodings) -> str:

@@ -102,6 +102,10 @@ class Rounder:
                 return RoundedWeights(codes.astype(self.dtype), scales.astype(np.float32), corrected.astype(np.float32))
             scales = np.where(overflows, scales * np.maximum(needed / limit, tuning.MIN_SCALE_GROWTH), scales)
 
+    def errors(self, rows: Array) -> Array:
+        """The squared error of each row, if it is rounded to nearest."""
+        return self._squared_errors(rows, self._best_scales(rows, self._squared_errors))
+
     def _squared_errors(self, rows: Array, scales: Array) -> Array:
         return np.asarray(np.square(self.nearest(rows, scales) * scales[:, None] - rows).sum(1))
 

@@ -9,10 +9,12 @@ from functools import cached_property
 from typing import ClassVar, Self
 
 from qonnx_tools.codegen.asm.routine import PARTIAL_LINES, Routine
-from qonnx_tools.codegen.drivers.staging import Staged, is_worth_staging
+from qonnx_tools.codegen.drivers.bit_packing import Shape
+from qonnx_tools.codegen.drivers.staging import Staged, Unpacked, is_worth_staging
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType, c_hint
 from qonnx_tools.fixedpoint import Array
+from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Reads, Traffic, Work, passes_over
 
 _CALL_BYTES = 24
@@ -109,7 +111,7 @@ class Tuned(Kernel[OpType]):
     @cached_property
     def cost(self) -> Cost:
         worst = self.slowest._cost_with(self.slowest.table_reads).cycles if self.slowest else None
-        return replace(self._cost_with(self.table_reads), worst=worst)
+        return replace(self._cost_with(self.table_reads), worst=worst, unpacking=round(self.unpacking_cycles))
 
     @cached_property
     def cost_from_ram(self) -> Cost:
@@ -120,6 +122,20 @@ class Tuned(Kernel[OpType]):
     def staged(self) -> Iterator[Kernel[OpType]]:
         if self.core.memory.wait_states and self.table_passes > 1 and is_worth_staging(self.table_bytes, self.core):
             yield Staged(self.op, self.core, self)
+
+    def packed(self) -> Iterator[Kernel[OpType]]:
+        if isinstance(self.op, Conv) and not self.method.stage:
+            yield from Unpacked.of(self)
+
+    @property
+    def unpacking_cycles(self) -> float:
+        """Those of its `work` that unpack its tables."""
+        return 0
+
+    @property
+    def panel_shapes(self) -> Sequence[Shape]:
+        """What its first table is made of, if that is known."""
+        return ()
 
     def cycles_of(self, work: Work) -> float:
         """With the stalls for its code, to choose between routines."""

@@ -8,20 +8,21 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, offset_pointer
+from qonnx_tools.codegen.drivers.bit_packing import Shape
 from qonnx_tools.codegen.drivers.epilogue import Epilogue
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import Words, filters, folded_bias
 from qonnx_tools.codegen.drivers.patches import PatchSource
 from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.emit.unit import TranslationUnit
-from qonnx_tools.codegen.kernel import Method, declare_isa
+from qonnx_tools.codegen.kernel import Kernel, Method, declare_isa
 from qonnx_tools.fixedpoint import Array, Integers, divide_up
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core, Reads, Work
@@ -30,6 +31,9 @@ IM2COL = ("const void *x", "void *patches", "int32_t pixels")
 GEMM = ("const void *patches", "void *y", "const void *weights", "int32_t tiles")
 _BLOCK_BYTES = 512
 """Of patches. With fewer, the calls for each block begin to show."""
+_TABLES_KEPT = 64
+_MOST_CHANNEL_BYTES = 24
+"""For a channel's constants, and the padding of its weights."""
 
 
 class TileRun(NamedTuple):
@@ -95,6 +99,20 @@ class GemmMicrokernel(ABC):
         """
         return None
 
+    @property
+    def panel_shapes(self) -> Sequence[Shape]:
+        """The records of its table, for bit packing: whole panels, and then what is left. Empty if they are unknown."""
+        panel = self.for_channels(self.nr)
+        if panel is None:
+            return ()
+        size = panel.weights.nbytes // 4
+        count, rest = divmod(self.weights.nbytes // 4, size)
+        return [(count, size), (1, rest)] if rest else [(count, size)]
+
+    def is_worth_packing(self, op: Conv) -> bool:
+        """Formats that spend more than a halfword on a weight are there for speed, and do not keep weights in lanes."""
+        return op.groups * self.weights.nbytes <= 2 * op.weights.size + _MOST_CHANNEL_BYTES * len(op.weights)
+
     def with_lookup(self, table: bytes) -> Self | None:
         """For an output of uint8: the same, but it stores the table's byte at each code. None if it cannot."""
         return None
@@ -145,13 +163,40 @@ class GemmMicrokernel(ABC):
 
     def pack(self, op: Conv) -> Words:
         """The layer's table, which has an equal part for each group."""
-        groups = zip(*(np.split(values, op.groups) for values in self.constants(op)), strict=True)
-        return np.concatenate([self.weights.pack(*group) for group in groups])
+        return self.pack_parts(op, 0, op.groups, len(op.weights) // op.groups)
+
+    def pack_parts(self, op: Conv, first: int, count: int, channels: int) -> Words:
+        """A table for each of so many equal parts of the channels, end to end."""
+        constants = (values[first : first + count * channels] for values in self.constants(op))
+        return _tables(_TableContent(self.weights, count, tuple(constants)))
 
     def constants(self, op: Conv) -> tuple[Integers, Integers, Integers]:
         """What `WeightFormat.pack` takes, for all channels of the layer."""
         bias = folded_bias(op, self.origin) - self.epilogue.origins(op.multipliers)
         return filters(op, self.tap_order), bias, self.epilogue.constants(op.multipliers)
+
+
+@dataclass(frozen=True, eq=False)
+class _TableContent:
+    """Compares by content, as the variants of a layer's kernel and its row tiles all ask for the same tables."""
+
+    weights: WeightFormat
+    count: int
+    constants: tuple[Integers, ...]
+
+    def __hash__(self) -> int:
+        return hash((self.weights.nbytes, self.count, *(values[:1].tobytes() for values in self.constants)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _TableContent) or (self.weights, self.count) != (other.weights, other.count):
+            return False
+        return all(map(np.array_equal, self.constants, other.constants))
+
+
+@lru_cache(_TABLES_KEPT)
+def _tables(given: _TableContent) -> Words:
+    parts = zip(*(np.split(values, given.count) for values in given.constants), strict=True)
+    return np.concatenate([given.weights.pack(*part) for part in parts])
 
 
 def roomy_block(patch_bytes: int, mr: int, budget: int = _BLOCK_BYTES) -> int:
@@ -223,6 +268,20 @@ class GemmKernel(Tuned[Conv]):
     def table_reads(self) -> Sequence[Reads]:
         reads = self.microkernel.table_reads(self.image.pixels, self.core.memory.read_width)
         return [Reads(self.op.groups * nbytes, distance) for nbytes, distance in reads]
+
+    @property
+    def panel_shapes(self) -> Sequence[Shape]:
+        shapes = self.microkernel.panel_shapes
+        if len(shapes) == 1:
+            return [(self.op.groups * count, size) for count, size in shapes]
+        return [*shapes] * self.op.groups
+
+    def packed(self) -> Iterator[Kernel[Conv]]:
+        if self.microkernel.is_worth_packing(self.op):
+            yield from self._packed()
+
+    def _packed(self) -> Iterator[Kernel[Conv]]:
+        return super().packed()
 
     @cached_property
     def slowest(self) -> Self | None:

@@ -109,9 +109,17 @@ class Im2colGemm(StageableGemm):
 
     def staged(self) -> Iterator[Kernel[Conv]]:
         yield from super().staged()
-        is_first = self.block == min(self.microkernel.block_sizes[0], self.image.pixels)
-        if is_first and has_weights_to_stage(self):  # It chooses blocks of its own.
+        if self._has_usual_block and has_weights_to_stage(self):  # It chooses blocks of its own.
             yield from StagedIm2colGemm.of(self)
+
+    def _packed(self) -> Iterator[Kernel[Conv]]:
+        yield from super()._packed()
+        if self._has_usual_block:
+            yield from StagedIm2colGemm.of(self, is_packed=True)
+
+    @property
+    def _has_usual_block(self) -> bool:
+        return self.block == min(self.microkernel.block_sizes[0], self.image.pixels)
 
     @property
     def driver_bytes(self) -> int:
@@ -247,8 +255,8 @@ class Im2colGemm(StageableGemm):
 @dataclass(frozen=True, eq=False)
 class StagedIm2colGemm(BlockByBlock, Im2colGemm):
     @classmethod
-    def of(cls, whole: Im2colGemm) -> Iterator[Self]:
-        for stages, block in cls.cuts(whole, whole.microkernel.patch_bytes):
+    def of(cls, whole: Im2colGemm, is_packed: bool = False) -> Iterator[Self]:
+        for stages, block in cls.cuts(whole, whole.microkernel.patch_bytes, is_packed):
             yield cls(whole.op, whole.core, stages.kinds[0].microkernel, block, stages=stages)
 
     @cached_property

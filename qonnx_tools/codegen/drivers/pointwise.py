@@ -50,6 +50,11 @@ class PointwiseGemm(StageableGemm):
         if self._rows == 1 and has_weights_to_stage(self):
             yield from StagedPointwiseGemm.of(self)
 
+    def _packed(self) -> Iterator[Kernel[Conv]]:
+        yield from super()._packed()
+        if self._rows == 1:
+            yield from StagedPointwiseGemm.of(self, is_packed=True)
+
     @property
     def routines(self) -> Sequence[Routine]:
         return [run.routine for run in self._runs]
@@ -88,8 +93,8 @@ class StagedPointwiseGemm(BlockByBlock, PointwiseGemm):
     """A block needs no scratch, but its outputs must not overlap its inputs."""
 
     @classmethod
-    def of(cls, whole: PointwiseGemm) -> Iterator[Self]:
-        for stages, block in cls.cuts(whole, whole.image.out_bytes):
+    def of(cls, whole: PointwiseGemm, is_packed: bool = False) -> Iterator[Self]:
+        for stages, block in cls.cuts(whole, whole.image.out_bytes, is_packed):
             if block < whole.image.pixels:  # One block is the same as `StageByStage`.
                 yield cls(whole.op, whole.core, stages.kinds[0].microkernel, block, stages=stages)
 

@@ -1,7 +1,7 @@
 """Cutting a layer's output channels into stages, whose weights each fit the data cache or a little scratch.
 
 A driver runs one stage on many pixels before it takes the next. So weights leave flash once for all those pixels, and
-not again for each tile.
+not again for each tile. Weights that are bit-packed in flash are unpacked a stage at a time.
 """
 
 import textwrap
@@ -15,9 +15,11 @@ import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.base import Tuned, byte_pointer, offset_pointer
+from qonnx_tools.codegen.drivers.bit_packing import Packing, parts_of
 from qonnx_tools.codegen.drivers.gemm import GemmKernel, GemmMicrokernel, roomy_block
 from qonnx_tools.codegen.drivers.packing import Words
 from qonnx_tools.codegen.drivers.staging import LEAST_STAGED_BYTES, fits_cache, stage_routine
+from qonnx_tools.codegen.drivers.unpacking import Unpacker, may_unroll, title_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit
 from qonnx_tools.codegen.kernel import Call, Kernel, Method
 from qonnx_tools.fixedpoint import Array, divide_up, round_up
@@ -30,6 +32,8 @@ _STAGED_BLOCK_BYTES = 1536, 3 * 1024, 6 * 1024, 10 * 1024, 20 * 1024
 """That a block of pixels takes, for each pass through the stages."""
 _STAGE_BYTES = 640, 2560, 10 * 1024
 """Smaller stages save RAM, and larger ones the work that a microkernel does once a tile."""
+_PACKED_STAGE_BYTES = 1024, 5 * 1024
+"""Every size of stage is packed before it can be priced, so these are fewer."""
 _LEAST_STAGED_TILES = 3
 """In a block. With fewer, copying the weights takes longer than waiting for them."""
 _EACH_STAGE = Work(operations=6, jumps=1)
@@ -41,6 +45,12 @@ class Stage(NamedTuple):
     channels: int
     repeats: int
     """How many there are in a row."""
+    unpacker: Unpacker | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Of all of them, in flash."""
+        return self.unpacker.packing.nbytes if self.unpacker else self.repeats * self.microkernel.weights.nbytes
 
 
 @dataclass(frozen=True)
@@ -70,10 +80,25 @@ class Stages:
         is_too_small = any(stage.microkernel.weights.nbytes < LEAST_STAGED_BYTES for stage in kinds)
         return None if cut.is_copied and is_too_small else cut
 
+    def packed(self) -> Iterator[Self]:
+        """The same with bit-packed weights, if that saves any flash."""
+        packings = [
+            Packing(parts_of(table, stage.microkernel.panel_shapes, stage.repeats))
+            for stage, table in zip(self.kinds, self._tables(), strict=True)
+        ]
+        if sum(packing.nbytes for packing in packings) < self.nbytes:
+            for is_unrolled in may_unroll(packings[0]):
+                pairs = zip(self.kinds, packings, strict=True)
+                yield replace(self, kinds=tuple(stage._replace(unpacker=Unpacker(own, is_unrolled)) for stage, own in pairs))
+
+    @property
+    def unpackers(self) -> list[Unpacker]:
+        return [stage.unpacker for stage in self.kinds if stage.unpacker]
+
     @property
     def is_copied(self) -> bool:
         """Otherwise each is read where it lies, and stays in the cache."""
-        return not fits_cache(self._largest, self.core)
+        return bool(self.unpackers) or not fits_cache(self._largest, self.core)
 
     @property
     def scratch(self) -> int:
@@ -81,7 +106,7 @@ class Stages:
 
     @property
     def nbytes(self) -> int:
-        return sum(stage.repeats * stage.microkernel.weights.nbytes for stage in self.kinds)
+        return sum(stage.nbytes for stage in self.kinds)
 
     @property
     def code_bytes(self) -> int:
@@ -90,7 +115,16 @@ class Stages:
 
     @property
     def routines(self) -> list[Routine]:
-        return [stage_routine()] if self.is_copied else []
+        return self.common_routines or ([stage_routine()] if self.is_copied else [])
+
+    @property
+    def common_routines(self) -> list[Routine]:
+        return [unpacker.routine for unpacker in self.unpackers[:1]]
+
+    @property
+    def unpacking_cycles(self) -> float:
+        """Of going through them once."""
+        return sum(stage.repeats * self.core.timing.cycles(stage.unpacker.work) for stage in self.kinds if stage.unpacker)
 
     @property
     def slowest(self) -> Self | None:
@@ -99,23 +133,25 @@ class Stages:
         return replace(self, kinds=slowest) if slowest else None
 
     def method(self, whole: Method) -> Method:
-        return replace(whole, stage=self.kinds[0].channels, is_staged=self.is_copied)
+        packing = title_of(self.unpackers) if self.unpackers else ""
+        return replace(whole, stage=self.kinds[0].channels, is_staged=self.is_copied, packing=packing)
 
     def pack(self) -> Words:
-        constants = self.kinds[0].microkernel.constants(self.op)
-        tables = []
+        return np.concatenate([unpacker.packing.words for unpacker in self.unpackers] or list(self._tables()))
+
+    def _tables(self) -> Iterator[Words]:
+        """For each kind, those of its stages as the microkernel reads them."""
         first = 0
-        for microkernel, channels, count in self.kinds:
-            for _ in range(count):
-                tables.append(microkernel.weights.pack(*(values[first : first + channels] for values in constants)))
-                first += channels
-        return np.concatenate(tables)
+        for microkernel, channels, count, _ in self.kinds:
+            yield microkernel.pack_parts(self.op, first, count, channels)
+            first += count * channels
 
     def work(self, stage_work: Callable[[GemmMicrokernel], Work]) -> Work:
         """Of going through them once."""
         work = Work()
-        for microkernel, _, count in self.kinds:
-            copying = Work.total(routine.work(microkernel.weights.nbytes // 4) for routine in self.routines)
+        for microkernel, _, count, unpacker in self.kinds:
+            words = microkernel.weights.nbytes // 4
+            copying = unpacker.work if unpacker else Work.total(routine.work(words) for routine in self.routines)
             work += (_EACH_STAGE + copying + stage_work(microkernel)).in_loop(count, _LOOP_BYTES)
         return work
 
@@ -123,13 +159,13 @@ class Stages:
         """Of going through them so many times, each time for so many pixels."""
         first = 0.0
         again = []
-        for microkernel, _, count in self.kinds:
+        for stage in self.kinds:
             if self.is_copied:
-                first += count * microkernel.weights.nbytes
+                first += stage.nbytes
                 continue
-            own_first, own_again = microkernel.table_reads(pixels, self.core.memory.read_width)
-            first += count * own_first.nbytes
-            again.append(Reads(passes * count * own_again.nbytes, own_again.distance))
+            own_first, own_again = stage.microkernel.table_reads(pixels, self.core.memory.read_width)
+            first += stage.repeats * own_first.nbytes
+            again.append(Reads(passes * stage.repeats * own_again.nbytes, own_again.distance))
         return [Reads(first), Reads((passes - 1) * first, distance=self.nbytes), *again]
 
     def statements(
@@ -143,23 +179,34 @@ class Stages:
         """`body` takes a stage's microkernel, its table and its first output. All pointers are to bytes."""
         itemsize = self.op.output.dtype.itemsize
         loops = []
-        for microkernel, channels, count in self.kinds:
+        for stage in self.kinds:
+            microkernel, channels, count, unpacker = stage
             nbytes = microkernel.weights.nbytes
             own_table = f"{table} + stage * {nbytes}"
+            layout = f"(const uint32_t *)(const void *)({table})"
             lines = []
-            if self.is_copied:
+            if unpacker:
+                lines.append(f"packed = {unpacker.call(unit, 'packed', layout, scratch)};")
+            elif self.is_copied:
                 lines.append(f"{stage_routine().add_to(unit)}({own_table}, {scratch}, {nbytes // 4});")
-                own_table = scratch
-            lines.append(body(microkernel, own_table, f"{y} + stage * {channels * itemsize}"))
-            indented = textwrap.indent("\n".join(lines), "    ")
-            loops.append(f"for (int32_t stage = 0; stage < {count}; stage++) {{\n{indented}\n}}")
-            table = offset_pointer(table, count * nbytes)
+            own_y = f"{y} + stage * {channels * itemsize}"
+            lines.append(body(microkernel, scratch if self.is_copied else own_table, own_y))
+            loop = _block(f"for (int32_t stage = 0; stage < {count}; stage++) ", lines)
+            if unpacker:
+                loop = _block("", [f"const uint32_t *packed = {layout} + {len(unpacker.packing.layout)};", loop])
+            loops.append(loop)
+            table = offset_pointer(table, stage.nbytes)
             y = offset_pointer(y, count * channels * itemsize)
         return "\n".join(loops)
 
     @property
     def _largest(self) -> int:
         return max(stage.microkernel.weights.nbytes for stage in self.kinds)
+
+
+def _block(head: str, lines: Sequence[str]) -> str:
+    indented = textwrap.indent("\n".join(lines), "    ")
+    return f"{head}{{\n{indented}\n}}"
 
 
 def _stage_channels(channels: int, nr: int, most_panels: int) -> int:
@@ -184,9 +231,17 @@ class StageByStage(Tuned[Conv]):
     stages: Stages
 
     @classmethod
-    def of(cls, whole: "StageableGemm") -> Iterator[Self]:
-        for stages in _stages_within((0, *_SCRATCH_BUDGETS), whole):
+    def of(cls, whole: "StageableGemm", is_packed: bool = False) -> Iterator[Self]:
+        for stages in _packed_stages(whole) if is_packed else _stages_within((0, *_SCRATCH_BUDGETS), whole):
             yield cls(whole.op, whole.core, whole, stages)
+
+    @property
+    def common_routines(self) -> Sequence[Routine]:
+        return self.stages.common_routines
+
+    @property
+    def unpacking_cycles(self) -> float:
+        return self.stages.unpacking_cycles
 
     @property
     def method(self) -> Method:
@@ -268,6 +323,10 @@ class StageableGemm(GemmKernel):
         if has_weights_to_stage(self):
             yield from StageByStage.of(self)
 
+    def _packed(self) -> Iterator[Kernel[Conv]]:
+        yield from super()._packed()
+        yield from StageByStage.of(self, is_packed=True)
+
 
 @dataclass(frozen=True, eq=False)
 class BlockByBlock(StageableGemm):
@@ -280,18 +339,29 @@ class BlockByBlock(StageableGemm):
     stages: Stages = field(kw_only=True)
 
     @staticmethod
-    def cuts(whole: GemmKernel, pixel_bytes: int) -> Iterator[tuple[Stages, int]]:
+    def cuts(whole: GemmKernel, pixel_bytes: int, is_packed: bool) -> Iterator[tuple[Stages, int]]:
         """Each with the pixels of a block, each of which takes so many bytes of RAM."""
         pixels = whole.image.pixels
         mr = whole.microkernel.mr[0]
         # For each budget, the smallest block that takes no more passes than the largest that fits.
         passes = (divide_up(pixels, roomy_block(pixel_bytes, mr, budget)) for budget in _STAGED_BLOCK_BYTES)
         blocks = dict.fromkeys(min(round_up(divide_up(pixels, count), mr), pixels) for count in passes)
-        for stages in _stages_within(_STAGE_BYTES, whole):
+        for stages in _packed_stages(whole) if is_packed else _stages_within(_STAGE_BYTES, whole):
             yield from ((stages, block) for block in blocks if block > (_LEAST_STAGED_TILES - 1) * mr)
 
     def staged(self) -> Iterator[Kernel[Conv]]:
         yield from ()
+
+    def packed(self) -> Iterator[Kernel[Conv]]:
+        yield from ()
+
+    @property
+    def common_routines(self) -> Sequence[Routine]:
+        return self.stages.common_routines
+
+    @property
+    def unpacking_cycles(self) -> float:
+        return self.stages.unpacking_cycles * divide_up(self.image.pixels, self.block)
 
     @property
     def method(self) -> Method:
@@ -329,6 +399,12 @@ class BlockByBlock(StageableGemm):
 
     def block_work(self, pixels: int) -> Work:
         return self.stages.work(lambda microkernel: microkernel.work_for(pixels))
+
+
+def _packed_stages(whole: GemmKernel) -> Iterator[Stages]:
+    cuts = (Stages.within(budget, whole.op, whole.microkernel, whole.core) for budget in _PACKED_STAGE_BYTES)
+    for stages in {stages.kinds[0].channels: stages for stages in cuts if stages}.values():
+        yield from stages.packed()
 
 
 def _stages_within(budgets: Sequence[int], whole: GemmKernel) -> list[Stages]:

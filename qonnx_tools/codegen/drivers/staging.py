@@ -1,10 +1,19 @@
-"""Staging: copying constants from flash to scratch, so that a kernel which reads them many times waits only once."""
+"""Staging: copying constants from flash to scratch, so that a kernel which reads them many times waits only once.
 
+They may be unpacked on the way, and then take less flash.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
+from qonnx_tools.codegen.drivers.bit_packing import Packing, parts_of
+from qonnx_tools.codegen.drivers.unpacking import Unpacker, may_unroll, title_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, render
 from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType
 from qonnx_tools.fixedpoint import Array, round_up
@@ -20,6 +29,7 @@ _GROUPS = 4
 """In an iteration."""
 LEAST_STAGED_BYTES = 4 * _GROUP_WORDS * _GROUPS
 _CALL_BYTES = 16
+_LEAST_SAVED_BYTES = 32
 
 # Volatile keeps the order of the accesses, and keeps a compiler from calling a `memcpy` that may go byte by byte.
 _COPY = """
@@ -80,45 +90,137 @@ class Staged(Kernel[OpType]):
         routine = stage_routine()
         traffic = Traffic(code=(Reads(routine.size),), constants=(Reads(nbytes),))
         copy = Cost.of(self.core, routine.work(nbytes // 4), traffic, flash=routine.size + _CALL_BYTES)
+        return self._cost_after(replace(copy, scratch=round_up(nbytes, 4), stack=routine.stack))
+
+    def _cost_after(self, staging: Cost) -> Cost:
         rest = self.kernel.cost_from_ram
         return Cost(
-            cycles=copy.cycles + rest.cycles,
-            flash=copy.flash + rest.flash,
-            scratch=round_up(rest.scratch, 4) + round_up(nbytes, 4),
-            stack=max(routine.stack, rest.stack),
-            worst=rest.worst and copy.cycles + rest.worst,
-            stalls=copy.stalls + rest.stalls,
+            cycles=staging.cycles + rest.cycles,
+            flash=staging.flash + rest.flash,
+            scratch=self._start + staging.scratch,
+            stack=max(staging.stack, rest.stack),
+            worst=rest.worst and staging.cycles + rest.worst,
+            stalls=staging.stalls + rest.stalls,
+            unpacking=staging.unpacking,
         )
 
     def overlap_offset(self, index: int) -> int | None:
         return self.kernel.overlap_offset(index)
 
     def emit(self, unit: TranslationUnit, call: Call) -> str:
-        staging = _StagingUnit(unit, call.scratch, round_up(self.kernel.scratch, 4))
-        statement = self.kernel.emit(staging, call)
-        assert staging.end <= self.cost.scratch, f"{self.method} has more tables than its `table_bytes`"
-        return "\n".join([*staging.copies, statement])
+        end = self._start
+        copies = []
+
+        def stage(hint: str, values: Array, alignment: int | None) -> str:
+            nonlocal end
+            name = unit.constant(hint, values, alignment)
+            words, odd_bytes = divmod(values.nbytes, 4)
+            if odd_bytes or values.nbytes < LEAST_STAGED_BYTES:
+                return name
+            copy = _in_scratch(call, end)
+            copies.append(f"{stage_routine().add_to(unit)}({name}, {copy}, {words});")
+            end += values.nbytes
+            return _as_table(copy, values)
+
+        statement = self.kernel.emit(_StagingUnit(unit, stage), call)
+        assert end <= self.cost.scratch, f"{self.method} has more tables than its `table_bytes`"
+        return "\n".join([*copies, statement])
+
+    @property
+    def _start(self) -> int:
+        """Of the tables, in scratch."""
+        return round_up(self.kernel.scratch, 4)
+
+
+@dataclass(frozen=True, eq=False)
+class Unpacked(Staged[OpType]):
+    """Any kernel, after one call that unpacks its tables to the end of its scratch."""
+
+    tables: Sequence[Array]
+    """Those that are packed, in order."""
+    unpacker: Unpacker
+
+    @classmethod
+    def of(cls, kernel: "Tuned[OpType]") -> Iterator[Self]:
+        if kernel.table_bytes > _MOST_STAGED_BYTES:
+            return
+        tables = []
+        parts = []
+        for number, table in enumerate(kernel.tables):
+            if _can_be_words(table, kernel):
+                own = parts_of(_as_words(table), () if number else kernel.panel_shapes)
+                if Packing(own).nbytes < table.nbytes:
+                    tables.append(table)
+                    parts += own
+        packing = Packing(tuple(parts))
+        if tables and packing.nbytes + _LEAST_SAVED_BYTES <= sum(table.nbytes for table in tables):
+            for is_unrolled in may_unroll(packing):
+                yield cls(kernel.op, kernel.core, kernel, tables, Unpacker(packing, is_unrolled))
+
+    @property
+    def method(self) -> Method:
+        return replace(super().method, packing=title_of([self.unpacker]))
+
+    @property
+    def common_routines(self) -> Sequence[Routine]:
+        return [self.unpacker.routine]
+
+    @cached_property
+    def cost(self) -> Cost:
+        unpacker = self.unpacker
+        routine = unpacker.routine
+        packed_bytes = unpacker.packing.nbytes
+        code = (Reads(nbytes, distance or math.inf) for distance, nbytes in unpacker.work.fetches.items())
+        traffic = Traffic(code=tuple(code), constants=(Reads(packed_bytes),))
+        added = routine.size + _CALL_BYTES + packed_bytes - sum(table.nbytes for table in self.tables)
+        scratch = sum(round_up(table.nbytes, 4) for table in self.tables)
+        unpacking = Cost.of(self.core, unpacker.work, traffic, flash=added, scratch=scratch, stack=routine.stack)
+        return self._cost_after(replace(unpacking, unpacking=unpacking.cycles - unpacking.stalls))
+
+    def emit(self, unit: TranslationUnit, call: Call) -> str:
+        def place(hint: str, values: Array, alignment: int | None) -> str:
+            start = self._start
+            for table in self.tables:
+                if table.dtype == values.dtype and np.array_equal(table, values):
+                    return _as_table(_in_scratch(call, start), values)
+                start += round_up(table.nbytes, 4)
+            return unit.constant(hint, values, alignment)
+
+        packing = self.unpacker.packing
+        name = unit.constant("packed", packing.words)
+        unpack = self.unpacker.call(unit, f"{name} + {len(packing.layout)}", name, _in_scratch(call, self._start))
+        return f"{unpack};\n{self.kernel.emit(_StagingUnit(unit, place), call)}"
+
+
+def _can_be_words(table: Array, kernel: "Tuned[Any]") -> bool:
+    """The unpacker stores words. Reading them as anything else takes a known byte order, and in C allows only bytes."""
+    if table.dtype.kind == "f" or not table.size:
+        return False
+    return table.itemsize == 4 or bool(kernel.method.isa) or (table.itemsize == 1 and bool(kernel.core.isas))
+
+
+def _as_words(table: Array) -> Array:
+    return np.frombuffer(table.tobytes() + bytes(-table.nbytes % 4), np.uint32)
+
+
+def _in_scratch(call: Call, offset: int) -> str:
+    return f"((uint8_t *){call.scratch} + {offset})"
+
+
+def _as_table(pointer: str, values: Array) -> str:
+    return f"(const {c_type(values.dtype)} *)(const void *){pointer}"
 
 
 class _StagingUnit(TranslationUnit):
-    """Adds functions and constants to another unit, but gives the address of each constant's copy in scratch."""
+    """Adds functions to another unit, but asks `place` where each constant is."""
 
-    def __init__(self, unit: TranslationUnit, scratch: str, start: int) -> None:
+    def __init__(self, unit: TranslationUnit, place: Callable[[str, Array, int | None], str]) -> None:
         super().__init__(unit.prefix)
         self._unit = unit
-        self._scratch = scratch
-        self.end = start
-        self.copies: list[str] = []
+        self._place = place
 
     def function(self, hint: str, text: str, inline: bool = False, condition: str = "") -> str:
         return self._unit.function(hint, text, inline, condition)
 
     def constant(self, hint: str, values: Array, alignment: int | None = None) -> str:
-        name = self._unit.constant(hint, values, alignment)
-        words, odd_bytes = divmod(values.nbytes, 4)
-        if odd_bytes or values.nbytes < LEAST_STAGED_BYTES:
-            return name
-        copy = f"((uint8_t *){self._scratch} + {self.end})"
-        self.copies.append(f"{stage_routine().add_to(self._unit)}({name}, {copy}, {words});")
-        self.end += values.nbytes
-        return f"(const {c_type(values.dtype)} *)(const void *){copy}"
+        return self._place(hint, values, alignment)

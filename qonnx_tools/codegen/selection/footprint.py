@@ -52,13 +52,22 @@ def pieces_of(kernel: Kernel[Any]) -> dict[Hashable, int]:
     return _pieces[kernel]
 
 
+def _shared_out(code: int, texts: set[str]) -> dict[str, int]:
+    """A kernel knows only the sum of its functions' sizes, which is shared out by the lengths of their texts."""
+    total_length = sum(map(len, texts))
+    return {text: code * len(text) // total_length for text in sorted(texts)}
+
+
 def _tallied_pieces(kernel: Kernel[Any]) -> dict[Hashable, int]:
     op = kernel.op
     tally = _Tally()
     kernel.emit(tally, Call(inputs=("x",) * len(op.inputs), output="y", scratch="scratch"))
-    code = max(kernel.cost.flash - sum(tally.sizes.values()) - CALL_BYTES, 0)
-    # A kernel knows only the sum of its functions' sizes, which is shared out by the lengths of their texts.
-    total_length = sum(map(len, tally.texts))
-    functions = {text: code * len(text) // total_length for text in sorted(tally.texts)}
+    common: dict[str, int] = {}
+    for routine in kernel.common_routines:
+        alone = _Tally()
+        routine.add_to(alone)
+        common |= _shared_out(routine.size, alone.texts)
+    code = max(kernel.cost.flash - sum(tally.sizes.values()) - sum(common.values()) - CALL_BYTES, 0)
+    functions = _shared_out(code, tally.texts - common.keys()) | common
     constants = {x.buffer: x.buffer.size for x in op.inputs if x.buffer.space is MemorySpace.FLASH}
     return dict([*tally.sizes.items(), *constants.items(), *functions.items()])

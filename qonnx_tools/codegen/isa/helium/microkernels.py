@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
+from qonnx_tools.codegen.drivers.bit_packing import Shape
 from qonnx_tools.codegen.drivers.gemm import TileRun, offers_gemm, roomy_block
 from qonnx_tools.codegen.drivers.geometry import Image
 from qonnx_tools.codegen.drivers.packing import result_bounds
@@ -135,6 +136,17 @@ class VmladavMicrokernel(RowStripMicrokernel):
 
     def routine(self, mr: int) -> Routine:
         return _gemm_routine(self.spec, mr)
+
+    def for_channels(self, count: int) -> Self | None:
+        if not isinstance(self.spec.weights, ChunkedWeights):
+            return None
+        weights = replace(self.spec.weights, channels=count)
+        return replace(self, weights=weights, spec=replace(self.spec, weights=weights))
+
+    @property
+    def panel_shapes(self) -> Sequence[Shape]:
+        weights = self.spec.weights
+        return weights.panel_shapes if isinstance(weights, ChunkedWeights) else ()
 
     @property
     def block_sizes(self) -> Sequence[int]:

@@ -13,6 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
+from qonnx_tools.codegen.drivers.bit_packing import Shape
 from qonnx_tools.codegen.drivers.packing import Words, packed, unpacked, words
 from qonnx_tools.codegen.drivers.weights import WeightFormat
 from qonnx_tools.codegen.isa.helium.assembler import WORD_LANES, lanes_of
@@ -146,6 +147,17 @@ class ChunkedWeights(_PanelWeights):
     @property
     def chunks(self) -> int:
         return divide_up(self.channels, self.chunk)
+
+    @property
+    def panel_shapes(self) -> list[Shape]:
+        """Each multiplier is a record of its own."""
+        shapes = []
+        for first in range(0, self.channels, self.chunk):
+            channels = min(self.chunk, self.channels - first)
+            shapes.append((divide_up(channels, self.panel.nr), self.panel.nbytes // 4))
+            if self.has_multipliers:
+                shapes.append((round_up(channels, EPILOGUE_CHANNELS), 1))
+        return shapes
 
     @property
     def nbytes(self) -> int:
