@@ -78,14 +78,14 @@ _UNPACK = """
 """
 
 # What gcc 12.2 makes of those, counted on the Cortex-M4, the Cortex-M0+ and RV32.
-_CODE_BYTES = 320
-_UNROLLED_CODE_BYTES = 1450
+_CODE_BYTES = 400
+_UNROLLED_CODE_BYTES = 1550
 _EACH_CALL = Work(operations=24, jumps=3)
 _EACH_RUN = Work(operations=14, loads=2, jumps=2, spills=8)
 _EACH_LANES = Work(operations=40, loads=6, jumps=4, spills=20)
 _EACH_FIELD = Work(operations=14, loads=3, stores=1, jumps=1, spills=8)
-_EACH_WORD = Work(operations=11, loads=1.5, stores=1, jumps=1.5, spills=6)
-_EACH_GROUP = Work(operations=38, loads=5, stores=6, jumps=1, spills=16)
+_EACH_WORD = Work(operations=13, loads=1.5, stores=1, jumps=1.7, spills=2.5)
+_EACH_GROUP = Work(operations=38, loads=5, stores=6, jumps=1, spills=10)
 _LOOP_BYTES = 56
 _GROUP_BYTES = 180
 
@@ -112,7 +112,7 @@ def _routine(is_unrolled: bool) -> Routine:
         callees=(("WEIGHTS", weights),),
         size=_UNROLLED_CODE_BYTES if is_unrolled else _CODE_BYTES,
         per_call=_EACH_CALL,
-        stack=96,
+        stack=112,
     )
 
 
@@ -120,7 +120,7 @@ def _routine(is_unrolled: bool) -> Routine:
 class Unpacker:
     packing: Packing
     is_unrolled: bool
-    """Whether it has straight code for each width, which is three times as fast and five times as long."""
+    """Whether it has straight code for each width, which is three times as fast and four times as long."""
 
     @property
     def routine(self) -> Routine:
