@@ -36,6 +36,8 @@ class Build:
     program: Program
     kernels: Mapping[Op, Kernel[Any]]
     arena: Arena
+    flash_price: float = 0
+    """The cycles that selection gave for a byte of flash."""
 
     @cached_property
     def times(self) -> dict[Op, Time]:

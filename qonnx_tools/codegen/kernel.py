@@ -134,6 +134,11 @@ class Kernel(ABC, Generic[OpType]):
         yield from ()
 
     @property
+    def routines(self) -> Sequence[Routine]:
+        """Those that it calls, as far as they are known without emitting it. Layers with equal ones share them."""
+        return ()
+
+    @property
     def common_routines(self) -> Sequence[Routine]:
         """Those that are the same for layers of any shape, and so cost a build their flash only once."""
         return ()

@@ -6,11 +6,13 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from qonnx_tools.codegen import Options, build
 from qonnx_tools.codegen.drivers.base import Tuned
 from qonnx_tools.codegen.drivers.bit_packing import _FORMS, LANES_MARK, Packing, parts_of
 from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.targets import CORES
-from tests.programs import check_kernels, own_kernels, random_conv
+from tests.codegen.test_estimates import assert_estimates_hold
+from tests.programs import check_kernels, own_kernels, program_of, random_conv, with_own_buffers
 
 TARGETS = ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32", "portable"]
 
@@ -82,7 +84,9 @@ def test_each_panel_has_a_width_of_its_own_and_the_last_may_be_short():
 def test_any_table_comes_back(seed):
     random = np.random.default_rng(seed)
     shape = random.integers(1, 30, 2)
-    columns = random.integers(-(2**31), 2**31, shape) >> random.integers(0, 33, shape[1]) << random.integers(0, 9, shape[1])
+    columns = (
+        random.integers(-(2**31), 2**31, shape) >> random.integers(0, 33, shape[1]) << random.integers(0, 9, shape[1])
+    )
     table = (columns + random.integers(0, 2, shape[1]) * random.integers(0, 2**32)).astype(np.uint32).ravel()
     packing = Packing(parts_of(table, () if seed % 2 else [tuple(shape)]))
     assert packing.words.nbytes == packing.nbytes
@@ -125,3 +129,31 @@ def test_a_layer_takes_the_bits_of_its_weights_and_little_more(target, width):
     kernels = own_kernels(op, target, offered=lambda *given: [*packed_kernels(*given), *kernels_for(*given)])
     kernel = min((each for each in kernels if isinstance(each, Tuned)), key=lambda each: each.table_bytes)
     assert (kernel.table_bytes - op.weights.size * width / 8) / len(op.weights) <= 12
+
+
+@pytest.mark.cross
+@pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32", "rp2040"])
+def test_packed_kernels_take_about_the_cycles_that_they_estimate(target):
+    dtypes = (CORES[target].activation_dtype,) * 2
+    random = np.random.default_rng(0)
+    ops = [random_conv(random, shape, 32, dtypes=dtypes, weight_bits=5) for shape in ((1, 1, 192), (6, 6, 48))]
+    counts = [len(own_kernels(op, target, offered=packed_kernels)) for op in ops]
+    kernels = [
+        own_kernels(with_own_buffers(op), target, offered=packed_kernels)[number]
+        for op, count in zip(ops, counts, strict=True)
+        for number in range(count)
+    ]
+    assert_estimates_hold(kernels, CORES[target])
+
+
+def test_like_layers_take_the_fast_kernel_whose_code_they_share():
+    """Alone, such a layer is better off with the small portable kernel."""
+
+    def methods(count):
+        op = random_conv(np.random.default_rng(0), (1, 1, 16), 16, dtypes=(np.uint8, np.uint8))
+        ops = [with_own_buffers(replace(op, weights=np.roll(op.weights, shift, axis=3))) for shift in range(count)]
+        heavy = random_conv(np.random.default_rng(1), (16, 16, 8), 8, (3, 3), dtypes=(np.uint8, np.uint8))
+        built = build(program_of(heavy, *ops), CORES["cortex-m4"], Options(flash_priority=1.5))
+        return {kernel.method.isa for op, kernel in built.kernels.items() if len(op.weights) == 16}
+
+    assert (methods(1), methods(8)) == ({None}, {"armv7em"})

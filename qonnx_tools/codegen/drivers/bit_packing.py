@@ -170,7 +170,9 @@ class Records:
 
     def packed_lanes(self, number: int) -> list[Words]:
         """Those of one record."""
-        return [run.pack(words[number], int(run.widths[number])) for run, words in self._pieces if isinstance(run, Lanes)]
+        return [
+            run.pack(words[number], int(run.widths[number])) for run, words in self._pieces if isinstance(run, Lanes)
+        ]
 
     @cached_property
     def _pieces(self) -> list[tuple[Fields | Lanes, Words]]:
@@ -221,7 +223,9 @@ class Packing:
             shares = [(records, range(call * share, (call + 1) * share)) for records, share in self.parts]
             bits = np.concatenate([records.fields[numbers] for records, numbers in shares], axis=None)
             pieces.append(np.packbits(np.pad(bits, (0, -len(bits) % 32)), bitorder="little").view("<u4"))
-            pieces += [words for records, numbers in shares for number in numbers for words in records.packed_lanes(number)]
+            pieces += [
+                words for records, numbers in shares for number in numbers for words in records.packed_lanes(number)
+            ]
         return np.concatenate([*pieces, np.zeros(1, np.uint32)])
 
 

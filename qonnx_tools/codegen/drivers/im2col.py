@@ -113,7 +113,8 @@ class Im2colGemm(StageableGemm):
             yield from StagedIm2colGemm.of(self)
 
     def _packed(self) -> Iterator[Kernel[Conv]]:
-        yield from super()._packed()
+        if self.block <= self.microkernel.block_sizes[0]:  # Larger ones gain too little to be priced again.
+            yield from super()._packed()
         if self._has_usual_block:
             yield from StagedIm2colGemm.of(self, is_packed=True)
 

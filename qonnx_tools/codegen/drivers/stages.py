@@ -89,7 +89,9 @@ class Stages:
         if sum(packing.nbytes for packing in packings) < self.nbytes:
             for is_unrolled in may_unroll(packings[0]):
                 pairs = zip(self.kinds, packings, strict=True)
-                yield replace(self, kinds=tuple(stage._replace(unpacker=Unpacker(own, is_unrolled)) for stage, own in pairs))
+                yield replace(
+                    self, kinds=tuple(stage._replace(unpacker=Unpacker(own, is_unrolled)) for stage, own in pairs)
+                )
 
     @property
     def unpackers(self) -> list[Unpacker]:
@@ -124,7 +126,9 @@ class Stages:
     @property
     def unpacking_cycles(self) -> float:
         """Of going through them once."""
-        return sum(stage.repeats * self.core.timing.cycles(stage.unpacker.work) for stage in self.kinds if stage.unpacker)
+        return sum(
+            stage.repeats * self.core.timing.cycles(stage.unpacker.work) for stage in self.kinds if stage.unpacker
+        )
 
     @property
     def slowest(self) -> Self | None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from qonnx_tools.codegen.asm.routine import Routine
-from qonnx_tools.codegen.drivers.bit_packing import Packing, parts_of
+from qonnx_tools.codegen.drivers.bit_packing import Packing, Part, parts_of
 from qonnx_tools.codegen.drivers.unpacking import Unpacker, may_unroll, title_of
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, render
 from qonnx_tools.codegen.kernel import Call, Cost, Kernel, Method, OpType
@@ -84,6 +84,10 @@ class Staged(Kernel[OpType]):
     def method(self) -> Method:
         return replace(self.kernel.method, is_staged=True)
 
+    @property
+    def routines(self) -> Sequence[Routine]:
+        return self.kernel.routines
+
     @cached_property
     def cost(self) -> Cost:
         nbytes = self.kernel.table_bytes
@@ -145,7 +149,7 @@ class Unpacked(Staged[OpType]):
         if kernel.table_bytes > _MOST_STAGED_BYTES:
             return
         tables = []
-        parts = []
+        parts: list[Part] = []
         for number, table in enumerate(kernel.tables):
             if _can_be_words(table, kernel):
                 own = parts_of(_as_words(table), () if number else kernel.panel_shapes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.drivers.bit_packing import LANES_MARK, Fields, Packing
@@ -85,9 +85,10 @@ _EACH_RUN = Work(operations=14, loads=2, jumps=2, spills=8)
 _EACH_LANES = Work(operations=40, loads=6, jumps=4, spills=20)
 _EACH_FIELD = Work(operations=14, loads=3, stores=1, jumps=1, spills=8)
 _EACH_WORD = Work(operations=13, loads=1.5, stores=1, jumps=1.7, spills=2.5)
-_EACH_GROUP = Work(operations=38, loads=5, stores=6, jumps=1, spills=10)
+_EACH_GROUP = Work(operations=36, loads=5, stores=2, iterations=1, spills=18)
 _LOOP_BYTES = 56
 _GROUP_BYTES = 180
+_WORKS_KEPT = 256
 
 
 def _group_words(width: int) -> list[str]:
@@ -105,7 +106,9 @@ def _group_words(width: int) -> list[str]:
 @cache
 def _routine(is_unrolled: bool) -> Routine:
     groups = {width: _group_words(width) for width in _UNROLLED_WIDTHS if is_unrolled}
-    weights = Routine(hint="unpack_weights", text=render(_WEIGHTS, group=_GROUP, groups=groups), size=0, per_call=Work())
+    weights = Routine(
+        hint="unpack_weights", text=render(_WEIGHTS, group=_GROUP, groups=groups), size=0, per_call=Work()
+    )
     return Function(
         hint="unpack",
         text=render(_UNPACK, mark=LANES_MARK),
@@ -130,21 +133,19 @@ class Unpacker:
     @cached_property
     def work(self) -> Work:
         """Of one call."""
-        work = self.routine.work()
+        runs = fields = lanes = groups = words = 0
         for records, share in self.packing.parts:
-            record = _EACH_RUN * len(records.runs)
-            for run in records.runs:
-                if isinstance(run, Fields):
-                    record += _looped(_EACH_FIELD, run.words, _LOOP_BYTES)
-                    continue
-                groups = run.words // _GROUP if self.is_unrolled and run.form.bits == 8 else 0
-                record += _EACH_LANES + _EACH_FIELD + _looped(_EACH_GROUP, groups, _GROUP_BYTES)
-                record += _looped(_EACH_WORD, run.words - groups * _GROUP, _LOOP_BYTES)
-            work += share * record
-        return work
+            runs += share * len(records.runs)
+            fields += share * sum(run.words if isinstance(run, Fields) else 1 for run in records.runs)
+            for run in records.lanes:
+                own_groups = run.words // _GROUP if self.is_unrolled and run.form.bits == 8 else 0
+                lanes += share
+                groups += share * own_groups
+                words += share * (run.words - own_groups * _GROUP)
+        return _work(self.is_unrolled, runs, fields, lanes, groups, words)
 
     def call(self, unit: TranslationUnit, packed: str, layout: str, scratch: str) -> str:
-        """A C expression, whose value is where the next call goes on. All three are pointers, the first two to words."""
+        """A C expression, whose value is where the next call goes on. `packed` and `layout` point to words."""
         return f"{self.routine.add_to(unit)}({packed}, {layout}, {scratch})"
 
 
@@ -161,6 +162,10 @@ def may_unroll(packing: Packing) -> tuple[bool, ...]:
     return (False, True) if has_groups else (False,)
 
 
-def _looped(trip: Work, trips: int, size: int) -> Work:
-    """With the code that it fetches, for a chip with no cache."""
-    return (trip + Work(listings=((Listing(fetches={size: trip.compiled_bytes}), 1),))) * trips
+@lru_cache(_WORKS_KEPT)
+def _work(is_unrolled: bool, runs: int, fields: int, lanes: int, groups: int, words: int) -> Work:
+    work = _routine(is_unrolled).work() + runs * _EACH_RUN + lanes * _EACH_LANES
+    loops = (_EACH_FIELD, fields, _LOOP_BYTES), (_EACH_WORD, words, _LOOP_BYTES), (_EACH_GROUP, groups, _GROUP_BYTES)
+    for trip, trips, size in loops:  # With the code that each fetches, for a chip with no cache.
+        work += trips * (trip + Work(listings=((Listing(fetches={size: trip.compiled_bytes}), 1),)))
+    return work

@@ -28,7 +28,8 @@ def with_tables_in_epilogues(build: Build) -> Build:
         return build
     program = replace(build.program, steps=map_ops(build.program.steps, lambda op: replacements.get(op, [op])))
     kernels = {op: kernels[op] for op, _ in all_ops(program.steps)}
-    return Build(build.core, program, kernels, plan_arena(program, {op: each.needs for op, each in kernels.items()}))
+    arena = plan_arena(program, {op: each.needs for op, each in kernels.items()})
+    return replace(build, program=program, kernels=kernels, arena=arena)
 
 
 def _faster_together(conv: Kernel[Conv], lookup: Kernel[Lookup]) -> Kernel[Any] | None:
@@ -37,6 +38,8 @@ def _faster_together(conv: Kernel[Conv], lookup: Kernel[Lookup]) -> Kernel[Any] 
         overlaps_as_far = allowed is None or (needed is not None and needed <= max(allowed, 0))
         return overlaps_as_far and joint.cost.scratch <= conv.cost.scratch + _TABLE_BYTES
 
+    if conv.method.packing:  # The joint kernels are not packed.
+        return None
     apart = conv.cost.cycles + lookup.cost.cycles
     candidates = kernels_for(ConvLookup.of(conv.op, lookup.op), conv.core)
     faster = [joint for joint in candidates if joint.cost.cycles < apart and not joint.cost.worst and fits(joint)]

@@ -61,7 +61,9 @@ def _flash_miss(smallest: Sized, options: Options) -> str:
     if excess.ram:
         sentences.append(f"That is with `ram: {smallest.ram}`.")
     sentences.append(f"The largest layers are {listed}.")
-    sentences.append("Raise the limit, make those layers smaller, or let `passes: mixed` narrow their weights.")
+    sentences.append(
+        "Raise the limit, make those layers smaller, or let `passes: auto` narrow the float model's weights."
+    )
     return " ".join(sentences)
 
 

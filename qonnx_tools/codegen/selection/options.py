@@ -11,8 +11,17 @@ _SPARE_FLASH = 32 * 1024
 _SPARE_FLASH_FOR_SIZE = 16 * 1024
 _SPARE_RAM = 1024
 _LARGEST_BUDGET = 128 * 1024  # Few microcontrollers have more to give.
-_DEARER = 8  # The factor by which the priority of a resource rises, each time that it misses its limit.
+_SPARE_FLASH_WHEN_SHORT = 1024
+_DEARER = 8  # The factor by which the priority of RAM rises, each time that it misses its limit.
 _ROOMY = 0.01  # The priority of a resource, while it is within a limit.
+
+FLASH_PRIORITIES = (_ROOMY, 0.05, 0.2, 0.4, 0.8, 1.5, 3, 6, 12, 25, 100, 400, 3000)
+"""Those that are tried to keep a limit."""
+_PACKING_FROM = 0.4
+_ANY_KERNEL_FROM = 100
+_SLOWDOWN_WHEN_SHORT = 4
+_FOR_NARROW_WEIGHTS = 1.5
+"""Whoever narrowed most of a model's weights did that to save flash."""
 
 
 class Usage(NamedTuple):
@@ -44,6 +53,10 @@ class Priorities:
     spare_flash: int = _SPARE_FLASH
     slowdown: float = math.inf
     """A kernel that takes more than this many times the cycles of its op's fastest is passed over."""
+    tolerated_delay: float = 0
+    """Unless it adds no more than this share to the cycles of the whole model."""
+    packs: bool = False
+    """Whether tables may be bit-packed."""
 
     def penalty(self, usage: Usage) -> float:
         """The lower, the better the build."""
@@ -62,22 +75,34 @@ class Priorities:
             priority += self.over_budget
         return priority * usage.cycles / (usage.ram + _SPARE_RAM)
 
-    def dearer(self, excess: Excess) -> Self:
-        """For a build that missed a limit, to keep which any kernel will do."""
-        flash = self.flash * _DEARER if excess.flash else self.flash
-        over_budget = self.over_budget * _DEARER if excess.ram else self.over_budget
-        return replace(self, flash=flash, over_budget=over_budget, slowdown=math.inf)
+    def with_flash_at(self, priority: float) -> Self:
+        """For a build that is short of flash. It never makes flash cheaper than it is."""
+        if priority <= self.flash:
+            return self
+        if priority < _PACKING_FROM:
+            return replace(self, flash=priority)
+        slowdown = math.inf if priority >= _ANY_KERNEL_FROM else max(self.slowdown, _SLOWDOWN_WHEN_SHORT)
+        return replace(
+            self,
+            flash=priority,
+            spare_flash=_SPARE_FLASH_WHEN_SHORT,
+            slowdown=slowdown,
+            tolerated_delay=0.05,
+            packs=True,
+        )
+
+    def with_dearer_ram(self) -> Self:
+        """For a build that missed its limit, to keep which any kernel will do."""
+        return replace(self, over_budget=self.over_budget * _DEARER, slowdown=math.inf)
 
     def towards(self, other: Self) -> Self:
-        """Halfway there, on a logarithmic scale."""
-        flash = math.sqrt(self.flash * other.flash)
-        over_budget = math.sqrt(self.over_budget * other.over_budget)
-        return replace(self, flash=flash, over_budget=over_budget, slowdown=other.slowdown)
+        """Halfway to its priority of RAM, on a logarithmic scale."""
+        return replace(self, over_budget=math.sqrt(self.over_budget * other.over_budget), slowdown=other.slowdown)
 
 
 _PRIORITIES = {
     "speed": Priorities(flash=0.2, ram=0.03, over_budget=0.4, slowdown=3),
-    "size": Priorities(flash=30, ram=0.03, over_budget=0.4, spare_flash=_SPARE_FLASH_FOR_SIZE),
+    "size": Priorities(flash=30, ram=0.03, over_budget=0.4, spare_flash=_SPARE_FLASH_FOR_SIZE, packs=True),
     "ram": Priorities(flash=0.2, ram=5),
 }
 
@@ -91,16 +116,20 @@ class Options:
     """The most bytes of arena, state and stack together."""
     skip_zeros: bool = True
     """Whether kernels may skip zero activations, which makes their time depend on the data."""
+    flash_priority: float | None = None
+    """In place of a limit on flash: one of `FLASH_PRIORITIES`, to learn what a limit would make of the model."""
 
-    def priorities(self, interpreter_ram: int) -> Priorities:
+    def priorities(self, interpreter_ram: int, has_narrow_weights: bool = False) -> Priorities:
         """The budget for RAM is half of what an interpreter would need.
 
         What a limit leaves room for is nearly free, unless it is the very thing to save.
         """
         budget = min(interpreter_ram / 2, _LARGEST_BUDGET)
         priorities = replace(_PRIORITIES[self.optimize], budget=budget)
-        if self.flash is not None and self.optimize != "size":
-            priorities = replace(priorities, flash=_ROOMY)
+        if (self.flash is not None or self.flash_priority) and self.optimize != "size":
+            priorities = replace(priorities, flash=_ROOMY).with_flash_at(self.flash_priority or 0)
+        elif has_narrow_weights:
+            priorities = priorities.with_flash_at(_FOR_NARROW_WEIGHTS)
         if self.ram is not None:
             ram = priorities.ram if self.optimize == "ram" else _ROOMY
             priorities = replace(priorities, ram=ram, over_budget=1, budget=max(self.ram, 1))

@@ -1,6 +1,8 @@
 """Trying fusions, tile orders and kernels for a program, and keeping the best build."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.codegen.selection.epilogues import with_tables_in_epilogues
 from qonnx_tools.codegen.selection.interpreter import interpreter_ram
 from qonnx_tools.codegen.selection.limits import refusal
-from qonnx_tools.codegen.selection.options import Options, Priorities, Usage
+from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES, Options, Priorities, Usage
 from qonnx_tools.codegen.selection.selector import USUAL_STACK_BYTES, LayoutPrices, ParetoFront, Selector
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import check_plan, plan_arena
@@ -19,16 +21,18 @@ from qonnx_tools.memory.grouping import Fusion, Grouping, Load, Segment
 from qonnx_tools.memory.liveness import ProgramPoint, program_points
 from qonnx_tools.memory.reversed_tiles import with_reversed_tiles
 from qonnx_tools.memory.schedule import schedule
-from qonnx_tools.program import Op, Program
+from qonnx_tools.program import Op, Program, all_ops
+from qonnx_tools.program.ops import Conv
 from qonnx_tools.program.optimize import optimize
 from qonnx_tools.targets import Core
 
 _CHANNEL_MULTIPLE = 4  # Kernels load words, and work on four channels at a time.
+_NARROW_BITS = 6  # Tools for x86 use 7 bits, for other reasons.
 _TILED_CODE_BYTES = 800  # What an op's further variants add, for the first and the last tile.
 _FUSIONS_PLANNED = 3  # The others are judged by their estimates alone.
 _TIGHT = 1.03  # An arena within this factor of its peak is not worth improving.
 _SCRATCH_SHARE = 1 / 16  # Of the price of RAM, for scratch in such an arena. It drops what hardly gains anything.
-# The search for the priorities at which a build keeps its limits: where it gives up, and how finely it ends.
+# The search for the priority at which a build keeps its limit on RAM: where it gives up, and how finely it ends.
 _HIGHEST_PRIORITY = 4000
 _BISECTIONS = 3
 
@@ -62,6 +66,11 @@ def _runs_in_place(op: Op, core: Core) -> bool:
     return any(allows_own_overlap(op, kernel.needs) for kernel in portable_first if not kernel.method.isa)
 
 
+def _has_narrow_weights(program: Program) -> bool:
+    sizes = [(op.weights.size, op.weight_bits) for op, _ in all_ops(program.steps) if isinstance(op, Conv)]
+    return sum(size if bits <= _NARROW_BITS else -size for size, bits in sizes) > 0
+
+
 class _Search:
     def __init__(self, program: Program, core: Core, options: Options) -> None:
         self._program = program
@@ -70,7 +79,7 @@ class _Search:
         self._selector = Selector(core, state_bytes(program) + USUAL_STACK_BYTES, options.skip_zeros)
         self._points = program_points(program)
         self._interpreter_ram = interpreter_ram(program, self._points)
-        self._priorities = options.priorities(self._interpreter_ram)
+        self._priorities = options.priorities(self._interpreter_ram, _has_narrow_weights(program))
 
     def best(self) -> Build:
         """Or the nearest to the limits, if none keeps them."""
@@ -81,30 +90,53 @@ class _Search:
         return self._options.excess(candidate.usage).total, self._priorities.penalty(candidate.usage)
 
     def _explored(self) -> Iterator[Build]:
-        """A resource that misses its limit gets dearer until it fits. Then the last step is bisected."""
-        priorities = self._priorities
+        """If the flash misses its limit, the lowest priority at which it fits is found by bisection."""
+        dearer = [priority for priority in FLASH_PRIORITIES if priority > self._priorities.flash]
+        found, priorities = self._within_ram(self._priorities)
+        yield found
+        has_fitted = not self._options.excess(found.usage).total
+        if not self._options.excess(found.usage).flash:
+            dearer = []
+        while dearer:
+            middle = len(dearer) // 2
+            tried = replace(self._priorities, over_budget=priorities.over_budget).with_flash_at(dearer[middle])
+            found, _ = self._within_ram(tried)
+            yield found
+            excess = self._options.excess(found.usage)
+            has_fitted |= not excess.total
+            dearer = dearer[middle + 1 :] if excess.flash else dearer[:middle]
+        if not has_fitted:
+            # The search is not exhaustive, but a limit that another goal keeps must never be refused.
+            yield from self._builds(Options("ram").priorities(self._interpreter_ram))
+            yield from self._builds(Options("size").priorities(self._interpreter_ram))
+
+    def _within_ram(self, priorities: Priorities) -> tuple[Build, Priorities]:
+        """If the RAM misses its limit, it gets dearer until it fits. Then the last step is bisected."""
+
+        def rank(found: Build, priorities: Priorities) -> tuple[float, ...]:
+            excess = self._options.excess(found.usage)
+            return excess.ram, excess.flash, priorities.penalty(found.usage)
+
+        first = priorities
+        tried = []
         too_cheap: Priorities | None = None
         dear_enough: Priorities | None = None
         bisections = 0
-        while bisections <= _BISECTIONS and max(priorities.flash, priorities.over_budget) < _HIGHEST_PRIORITY:
-            found = list(self._builds(priorities))
-            yield from found
-            excess = self._options.excess(min(found, key=self._rank).usage)
-            if excess.total:
+        while bisections <= _BISECTIONS and priorities.over_budget < _HIGHEST_PRIORITY:
+            found = min(self._builds(priorities), key=partial(rank, priorities=first))
+            tried.append((found, priorities))
+            if self._options.excess(found.usage).ram:
                 too_cheap = priorities
             else:
                 dear_enough = priorities
             if too_cheap is None:
-                return
+                break
             if dear_enough is None:
-                priorities = priorities.dearer(excess)
+                priorities = priorities.with_dearer_ram()
             else:
                 priorities = too_cheap.towards(dear_enough)
                 bisections += 1
-        if dear_enough is None:
-            # The search is not exhaustive, but a limit that another goal keeps must never be refused.
-            yield from self._builds(Options("ram").priorities(self._interpreter_ram))
-            yield from self._builds(Options("size").priorities(self._interpreter_ram))
+        return min(tried, key=lambda pair: rank(pair[0], first))
 
     def _builds(self, priorities: Priorities) -> Iterator[Build]:
         """The program as it is, then with the fusions that promise the most."""
@@ -155,7 +187,7 @@ class _Search:
         fronts = self._selector.pareto_fronts(program, points, priorities, layout)
         kernels = self._selector.select(fronts, priorities)
         arena = plan_arena(program, {op: kernel.needs for op, kernel in kernels.items()}, points)
-        return Build(self._core, program, kernels, arena)
+        return Build(self._core, program, kernels, arena, self._selector.flash_price)
 
 
 def _loads(front: ParetoFront) -> list[Load]:

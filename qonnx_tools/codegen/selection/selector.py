@@ -7,26 +7,15 @@ from typing import Any, NamedTuple
 
 from qonnx_tools.codegen.kernel import Kernel, kernels_for
 from qonnx_tools.codegen.selection.options import Priorities, Usage
+from qonnx_tools.codegen.selection.sharing import Choice, Choices, layer_of, with_shared_code
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory.arena import allows_own_overlap, pressure
 from qonnx_tools.memory.liveness import ProgramPoint
 from qonnx_tools.program import MemorySpace, Op, Program, all_ops
-from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
 
 USUAL_STACK_BYTES = 160
 """Few kernels in assembly take more, with their drivers."""
-
-
-class Choice(NamedTuple):
-    kernel: Kernel[Any]
-    cycles: float
-    """Of all its runs."""
-    flash: float
-    """Its share, if it is one row tile of a layer."""
-    pressure: int
-    price: float = 0
-    """All that it costs but its pressure, in cycles."""
 
 
 class LayoutPrices(NamedTuple):
@@ -48,15 +37,22 @@ class Selector:
         self._reserved = reserved
         self._skip_zeros = skip_zeros
         self._candidates: dict[Op, list[Kernel[Any]]] = {}
+        self._packed: dict[Op, list[Kernel[Any]]] = {}
+        self.flash_price = 0.0
+        """The cycles that a byte was worth in the last fronts."""
 
     def pareto_fronts(
         self, program: Program, points: Sequence[ProgramPoint], priorities: Priorities, layout: LayoutPrices
     ) -> dict[Op, ParetoFront]:
-        choices = {op: _fast_enough(each, priorities.slowdown) for op, each in self._choices(program, points).items()}
+        choices = self._choices(program, points, priorities.packs)
         fastest = sum(min(choice.cycles for choice in each) for each in choices.values())
+        delay = priorities.tolerated_delay * fastest
+        choices = {op: _fast_enough(each, priorities.slowdown, delay) for op, each in choices.items()}
         smallest = sum(min(choice.flash for choice in each) for each in choices.values())
+        self.flash_price = flash_price = priorities.flash_price(Usage(cycles=fastest, flash=smallest, ram=0))
+        if priorities.packs:
+            choices = with_shared_code(choices, flash_price)
         least_peak = max((min(choice.pressure for choice in each) for each in choices.values()), default=0)
-        flash_price = priorities.flash_price(Usage(cycles=fastest, flash=smallest, ram=0))
         fronts = {}
         for op, each in choices.items():
             own_layout = layout if _must_overlap(op, least_peak) else layout._replace(overlap=0)
@@ -72,27 +68,28 @@ class Selector:
             chosen[op] = fitting[0].kernel
         return chosen
 
-    def _choices(self, program: Program, points: Sequence[ProgramPoint]) -> dict[Op, list[Choice]]:
+    def _choices(self, program: Program, points: Sequence[ProgramPoint], packs: bool) -> Choices:
         ops = list(all_ops(program.steps))
         points_of: defaultdict[Op, list[ProgramPoint]] = defaultdict(list)
         for point in points:
             points_of[point.op].append(point)
         layer_outputs = Counter[int]()
         for op, runs in ops:
-            layer_outputs[_layer(op)] += op.output.size * runs
+            layer_outputs[layer_of(op)] += op.output.size * runs
         result = {}
         for op, runs in ops:
-            share = op.output.size * runs / layer_outputs[_layer(op)]
+            share = op.output.size * runs / layer_outputs[layer_of(op)]
             # Tensors fill and empty evenly in a loop, so its first and last iterations stand for all.
             first, last = points_of[op][0], points_of[op][-1]
             result[op] = [
                 Choice(
                     kernel,
                     cycles=kernel.cost.cycles * runs,
-                    flash=kernel.cost.flash * share,
+                    share=share,
+                    flash=(kernel.cost.flash - sum(routine.size for routine in kernel.common_routines)) * share,
                     pressure=max(pressure(point, kernel.needs) for point in (first, last)) + _extra_stack(kernel),
                 )
-                for kernel in self._candidates_for(op)
+                for kernel in (*self._candidates_for(op), *(self._packed_for(op) if packs else ()))
             ]
         return result
 
@@ -103,6 +100,12 @@ class Selector:
                 raise QonnxError(_why_no_kernel(op, self._core))
             self._candidates[op] = usable
         return self._candidates[op]
+
+    def _packed_for(self, op: Op) -> list[Kernel[Any]]:
+        if op not in self._packed:
+            every = (packed for kernel in self._candidates_for(op) for packed in kernel.packed())
+            self._packed[op] = [kernel for kernel in every if self._is_usable(kernel)]
+        return self._packed[op]
 
     def _is_usable(self, kernel: Kernel[Any]) -> bool:
         return allows_own_overlap(kernel.op, kernel.needs) and (self._skip_zeros or kernel.cost.worst is None)
@@ -127,14 +130,9 @@ def _why_no_kernel(op: Op, core: Core) -> str:
     )
 
 
-def _fast_enough(choices: list[Choice], slowdown: float) -> list[Choice]:
+def _fast_enough(choices: Sequence[Choice], slowdown: float, delay: float) -> list[Choice]:
     fastest = min(choice.cycles for choice in choices)
-    return [choice for choice in choices if choice.cycles <= slowdown * fastest]
-
-
-def _layer(op: Op) -> int:
-    """The same for ops that share their weights."""
-    return id(op.weights if isinstance(op, Conv) else op)
+    return [choice for choice in choices if choice.cycles <= max(slowdown * fastest, fastest + delay)]
 
 
 def _must_overlap(op: Op, room: int) -> bool:
