@@ -111,7 +111,7 @@ def unsupported(b, x, kind):
     """Of a kind that onnxruntime can run, or of one that it cannot."""
     if kind == "unknown":
         return b.node("Mystery", x, domain="com.example")
-    return b.node("Scaler", x, domain="ai.onnx.ml", scale=[0.5], offset=[0.0])
+    return b.node("Trilu", x, domain="com.microsoft", upper=1)
 
 
 def chain(kind, *places):
@@ -153,7 +153,7 @@ def test_following_a_refusal_works(tmp_path, capsys, kind, places, keys):
 def test_a_node_in_the_middle_needs_a_plugin():
     b = Builder()
     model = b.model(b.Gemm(unsupported(b, b.Gemm(b.input(1, 8), b.weights(8, 8)), "known"), b.weights(8, 3)))
-    with pytest.raises(QonnxError, match='add "Scaler" in a plugin') as refusal:
+    with pytest.raises(QonnxError, match='add "Trilu" in a plugin') as refusal:
         qonnx_tools.quantize(model, X, passes="fast")
     assert not recommended(str(refusal.value))
 
