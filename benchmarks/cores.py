@@ -30,11 +30,13 @@ class Measurement:
     """One for each sample. Their layers are the ops of the build's program, in order."""
 
 
-def parser_for(description: str | None) -> argparse.ArgumentParser:
+def parser_for(description: str | None, has_variants: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     boards = [name for name, core in CORES.items() if emulator_for(core)]
     about = f"may be repeated; default: one core of each family. One of: {', '.join(boards)}"
     parser.add_argument("--core", action="append", choices=boards, metavar="TARGET", help=about)
+    if not has_variants:
+        return parser
     parser.add_argument("--wait-states", type=int, metavar="N", help="in place of the target's; 0 is for code in RAM")
     parser.add_argument("--portable", action="store_true", help="run the C of `target: portable` on each target")
     parser.add_argument("--clang", metavar="COMMAND", help="compile with this clang instead of gcc")

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 Array = NDArray[Any]
 Integers = NDArray[np.int64]
 
+COARSE_MULTIPLIER_BITS = 16
+"""The most that the multipliers of a layer with narrow weights have."""
 SHORT_SHIFT = 24
 """With this shift and 23-bit multipliers, every core requantizes with one 32-bit multiplication."""
 

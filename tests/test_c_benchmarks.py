@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks import models, operators
+from benchmarks import fitting, models, operators
 from benchmarks.cores import Bench
 from benchmarks.layers import WITH_WEIGHTS, WITHOUT_WEIGHTS, Size
 from qonnx_tools.codegen import build
@@ -29,6 +29,16 @@ def test_a_layer_is_measured_in_each_variant(monkeypatch, capsys):
     rows = table(operators, ["--only", "pointwise /2"], monkeypatch, capsys)
     assert [row["variant"] for row in rows] == ["int8", "int8, odd", "int16", "int4 weights"]
     assert all(0.5 < float(row["cortex-m4"]) < 4 for row in rows)
+
+
+def test_a_limit_is_measured_beside_no_limit(tmp_path, monkeypatch, capsys):
+    b = Builder()
+    model = b.model(b.Conv(b.input(1, 16, 6, 6), b.weights(32, 16, 3, 3)))
+    onnx.save(model, tmp_path / "model.onnx")
+    np.savez(data := tmp_path / "data.npz", **random_data(model))
+    free, limited = table(fitting, [tmp_path / "model.onnx", data, data, "--flash", "5000"], monkeypatch, capsys)
+    assert int(limited["flash"].replace(",", "")) <= 5000 < int(free["flash"].replace(",", ""))
+    assert float(limited["SQNR, dB"]) < float(free["SQNR, dB"])
 
 
 @pytest.mark.parametrize("description", ["portable", "assembly"])

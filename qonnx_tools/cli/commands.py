@@ -59,7 +59,8 @@ def run(options: Namespace) -> Answer:
     outcome = run_job(_job(options))
     report = outcome.report
     written = ", ".join(_top_level_names(outcome.files))
-    summary = text.labelled([*text.summary(report), text.Line("wrote", f"{outcome.folder}: {written}")])
+    lines = [*text.summary(report), *text.trade_off_lines(report.trade_offs)]
+    summary = text.labelled([*lines, text.Line("wrote", f"{outcome.folder}: {written}")])
     data = report.as_dict() | {"folder": str(outcome.folder), "files": outcome.files}
     warnings = [*report.warnings, *map(str, report.findings[:_MAX_PRINTED_FINDINGS])]
     if len(report.findings) > _MAX_PRINTED_FINDINGS:

@@ -12,6 +12,7 @@ from qonnx_tools.calibrate.statistics import Detail
 from qonnx_tools.graph import Model
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.passes.base import Context, Cost
+from qonnx_tools.passes.flash_fit import fit_flash
 from qonnx_tools.passes.quantizing import QuantizingPass, network_of, statistics_of
 from qonnx_tools.passes.rescue import Rescue
 from qonnx_tools.passes.width_search import Limits, WidthSearch
@@ -30,7 +31,10 @@ _KINDS = {
 
 
 class AutoWidths(QuantizingPass):
-    """Give 16 bits to what that is nearly free for, and then to whatever it takes to bring every output to `aim`."""
+    """Give 16 bits to what that is nearly free for, and then to whatever it takes to bring every output to `aim`.
+
+    Under `flash:`, it then gives weights as few bits as that takes.
+    """
 
     aim: float = 30
     """In dB, on held-out samples. It is given up where more bits cost much and gain little, or break a limit."""
@@ -40,19 +44,21 @@ class AutoWidths(QuantizingPass):
     def apply(self, model: Model, context: Context) -> None:
         if not (context.float_fallback or context.holds_wide_types):
             context.log.kept("8 bits", f"opset {context.opset} has no wider quantizers")
+            if context.flash and context.measure:
+                context.plan.has_int4 = False
+                fit_flash(_search_for(model, context), context.flash)
             return
-        network = network_of(model, context)
-        statistics = statistics_of(network, context, Detail.SENSITIVITY)
-        search = WidthSearch(network, statistics, context, in_float=context.float_fallback)
+        search = _search_for(model, context)
+        network = search.network
         room = room_for(network)
         context.plan.spare_ranges = room.factors
         context.plan.least_ranges = room.ranges
-        limits = Limits(flash=context.flash or math.inf, ram=context.ram or math.inf)
+        limits = Limits(ram=context.ram or math.inf)
         with activity("Choosing widths"):
             plain = search.cost()
             if not limits.allow(plain):
                 context.shortfall = limits.exceeded_by(plain)
-                context.log.kept("8 bits", "the model does not fit its limits as it is")
+                context.log.kept("8 bits", "the model does not fit its RAM as it is")
                 return
             candidates = search.candidates()
             needed = dict.fromkeys(candidates.for_tensor(name, any_width=search.in_float) for name in room.needed)
@@ -64,6 +70,8 @@ class AutoWidths(QuantizingPass):
         search.refused = None
         if context.samples is not None and context.meanings(model):
             self._rescue(search, plain, limits)
+        if context.flash and context.measure and not search.in_float:
+            fit_flash(search, context.flash)
         _describe(search, plain)
 
     def _rescue(self, search: WidthSearch, plain: Cost, limits: Limits) -> None:
@@ -83,6 +91,12 @@ class AutoWidths(QuantizingPass):
             _explain_shortfall(search, limits, rescue.sqnr, is_far=not rescue.is_within(tuning.FAR_FROM_AIM_DB))
 
 
+def _search_for(model: Model, context: Context) -> WidthSearch:
+    network = network_of(model, context)
+    statistics = statistics_of(network, context, Detail.SENSITIVITY)
+    return WidthSearch(network, statistics, context, in_float=context.float_fallback)
+
+
 def _nearly_free(cost: Cost, limits: Limits, context: Context) -> Limits:
     """What the run is told to save is not free. What it has a limit for is, up to that limit."""
     flash = cost.flash * tuning.FREE_FLASH_GROWTH + tuning.FREE_FLASH
@@ -92,7 +106,7 @@ def _nearly_free(cost: Cost, limits: Limits, context: Context) -> Limits:
     ram = max(lean + added, cost.ram * tuning.LEAST_RAM_GROWTH)
     if context.optimize == "size":
         flash = cost.flash * tuning.FREE_GROWTH
-    elif context.flash:
+    elif context.flash and context.flash > cost.flash + tuning.FREE_CODE:
         flash = context.flash
     else:
         code_reserve = max(cost.flash + tuning.FREE_CODE - flash, 0)
@@ -101,7 +115,7 @@ def _nearly_free(cost: Cost, limits: Limits, context: Context) -> Limits:
     elif context.ram:
         ram = context.ram
     free = Limits(
-        flash=min(flash + code_reserve, limits.flash),
+        flash=flash + code_reserve,
         ram=min(ram, limits.ram),
         stall_weight=tuning.FREE_STALL_WEIGHT,
         code_reserve=code_reserve,
@@ -156,9 +170,6 @@ def _describe(search: WidthSearch, plain: Cost) -> None:
     if search.in_float:
         context.widened = f"{_listed(search.network, search.chosen)} to float"
         return
-    cost = search.cost()
-    pairs = {"cycles": (cost.cycles, plain.cycles), "RAM": (cost.ram, plain.ram), "flash": (cost.flash, plain.flash)}
-    growth = ", ".join(f"{after / before - 1:+.0%} {what}" for what, (after, before) in pairs.items() if before)
     floats = search.encodings().floats
     wide = [
         each
@@ -168,7 +179,14 @@ def _describe(search: WidthSearch, plain: Cost) -> None:
     changes = [f"{_listed(search.network, wide)} to 16 bits"] if wide else []
     if count := len(floats.layers & search.plan.float_layers):
         changes.append(f"{count} layer{'s' * (count > 1)} to float")
-    context.widened = f"{' and '.join(changes)}, for about {growth}"
+    context.widened = " and ".join(changes)
+    if not context.trade_offs:  # Else the limit on flash decides what the model costs.
+        context.widened += f", for about {_growth(search.cost(), plain)}"
+
+
+def _growth(cost: Cost, plain: Cost) -> str:
+    pairs = {"cycles": (cost.cycles, plain.cycles), "RAM": (cost.ram, plain.ram), "flash": (cost.flash, plain.flash)}
+    return ", ".join(f"{after / before - 1:+.0%} {what}" for what, (after, before) in pairs.items() if before)
 
 
 def _listed(network: Network, chosen: Sequence[Candidate]) -> str:

@@ -3,10 +3,10 @@
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple, Protocol
 
 import onnx
 from pydantic import BaseModel, ConfigDict
@@ -32,6 +32,7 @@ from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import FUSES_FRONT_ENDS, LATEST_REVISION
 from qonnx_tools.passes.surgery import Surgery
 from qonnx_tools.quality.meaning import Meaning, meanings_of
+from qonnx_tools.quantizer.allocation import StoredWeights, TradeOff
 from qonnx_tools.quantizer.check import Finding
 from qonnx_tools.quantizer.plan import PLAN_KEY, Plan
 
@@ -49,6 +50,22 @@ class Cost:
     """The part of `cycles` that is spent waiting for flash."""
     scratch: int = 0
     """The part of `ram` that kernels take to be faster."""
+    node_weights: Mapping[str, StoredWeights] = field(default_factory=dict, compare=False, repr=False)
+    flash_price: float = 0
+    """The cycles that the back end gave for a byte of flash."""
+
+
+class Thrift(NamedTuple):
+    """How a measurement treats flash. The run's limit plays no part in it."""
+
+    priority: float | None = None
+    """What a percent of flash is worth in percent of cycles. By default, what it is worth where there is no limit."""
+    is_linked: bool = False
+    """Whether the flash is the figure that a limit is held against, which takes longer than an estimate."""
+
+
+class Measure(Protocol):
+    def __call__(self, model: Model, thrift: Thrift | None = None, /) -> Cost: ...
 
 
 @dataclass
@@ -67,7 +84,7 @@ class Context:
     logs: list[PassLog] = field(default_factory=list)
     folder: Path = field(default_factory=Path)
     """What paths in the options of passes are relative to."""
-    measure: Callable[[Model], Cost] | None = None
+    measure: Measure | None = None
     """The back end's estimate for a QDQ model, which it may change. Budgets need it."""
     flash: int | None = None
     """The run's limits in bytes, for a `choose_widths` that names none of its own."""
@@ -97,6 +114,10 @@ class Context:
     """What `auto_widths` gave more bits, and at what cost, for the summary."""
     shortfall: dict[str, int] = field(default_factory=dict)
     """The limits that kept it from giving more, each with the bytes that it would have needed."""
+    narrowed: str | None = None
+    """What was narrowed to fit `flash:`, for the summary."""
+    trade_offs: list[TradeOff] = field(default_factory=list)
+    """Other ways to fit, round the one that was chosen."""
 
     @property
     def log(self) -> PassLog:

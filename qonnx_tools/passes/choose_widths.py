@@ -8,23 +8,23 @@ from pydantic import Field
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.graph import Model, describe, shape_of
+from qonnx_tools.graph import Model, shape_of
 from qonnx_tools.passes.base import Context
+from qonnx_tools.passes.flash_fit import fit_flash
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of, statistics_of
 from qonnx_tools.passes.round_weights import fitted_weights
 from qonnx_tools.passes.width_search import Limits, WidthSearch
 from qonnx_tools.quality.sqnr import decibels
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.trial import Trial
-from qonnx_tools.quantizer.widths import NARROW_WEIGHT_BITS, layers_worth_narrowing
 from qonnx_tools.sizes import Size
 
 
 class ChooseWidths(QuantizingPass):
-    """Mixed precision: 16 bits for the most sensitive tensors, and 4-bit weights for the least sensitive layers."""
+    """Mixed precision: 16 bits for the most sensitive tensors, and narrow weights where the flash needs them."""
 
     flash: Size | None = None
-    """The most flash, in bytes or as `48 KB`; by default the run's. Layers get 4-bit weights until the model fits."""
+    """The most flash, in bytes or as `48 KB`; by default the run's. Weights get as few bits as that takes."""
     ram: Size | None = None
     """The most RAM. It takes the place of `ram_growth`."""
     sqnr: float | None = None
@@ -45,41 +45,25 @@ class ChooseWidths(QuantizingPass):
             raise QonnxError("budgets for flash and RAM need a target that compiles to C. Choose one with `target:`.")
         network = network_of(model, context)
         search = WidthSearch(network, statistics_of(network, context, Detail.SENSITIVITY), context)
-        if flash < math.inf:
-            _narrow_weights(search, int(flash))
         cost = search.cost()
         if cost.ram > ram:
-            raise QonnxError(_missed("RAM", cost.ram, int(ram), _largest_tensors(network)))
+            raise QonnxError(
+                f"the model needs {cost.ram:,} bytes of RAM, {cost.ram - int(ram):,} over the budget of {int(ram):,}."
+                f" {_largest_tensors(network)}."
+            )
         if self.sqnr is not None:
-            search.widen(search.by_sensitivity(least_noise=0), Limits(flash, ram), tuning.MAX_WIDTH_MEASUREMENTS)
-            _keep_enough_for(self.sqnr, search)
+            search.widen(search.by_sensitivity(least_noise=0), Limits(ram=ram), tuning.MAX_WIDTH_MEASUREMENTS)
         elif self.cycles_growth > 1:
             if ram == math.inf:
                 ram = self.ram_growth * cost.ram
-            limits = Limits(flash, ram, self.cycles_growth * cost.cycles)
+            limits = Limits(ram=ram, cycles=self.cycles_growth * cost.cycles)
             search.widen(search.by_sensitivity(tuning.MIN_WIDENING_NOISE), limits, tuning.MAX_WIDTH_MEASUREMENTS)
-        for name, bits in context.plan.weight_bits.items():
-            context.log.changed(f'"{name}"', f"has {bits}-bit weights")
+        if flash < math.inf:
+            fit_flash(search, int(flash))
+        if self.sqnr is not None:
+            _keep_enough_for(self.sqnr, search)
         for candidate in search.chosen:
             context.log.changed(f'"{candidate.names[0]}"', f"has 16 bits; it made {candidate.noise:.1%} of the noise")
-
-
-def _narrow_weights(search: WidthSearch, flash: int) -> None:
-    layers = layers_worth_narrowing(search.network, search.plan, search.encodings(), search.statistics)
-
-    def narrow(count: int) -> None:
-        search.narrow({layer.head.name: NARROW_WEIGHT_BITS for layer in layers[:count]})
-
-    def flash_with(count: int) -> int:
-        narrow(count)
-        return search.cost().flash
-
-    if flash_with(0) <= flash:
-        return
-    least = flash_with(len(layers))
-    if least > flash:
-        raise QonnxError(_missed("flash with 4-bit weights", least, flash, _largest_weights(search.network)))
-    narrow(bisect.bisect_left(range(len(layers)), True, lo=1, key=lambda count: flash_with(count) <= flash))
 
 
 def _keep_enough_for(floor: float, search: WidthSearch) -> None:
@@ -103,16 +87,6 @@ def _keep_enough_for(floor: float, search: WidthSearch) -> None:
         place = f'the budgets leave "{noisiest.names[0]}" narrow' if noisiest else "the rest is the weights' noise"
         raise QonnxError(f"the model misses {floor:g} dB by {floor - best:.1f} at its widest: {place}.")
     search.choose(allowed[: bisect.bisect_left(range(len(allowed)), True, key=lambda count: sqnr_with(count) >= floor)])
-
-
-def _missed(what: str, needed: int, limit: int, largest: str) -> str:
-    return f"the model needs {needed:,} bytes of {what}, {needed - limit:,} over the budget of {limit:,}. {largest}."
-
-
-def _largest_weights(network: Network) -> str:
-    sizes = [(layer.weights.rows.size, describe(layer.head)) for layer in network.linear_layers]
-    sizes.sort(reverse=True)
-    return "The most weights are in " + ", ".join(f"{name} ({size:,})" for size, name in sizes[:3])
 
 
 def _largest_tensors(network: Network) -> str:

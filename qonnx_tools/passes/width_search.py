@@ -62,7 +62,7 @@ class WidthSearch:
         self.chosen: list[Candidate] = []
         self.refused: Cost | None = None
         """What the last choice that broke the limits would have taken."""
-        self._narrow_weights: dict[str, int] = {}
+        self._narrow_weights: dict[str, tuple[int, ...]] = {}
         self._costs: dict[frozenset[Candidate], Cost] = {}
         self.choose([])
 
@@ -72,8 +72,9 @@ class WidthSearch:
     def quantized(self) -> Model:
         return quantized_copy(self.network, self.plan, self.encodings(), {})
 
-    def narrow(self, weight_bits: dict[str, int]) -> None:
-        self._narrow_weights = weight_bits
+    def narrow(self, channel_bits: dict[str, tuple[int, ...]]) -> None:
+        """Sets the width of each output channel of some nodes, whatever was chosen for them."""
+        self._narrow_weights = channel_bits
         self._costs = {}
         self.choose(self.chosen)
 
@@ -84,10 +85,12 @@ class WidthSearch:
         self.plan.activation_bits = {} if self.in_float else dict.fromkeys(names, WIDE_BITS)
         self.plan.float_tensors = set(names) if self.in_float else set()
         self.plan.float_layers = {name for candidate in candidates for name in candidate.float_layers}
-        self.plan.weight_bits = self._narrow_weights | dict.fromkeys(layers, WIDE_BITS)
+        narrow = self._narrow_weights
+        self.plan.weight_bits = dict.fromkeys(layers, WIDE_BITS) | {name: max(bits) for name, bits in narrow.items()}
+        self.plan.channel_bits = {name: bits for name, bits in narrow.items() if min(bits) < max(bits)}
 
     def cost(self) -> Cost:
-        """Without a back end there are only cycles, guessed from the work that 16 bits would double."""
+        """As if flash had no limit. Without a back end there are only cycles, guessed from what 16 bits double."""
         if self.context.measure is None or self.in_float:
             return Cost(flash=0, ram=0, cycles=round(_NOMINAL_CYCLES * (1 + sum(each.work for each in self.chosen))))
         key = frozenset(self.chosen)

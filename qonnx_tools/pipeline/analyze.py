@@ -28,7 +28,7 @@ def estimate(conversion: Conversion, passes: Sequence[Pass]) -> Fitted:
             context.compare_rewrites = False
         conversion.run(passes)
         conversion.require_for_c()
-        return fit(lower(conversion.model.whole().to_proto()), conversion.settings)
+        return fit(lower(conversion.model.whole().to_proto()), conversion.settings, conversion.model.metadata)
 
 
 class _Noise(Samples):

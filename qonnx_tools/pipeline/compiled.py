@@ -1,6 +1,5 @@
 """From a QDQ model to C."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -16,11 +15,9 @@ from qonnx_tools.config import Settings
 from qonnx_tools.data import Feed
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph import Model
 from qonnx_tools.graph.classes import recorded_classes
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.lower import lower
-from qonnx_tools.passes.base import Cost
 from qonnx_tools.pipeline.fitting import fit, options_of
 from qonnx_tools.pipeline.folder import write_folder
 from qonnx_tools.pipeline.footprint import Footprint, resources_of
@@ -31,8 +28,6 @@ from qonnx_tools.targets import PORTABLE
 from qonnx_tools.verify import Host, MissingToolError, compare
 from qonnx_tools.verify.inputs import padded_with_noise
 
-DEFAULT_COST_TARGET = "cortex-m4"
-"""What passes weigh costs on when no processor is named, as their result may be compiled for one later."""
 _CALLS_WITH_STATE = 4
 """The calls that one test sample stands for, in a model that has state but does not stream."""
 PASSED = "passed: the portable C gives the simulator's bytes"
@@ -134,7 +129,7 @@ def build_for(program: Program, settings: Settings) -> Build:
 def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     settings.require_c()
     program = lower(proto)
-    built, taken = fit(program, settings)
+    built, taken = fit(program, settings, metadata_of(proto))
     builds = [built]
     if built.core.isas:  # The file also holds a portable build, for NET_PORTABLE.
         builds.append(build(program, PORTABLE, Options(settings.optimize)))
@@ -146,27 +141,3 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
 def portable_c(program: Program) -> Generated:
     """For running on this machine."""
     return generate("net", build(program, PORTABLE))
-
-
-def measure(model: Model, settings: Settings) -> Cost:
-    """If the model cannot be made to fit the limits, what it takes at its smallest."""
-    program = lower(model.whole().to_proto())
-    has_chip_in_mind = settings.flash or settings.ram or settings.memory
-    if not settings.writes_c or (settings.target == PORTABLE.name and not has_chip_in_mind):
-        settings = settings.model_copy(update={"target": DEFAULT_COST_TARGET})
-    try:
-        built = build_for(program, settings)
-    except QonnxError:
-        smallest = {"optimize": "size" if settings.flash else "ram", "flash": None, "ram": None}
-        built = build_for(program, settings.model_copy(update=smallest))
-    node_cycles = Counter[str]()
-    for op, time in built.times.items():
-        node_cycles[op.name] += time.cycles - time.stalls
-    return Cost(
-        flash=built.flash,
-        ram=built.ram,
-        cycles=built.cycles,
-        node_cycles=node_cycles,
-        stalls=built.stalls,
-        scratch=built.scratch,
-    )

@@ -26,15 +26,16 @@ from qonnx_tools.graph.state import recorded_state, require_state_names, state_p
 from qonnx_tools.graph.training import require_inference_mode
 from qonnx_tools.lower import lower
 from qonnx_tools.ops.operator import has_c_type, is_constant, is_float
-from qonnx_tools.passes.base import Context, Cost, Pass, run_passes
+from qonnx_tools.passes.base import Context, Cost, Pass, Thrift, run_passes
 from qonnx_tools.passes.calibrate import saved_shapes, saved_statistics
 from qonnx_tools.passes.postprocessing import set_postprocessing_aside
 from qonnx_tools.passes.rules.revisions import LATEST_REVISION
-from qonnx_tools.pipeline.compiled import Compiled, compile_qdq, measure
+from qonnx_tools.pipeline.compiled import Compiled, compile_qdq
 from qonnx_tools.pipeline.constants import with_constants
 from qonnx_tools.pipeline.dynamic_sizes import DynamicLoader, sizes_lost_before_loading
 from qonnx_tools.pipeline.exporting import exported
 from qonnx_tools.pipeline.fixed_batch import BatchChooser
+from qonnx_tools.pipeline.measuring import measure
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
 from qonnx_tools.pipeline.size_check import check_dynamic_sizes
 from qonnx_tools.pipeline.source import load_source
@@ -85,10 +86,10 @@ class Conversion:
         with self.advisor.advising():
             return lower(self.reloaded() if self.model.postprocessing is None else self.model.to_proto())
 
-    def _cost_after(self, last_passes: Sequence[Pass], model: Model) -> Cost:
+    def _cost_after(self, last_passes: Sequence[Pass], model: Model, thrift: Thrift | None = None) -> Cost:
         """That of what would ship: a streamed model takes far less than its windowed form."""
         run_passes(model, last_passes, Context(compare_rewrites=False))
-        return measure(model, self.settings)
+        return measure(model, self.settings, thrift)
 
     def _verify_streaming(self) -> None:
         """This is what lets the report measure the windowed model in place of the streamed one."""

@@ -1,14 +1,16 @@
 """Finding a build whose footprint keeps `flash:` and `ram:`, though the search knows only estimates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from qonnx_tools.codegen import Build, Options
 from qonnx_tools.codegen.selection.limits import Sized, shortfall
+from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES
 from qonnx_tools.codegen.selection.search import nearest_build
 from qonnx_tools.config import Settings
 from qonnx_tools.errors import QonnxError
+from qonnx_tools.passes.flash_fit import FITTED_KEY, fitted_for
 from qonnx_tools.pipeline.footprint import Footprint, footprint
 from qonnx_tools.program import Program
 
@@ -31,13 +33,13 @@ def options_of(settings: Settings) -> Options:
     return Options(settings.optimize, flash=settings.flash, ram=settings.ram, skip_zeros=settings.skip_zeros)
 
 
-def fit(program: Program, settings: Settings) -> Fitted:
+def fit(program: Program, settings: Settings, metadata: Mapping[str, str]) -> Fitted:
     """The best build that was found within the limits. A refusal names limits under which one is found."""
     limits = options_of(settings)
     if limits.flash is None and limits.ram is None:
         return Fitted(nearest_build(program, settings.core, limits), None)
     fitting = _Fitting(program, settings)
-    if found := fitting.searched():
+    if found := fitting.as_planned(metadata) or fitting.searched():
         return Fitted(found.build, footprint(found.build, settings))
     misses = []
     for candidate in fitting.last_resorts():
@@ -54,6 +56,14 @@ class _Fitting:
         self._program = program
         self._settings = settings
         self._limits = options_of(settings)
+
+    def as_planned(self, metadata: Mapping[str, str]) -> Sized | None:
+        """If the weights were narrowed for this very limit: with the kind of kernels that they leave room for."""
+        for priority in FLASH_PRIORITIES:
+            if metadata.get(FITTED_KEY) == fitted_for(self._limits.flash, priority):
+                found = self._sized(self._nearest(replace(self._limits, flash=None, flash_priority=priority)))
+                return None if found.excess(self._limits).total else found
+        return None
 
     def searched(self) -> Sized | None:
         """After a miss, the search gets limits that are moved by the error in its estimates."""

@@ -127,6 +127,8 @@ def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
         noise=noise,
         evaluation=evaluation,
         widened=conversion.context.widened,
+        narrowed=conversion.context.narrowed,
+        trade_offs=conversion.context.trade_offs,
         resources=compiled.resources if compiled else None,
         floats=FloatUse.of(compiled.build, is_whole=not conversion.model.is_quantized) if compiled else None,
         memory=compiled.build.core.memory if compiled else None,

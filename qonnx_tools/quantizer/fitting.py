@@ -109,7 +109,7 @@ class Fitter:
             names = [each.inputs[0].name for each in linear]
             steps = self.network.parts.runner(layer.inputs, layer.outputs, inner=names).run(float_values)
             float_values = quantized_values = {name: steps[name].reshape(-1, *steps[name].shape[2:]) for name in names}
-        constants = {}
+        constants: Batch = {}
         for each in linear:
             name = each.inputs[0].name
             quantized_inputs = quantized_values[name]
@@ -169,7 +169,8 @@ class Fitter:
             errors = (dequantized - rows).reshape(matrix.shape).astype(np.float32)
             return np.asarray(np.vecdot(errors @ damped_hessian, errors).ravel())
 
-        loss = None if damped_hessian is None else output_errors
+        # In isolation the fit only estimates noise, and does without a pass of GPTQ for each scale.
+        loss = None if damped_hessian is None or self.in_isolation else output_errors
         return rounder.round(matrix.reshape(-1, depth), weights.bias, round_rows, loss)
 
 
@@ -189,6 +190,8 @@ def fitting_basis(network: Network, plan: Plan, encodings: Encodings) -> str:
         rounder = rounder_of(layer, network, plan, encodings)
         settings = rounder.format.model_dump(exclude={"signed"})
         lines.append(f"{layer.outputs[0].name} {rounder.source} {rounder.target} {settings}")
+        if rounder.channel_bits:
+            lines.append(f"{layer.outputs[0].name} {rounder.channel_bits}")
         if rounder.bounds_pairs:
             lines.append(f"{layer.outputs[0].name} has bounded pairs")
     return hashlib.sha256(f"{network.fingerprint} {sorted(lines)}".encode()).hexdigest()

@@ -63,6 +63,10 @@ class Plan:
     """Widths that were chosen for single tensors."""
     weight_bits: dict[str, int] = field(default_factory=dict)
     """Widths that were chosen for the weights of single nodes."""
+    channel_bits: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """For those of them whose output channels differ in width: that of each. The widest is in `weight_bits`."""
+    has_int4: bool = True
+    """Whether the file's opset has that type. If not, narrow weights are stored as int8."""
     float_tensors: Annotated[set[str], PlainSerializer(sorted)] = field(default_factory=set)
     """Tensors that get no quantizer, in a model for onnxruntime. Those that share an encoding are all here or none."""
     float_layers: Annotated[set[str], PlainSerializer(sorted)] = field(default_factory=set)

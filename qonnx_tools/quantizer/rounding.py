@@ -1,5 +1,6 @@
 """Turning the weights of one layer into integers that its accumulator and multipliers can hold."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from qonnx_tools.calibrate.grid import SMALLEST_SCALE
 from qonnx_tools.calibrate.stored import StoredArray
-from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers, partial_sum_bound
+from qonnx_tools.fixedpoint import COARSE_MULTIPLIER_BITS, SHORT_SHIFT, Array, Encoding, Multipliers, partial_sum_bound
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.formats import Format
 from qonnx_tools.quantizer.pairs import MAX_PAIR, largest_pairs, pair_limits
@@ -54,12 +55,19 @@ class Rounder:
     """None where the layer gives floats."""
     bounds_pairs: bool = False
     """Whether the weights are for a kernel that adds pairs of products in 16 bits."""
+    channel_bits: tuple[int, ...] = ()
+    """The width of each row, if some are narrower than the format."""
 
     @property
-    def limits(self) -> tuple[int, int]:
-        """Kernels may negate a weight, so the lowest value of its type is not used."""
-        half = 2 ** (self.format.weight_bits - 1)
-        return max(-half, -np.iinfo(self.dtype).max), half - 1
+    def bits(self) -> Array:
+        """For all rows, or for each."""
+        return np.array(self.channel_bits or [self.format.weight_bits])
+
+    @property
+    def limits(self) -> tuple[Array, Array]:
+        """Likewise. Kernels may negate a weight, so the lowest value of its type is not used."""
+        half = 2 ** (self.bits - 1)
+        return np.maximum(-half, -np.iinfo(self.dtype).max).astype(np.float32), (half - 1).astype(np.float32)
 
     @property
     def dtype(self) -> type[np.signedinteger]:
@@ -67,7 +75,7 @@ class Rounder:
 
     def limits_of(self, steps: Array) -> tuple[Array, Array]:
         """The lowest and the highest code for each weight, given the weights divided by their scales."""
-        low, high = self.limits
+        low, high = (each[:, None] for each in self.limits)
         if not self.bounds_pairs:
             return np.broadcast_to(low, steps.shape), np.broadcast_to(high, steps.shape)
         magnitudes = pair_limits(steps)
@@ -118,9 +126,9 @@ class Rounder:
         full = np.maximum(self._shared(full, np.max), SMALLEST_SCALE)
         if self.format.power_of_two:
             choices = np.exp2(np.ceil(np.log2(full)) - np.arange(tuning.SEARCHED_POWERS_OF_TWO)[:, None])
-        elif self.format.weight_bits <= tuning.MAX_SEARCHED_BITS:
-            finest = tuning.FINEST_SEARCHED_SCALE_PER_BIT * self.format.weight_bits
-            choices = full * np.linspace(tuning.COARSEST_SEARCHED_SCALE, finest, tuning.SEARCHED_SCALES)[:, None]
+        elif self.bits.min() <= tuning.MAX_SEARCHED_BITS:
+            finest = tuning.FINEST_SEARCHED_SCALE_PER_BIT * self.bits
+            choices = full * np.linspace(tuning.COARSEST_SEARCHED_SCALE, finest, tuning.SEARCHED_SCALES)
         else:
             return np.asarray(full)
         errors = [self._shared(loss(rows, scales), np.sum) for scales in choices]
@@ -139,12 +147,21 @@ class Rounder:
             wanted = np.maximum(wanted, SMALLEST_SHORT_MULTIPLIER)
         if self.format.power_of_two:
             return np.asarray(np.exp2(np.ceil(np.log2(wanted / to_multiplier) - FLOAT32_SLACK)))
-        if self.format.scale_bits or byte_wide:
-            shift = Multipliers.fitting(wanted * (1 - FLOAT32_SLACK), self.format.scale_bits or 31).shift
+        scale_bits = self.format.scale_bits or self._coarse_bits(wanted)
+        if scale_bits or byte_wide:
+            shift = Multipliers.fitting(wanted * (1 - FLOAT32_SLACK), scale_bits or 31).shift
             if byte_wide:
                 shift = min(shift, SHORT_SHIFT)
             wanted = np.ldexp(np.ceil(np.ldexp(wanted, shift) * (1 - FLOAT32_SLACK)), -shift)
         return np.asarray((wanted / to_multiplier).astype(np.float32), np.float64)
+
+    def _coarse_bits(self, multipliers: Array) -> int | None:
+        """Weights are narrow to save flash. Their multipliers then get no more bits than nearly all of them need."""
+        if self.bits.min() >= 8 or self.bounds_pairs or self.target is None:
+            return None
+        spread = multipliers.max() / np.quantile(multipliers, tuning.SMALL_MULTIPLIER_QUANTILE)
+        bits = math.ceil(math.log2(spread)) + tuning.SMALL_MULTIPLIER_BITS
+        return bits if bits < COARSE_MULTIPLIER_BITS else None
 
 
 def _float_steps(swings: Array, bias: Array) -> Array:

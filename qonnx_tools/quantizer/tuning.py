@@ -79,6 +79,9 @@ COARSEST_SEARCHED_SCALE = 1.15
 FINEST_SEARCHED_SCALE_PER_BIT = 0.1
 """The same: with 4 bits the search ends at 0.4."""
 SEARCHED_POWERS_OF_TWO = 3
+SMALL_MULTIPLIER_QUANTILE = 0.05
+SMALL_MULTIPLIER_BITS = 6
+"""With narrow weights, a layer's multiplier at that quantile keeps so many significant bits."""
 MIN_SCALE_GROWTH = 1.02
 """Each iteration raises the scale of a channel that overflows the accumulator by at least this factor."""
 
@@ -249,3 +252,41 @@ MAX_CLIPPED_SHARE = 0.02
 EMPTY_SCALE = 1e-15
 """A scale up to this one stands for a range of nothing."""
 CHECKED_SAMPLES = 64
+
+# Fitting a limit on flash. Tuned on nine models of 6,000 to 260,000 weights, for the Cortex-M4.
+
+SURELY_FITS = 1.2
+SURELY_FITS_BYTES = 1536
+"""With this many times its estimate, and these bytes more, a model fits without being linked."""
+FIT_PRIORITIES = (0.4, 1.5, 3, 6, 12, 25, 400)
+"""What a percent of flash is worth in percent of cycles. The back end must try these too when it keeps a limit."""
+FIT_MOST_SLOWDOWN = 1.95
+FIT_SLOW_PENALTY = 20
+"""Beyond that factor on the cycles without a limit, one percent more has to remove this many percent of the noise."""
+FIT_RELUCTANCES = (1.25, 1.6, 2, 2.5, 3.2, 4)
+"""Tried on a design that is too slow: the factors by which unpacking has to save more flash."""
+FIT_LOST_SPEED = 1.5
+"""Packing is taken to cost a layer at most so many times the cycles of unpacking."""
+FIT_RAM_WEIGHT = 0.5
+FIT_SPARE_RAM = 8192
+"""With no limit on it, a percent of the RAM and these bytes is worth so many percent of the noise."""
+FIT_FEW_BITS = 3.5
+"""For each weight. With fewer, the slowest kernels are tried too."""
+FIT_QUIET_ACTIVATIONS = 0.2
+"""If they make less than this share of the noise, the model is also tried with no wide tensors."""
+FIT_MARGIN = 0.002
+FIT_MARGIN_BYTES = 16
+"""For what fitting the weights changes in the size of the constants."""
+FIT_REFUSAL_MARGINS = 4
+"""A refusal names a limit with so many margins to spare, so that a run under it succeeds."""
+FIT_WORTH_FILLING = 0.01
+"""If a larger share of the limit is left over, bits are allocated once more."""
+FIT_OTHER_KERNELS = 0.97
+"""A build with under this share of the expected cycles has other kernels than were expected."""
+FIT_ROOM_FOR_SPEED = 0.97
+"""Where the model takes less of its limit than this, the back end searches for faster kernels that fit."""
+FIT_ATTEMPTS = 7
+FIT_SHOWN_SHARES = (0.8, 0.9, 1.1, 1.25)
+"""Of the flash that was taken: the other limits that the report estimates."""
+FIT_SHOWN_SPEEDUP = 0.1
+"""Other kernels are shown if their cycles differ by about this share."""

@@ -16,7 +16,10 @@ def rounder_of(layer: Layer, network: Network, plan: Plan, encodings: Encodings)
     chosen = weight_format(layer, plan)
     source = encodings.read_by(layer)
     multiplies_bytes = source.bits == 8 and chosen.weight_bits <= 8 and not layer.weights.is_transposed
-    return Rounder(chosen, source, target, bounds_pairs=multiplies_bytes and FALLBACK_KEY in network.model.metadata)
+    bounds_pairs = multiplies_bytes and FALLBACK_KEY in network.model.metadata
+    channel_bits = plan.channel_bits.get(layer.head.name, ())
+    is_current = len(channel_bits) == len(layer.weights.rows) and max(channel_bits) == chosen.weight_bits
+    return Rounder(chosen, source, target, bounds_pairs, channel_bits if is_current else ())
 
 
 def round_to_nearest(layer: Layer, network: Network, plan: Plan, encodings: Encodings) -> RoundedWeights:

@@ -1,4 +1,4 @@
-"""Mixed precision: ranking tensors by what 16 bits would gain, and layers by what 4-bit weights would lose."""
+"""Mixed precision: ranking tensors and weights by what 16 bits would gain."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,6 @@ from qonnx_tools.quantizer.encodings import Encodings
 from qonnx_tools.quantizer.float_steps import can_be_float_step, computes
 from qonnx_tools.quantizer.overrides import weight_format
 from qonnx_tools.quantizer.plan import Plan
-
-NARROW_WEIGHT_BITS = 4
 
 
 @dataclass(frozen=True)
@@ -113,13 +111,18 @@ class Candidates:
         groups = (self.for_tensor(group[0]) for group in self._encodings.groups)
         noises = {each: self._tensor_noise(each.names, statistics) for each in groups if each}
         for layer in self._network.linear_layers if with_weights else ():
-            per_step = _weight_sensitivity(layer, self._groups, statistics)
+            per_step = weight_sensitivity(layer, self._groups, statistics)
             if (candidate := self.for_weights(layer)) and per_step is not None:
                 steps = np.abs(layer.weights.rows).max(1) / 2 ** (weight_format(layer, self._plan).weight_bits - 1)
                 noises[candidate] = tuning.FITTED_NOISE_SHARE * float(per_step @ np.square(steps))
         all_noise = sum(noises.values()) or 1
         found = [replace(each, noise=noise / all_noise) for each, noise in noises.items()]
         return sorted(found, key=lambda each: -each.noise / each.price)
+
+    def activation_noise(self, statistics: Statistics) -> float:
+        """What rounding all tensors adds to one sample's outputs, in the unit of their sensitivity."""
+        groups = (group for group in self._encodings.groups if self.for_tensor(group[0], any_width=True))
+        return sum(self._tensor_noise(group, statistics) for group in groups) / 12 / statistics.samples
 
     def _tensor_noise(self, group: Sequence[str], statistics: Statistics) -> float:
         if any(name in self._plan.input_steps for name in group):
@@ -138,7 +141,7 @@ def _work(layer: Layer) -> int:
     return tuning.ELEMENT_WORK * max(made, math.prod(shape_of(layer.inputs[0])))
 
 
-def _weight_sensitivity(layer: Layer, groups: Mapping[str, list[str]], statistics: Statistics) -> Array | None:
+def weight_sensitivity(layer: Layer, groups: Mapping[str, list[str]], statistics: Statistics) -> Array | None:
     """For each output channel, the output noise that errors of unit variance in its weights cause, if that is known."""
     # A tensor that is only moved was observed where it arrives.
     sources, results = (
@@ -152,16 +155,3 @@ def _weight_sensitivity(layer: Layer, groups: Mapping[str, list[str]], statistic
     input_power = source.power / sources[0].extremes.samples / math.prod(shape_of(layer.inputs[0]))
     per_row = result.per_channel if len(result.per_channel) == channels else np.full(channels, result.total / channels)
     return np.asarray(depth * input_power * per_row)
-
-
-def layers_worth_narrowing(network: Network, plan: Plan, encodings: Encodings, statistics: Statistics) -> list[Layer]:
-    """Those with wide weights, with the least noise for each byte saved first."""
-    groups = {name: group for group in encodings.groups for name in group}
-
-    def noise_per_weight(layer: Layer) -> float:
-        sensitivity = _weight_sensitivity(layer, groups, statistics)
-        rows = layer.weights.rows
-        return math.inf if sensitivity is None else float(sensitivity @ rows.var(1) / rows.size)
-
-    wide = (layer for layer in network.linear_layers if weight_format(layer, plan).weight_bits > NARROW_WEIGHT_BITS)
-    return sorted(wide, key=noise_per_weight)

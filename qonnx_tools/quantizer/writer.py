@@ -41,7 +41,7 @@ def write_qdq(network: Network, plan: Plan, encodings: Encodings, fitted: Mappin
         rounded = fitted.get(layer.head.name) or round_to_nearest(layer, network, plan, encodings)
         source = encodings.read_by(layer)
         chosen = weight_format(layer, plan)
-        dtype = INT4 if chosen.weight_bits <= 4 else rounded.codes.dtype
+        dtype = INT4 if chosen.weight_bits <= 4 and plan.has_int4 else rounded.codes.dtype
         if is_for_runtime and source.bits > 8 and rounds_its_input(layer):
             dtype = np.dtype(np.int16)
         rounded = replace(rounded, codes=rounded.codes.astype(dtype))

@@ -7,6 +7,7 @@ from typing import Any
 
 from qonnx_tools.graph import Model
 from qonnx_tools.passes.log import PassLog
+from qonnx_tools.quantizer.allocation import TradeOff
 from qonnx_tools.quantizer.check import Finding
 from qonnx_tools.report.accuracy import Evaluation
 from qonnx_tools.report.noise import LayerNoise, Noise
@@ -69,6 +70,10 @@ class Report:
     evaluation: Evaluation | None
     widened: str | None
     """What the `auto` recipe gave more bits, and at what cost."""
+    narrowed: str | None
+    """What was given fewer, to fit the flash."""
+    trade_offs: Sequence[TradeOff]
+    """Estimates for other limits on flash, and for other kernels. The run's own is among them."""
     resources: Resources | None
     floats: FloatUse | None
     """None if the C has no float step."""
@@ -95,6 +100,8 @@ class Report:
             "noise": self._noise_figures(),
             "evaluation": asdict(self.evaluation) if self.evaluation else None,
             "widened": self.widened,
+            "narrowed": self.narrowed,
+            "trade_offs": [each._asdict() for each in self.trade_offs],
             "resources": asdict(self.resources) if self.resources else None,
             "floats": asdict(self.floats) if self.floats else None,
             "memory": asdict(self.memory) if self.memory else None,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from qonnx_tools.quality.detections import Detections
 from qonnx_tools.quality.sqnr import MAX_DECIBELS
 from qonnx_tools.quality.tally import OutputError
+from qonnx_tools.quantizer.allocation import TradeOff
 from qonnx_tools.report.accuracy import Evaluation, Timings
 from qonnx_tools.report.classes import ClassScores
 from qonnx_tools.report.record import LayerRecord, OutputRecord
@@ -66,6 +67,8 @@ def summary(report: Report) -> Iterator[Line]:
         yield from evaluation_lines(report.evaluation)
     if report.widened:
         yield Line("widened", report.widened)
+    if report.narrowed:
+        yield Line("narrowed", report.narrowed)
     if report.resources and report.memory:
         yield from resource_lines(report.resources, report.target, report.memory)
     yield from float_lines(report.floats)
@@ -76,6 +79,13 @@ def summary(report: Report) -> Iterator[Line]:
     elif not report.resources:
         changes = sum(len(log.changes) for log in report.passes)
         yield Line("changes", f"{changes}; nothing was quantized, so there is no C")
+
+
+def trade_off_lines(trade_offs: Sequence[TradeOff]) -> Iterator[Line]:
+    for number, each in enumerate(trade_offs):
+        gain = "this run" if each.is_chosen else f"{each.gain_db:+.1f} dB"
+        text = f"{each.flash:>9,} bytes {each.cycles:>13,} cycles {each.bits:4.1f} bits {gain:>9}"
+        yield Line("", text) if number else Line("trade-offs", f"{text}  (estimates)")
 
 
 def float_lines(floats: FloatUse | None) -> Iterator[Line]:

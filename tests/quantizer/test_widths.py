@@ -42,15 +42,9 @@ def test_a_floor_is_reached_with_no_more_wide_tensors_than_it_takes():
     assert level(MODEL, result, DATA) > floor
 
 
-def test_a_flash_budget_narrows_only_some_layers():
-    kinds = [array.dtype.name for array in constants(chosen(flash=900, cycles_growth=1)).values() if array.ndim > 1]
-    assert {"int4", "int8"} == set(kinds)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"flash": 500}, r'504 bytes of flash with 4-bit weights, 4 over the budget of 500.*Gemm "dense" \(720\)'),
         ({"ram": "0.5 KiB"}, r"over the budget of 512. The largest tensors are .*288 values"),
         ({"sqnr": 90}, r"misses 90 dB by \d+\.\d at its widest: the rest is the weights' noise"),
         ({"sqnr": 30, "ram": 1000}, r'misses 30 dB by .* the budgets leave "value1_0" narrow'),

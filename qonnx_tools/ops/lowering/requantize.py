@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qonnx_tools.fixedpoint import SHORT_SHIFT, Array, Encoding, Multipliers, signed_bits
+from qonnx_tools.fixedpoint import COARSE_MULTIPLIER_BITS, SHORT_SHIFT, Array, Encoding, Multipliers, signed_bits
 from qonnx_tools.ops.lowering.constant_tables import (
     LARGE_TABLE,
     Rounded,
@@ -26,6 +26,9 @@ _WIDE_TOLERANCE = 0.9
 _LARGEST_GAIN = 2.0**30
 _LONG_CODED_SHIFT = 28
 """For coded tables whose products pass 32 bits. Without a 64-bit product, a 16-bit input then needs two limbs."""
+_FLOAT32_NOISE = 2.0**-22
+_LEAST_COARSE_FACTORS = 4
+"""Fewer could be that near to coarse ones by chance."""
 
 
 def table_tolerance(output: Encoding) -> float:
@@ -43,7 +46,14 @@ def choose_multipliers(factors: ArrayLike, bound: int, unsaturated: ArrayLike) -
         short = Multipliers.at_shift(exact, SHORT_SHIFT)
         if short.is_short and (np.abs(short.factors - exact) * unsaturated <= TOLERANCE).all():
             return short
-    return Multipliers.fitting(exact, min(31, 62 - signed_bits(bound)))
+    return Multipliers.fitting(_without_float_noise(exact), min(31, 62 - signed_bits(bound)))
+
+
+def _without_float_noise(factors: Array) -> Array:
+    """If a quantizer chose multipliers of few bits, float32 scales blur them. Exact ones pack into less flash."""
+    coarse = Multipliers.fitting(factors, COARSE_MULTIPLIER_BITS).factors
+    is_meant = factors.size >= _LEAST_COARSE_FACTORS and np.allclose(coarse, factors, rtol=_FLOAT32_NOISE, atol=0)
+    return coarse if is_meant else factors
 
 
 def multipliers_into(output: Encoding, factors: ArrayLike, bound: int) -> Multipliers:
