@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,12 @@ import pytest
 # Tests run side by side, so each keeps to one thread. This must come before numpy is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """The frameworks leave millions of objects, which every full collection would go through."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def _fail_if_skipped(report):
