@@ -70,7 +70,7 @@ class PortableShift(_InPlace[Shift]):
 @implements(RingWrite)
 class PortableRingWrite(_InPlace[RingWrite]):
     title = "ring write"
-    code_bytes = 56
+    code_bytes = 64
     template = """
         (void)x0;
         y += *x1 * {{y.shape[1]}};
