@@ -173,6 +173,8 @@ class FlashFit:
                 margin *= 2
             self._correct(design, built, margin)
             design = next(each for each in self._designs if each.is_like(design))
+            if self._best.flash > self._limit and all(each.chosen for each in self._designs):
+                self._design([], design.thrift.priority)  # Only a link shows the library that float steps need.
             if (is_too_slow and is_early) or design.flash > self._limit:
                 design = self._best
         raise QonnxError(self._refusal(design))
@@ -199,13 +201,13 @@ class FlashFit:
         return self._links[key]
 
     def _correct(self, design: Design, built: Design, margin: float) -> None:
-        """All designs miss about the same flash. Those from the same build also miss the same cycles."""
+        """Designs with the same wide tensors miss about the same flash, and those of one build the same cycles."""
         missed_flash = built.fixed_flash - design.fixed_flash + margin
         missed_cycles = built.fixed_cycles - design.fixed_cycles
         self._designs = [
             replace(
                 each,
-                fixed_flash=each.fixed_flash + missed_flash,
+                fixed_flash=each.fixed_flash + missed_flash * (each.chosen == design.chosen),
                 fixed_cycles=each.fixed_cycles + missed_cycles * (each.probed is design.probed),
             )
             for each in self._designs
@@ -239,9 +241,10 @@ class FlashFit:
         for name, bits in narrowed.items():
             span = f"{min(bits)} to {max(bits)}" if min(bits) < max(bits) else max(bits)
             context.log.changed(f'"{name}"', f"has weights of {span} bits")
+        if narrowed or design.chosen != self._chosen:
+            context.shortfall["flash"] = self._ample
         if narrowed:
             context.narrowed = f"weights to {design.allocation.bits:.1f} bits on average, for `flash: {self._limit}`"
-            context.shortfall["flash"] = self._ample
         context.trade_offs = self._trade_offs(design)
 
     def _trade_offs(self, design: Design) -> list[TradeOff]:

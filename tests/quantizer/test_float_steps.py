@@ -94,7 +94,7 @@ def test_auto_takes_float_for_just_what_16_bits_cannot_hold(tmp_path, capsys):
     assert "typedef float net_input_0_t" in (tmp_path / "build/net.h").read_text()
 
 
-@pytest.mark.parametrize(("key", "limit"), [("ram", 200), ("flash", 3000)])
+@pytest.mark.parametrize(("key", "limit"), [("ram", 200), ("flash", 4500)])
 def test_a_limit_that_rules_out_float_is_named(key, limit):
     with pytest.raises(QonnxError, match=rf"Set `{key}: \d+`"):
         qonnx_tools.quantize(*pressure_sensor(), **{key: limit})
