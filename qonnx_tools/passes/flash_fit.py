@@ -126,8 +126,7 @@ class FlashFit:
         cycles = cost.cycles - sum(layer.stored.unpacking or 0 for layer in layers.values())
         design = Design(chosen, thrift, layers, cost, cost.flash - weight_bytes, cycles, activation_noise, self._limit)
         self._designs.append(design)
-        if self._is_slow(design):
-            self._designs += [replace(design, reluctance=factor) for factor in tuning.FIT_RELUCTANCES]
+        self._add_reluctant(design)
         return design
 
     def _with_lost_speed(self, stored: StoredWeights, name: str, cost: Cost) -> StoredWeights:
@@ -160,29 +159,41 @@ class FlashFit:
         for attempt in range(tuning.FIT_ATTEMPTS):
             is_early = attempt < tuning.FIT_ATTEMPTS // 2
             built = design.as_built(self._linked(design))
-            if is_early and built.flash > self._limit and built.cycles < tuning.FIT_OTHER_KERNELS * design.cycles:
+            has_faster_kernels = built.cycles < tuning.FIT_OTHER_KERNELS * design.cycles
+            if is_early and built.flash > self._limit and has_faster_kernels and not self._is_slow(design):
                 design = self._with_dearer_flash(design)
                 built = design.as_built(self._linked(design))
-            is_too_slow = self._is_slow(built) and not self._is_slow(design)
-            has_room = built.flash < (1 - tuning.FIT_WORTH_FILLING) * self._limit
-            if built.flash <= self._limit and not (is_early and (has_room or is_too_slow)):
+            is_too_slow = self._is_slow(built) and not self._is_slow(design) and attempt < tuning.FIT_ATTEMPTS - 1
+            has_room = is_early and built.flash < (1 - tuning.FIT_WORTH_FILLING) * self._limit
+            if built.flash <= self._limit and not has_room and not is_too_slow:
                 built = design.as_built(self._linked(design, is_fitted=True))
                 if built.flash <= self._limit:
                     return built
             if built.flash > self._limit and attempt:
                 margin *= 2
             self._correct(design, built, margin)
-            design = next(each for each in self._designs if each.is_like(design))
-            if self._best.flash > self._limit and all(each.chosen for each in self._designs):
-                self._design([], design.thrift.priority)  # Only a link shows the library that float steps need.
-            if (is_too_slow and is_early) or design.flash > self._limit:
-                design = self._best
+            design = self._after(design)
         raise QonnxError(self._refusal(design))
+
+    def _after(self, tried: Design) -> Design:
+        """The one to build next. Another one would need corrections of its own, so it takes a reason to change."""
+        corrected = next(each for each in self._designs if each.is_like(tried))
+        if not self._is_slow(corrected) and corrected.flash <= self._limit:
+            return corrected
+        self._add_reluctant(corrected)
+        if self._best.flash > self._limit and all(each.chosen for each in self._designs):
+            self._design([], tried.thrift.priority)  # Only a link shows the library that float steps need.
+        return self._best
+
+    def _add_reluctant(self, design: Design) -> None:
+        """If it is slow, the same with fewer layers packed."""
+        if self._is_slow(design) and sum(each.probed is design.probed for each in self._designs) == 1:
+            self._designs += [replace(design, reluctance=factor) for factor in tuning.FIT_RELUCTANCES]
 
     def _with_dearer_flash(self, design: Design) -> Design:
         """For when the back end was torn between two kernels, and took the larger one this time."""
         priority = design.thrift.priority or math.inf
-        dearer = next((each for each in tuning.FIT_PRIORITIES if each > priority), design.thrift.priority)
+        dearer = next((each for each in tuning.FIT_PRIORITIES[:-1] if each > priority), design.thrift.priority)
         changed = replace(design, thrift=Thrift(dearer))
         self._designs[self._designs.index(design)] = changed
         return changed

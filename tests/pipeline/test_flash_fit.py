@@ -170,3 +170,17 @@ def test_narrow_weights_save_flash_with_no_limit(bits, share):
         return qonnx_tools.compile(quantized, target="cortex-m4", self_check=False).resources.flash
 
     assert flash(bits) < share * flash(8)
+
+
+@pytest.mark.parametrize("flash", [9_500, 10_300, 11_500])
+def test_a_model_that_is_nearly_all_one_dense_layer_stays_within_twice_its_cycles(flash):
+    b = Builder()
+    features = b.Relu(b.Conv(b.input(1, 3, 24), b.weights(8, 3, 3)))
+    model = b.model(b.Gemm(b.Relu(b.Gemm(b.Flatten(features), b.weights(176, 64))), b.weights(64, 3)))
+
+    def cycles(limit):
+        quantized = qonnx_tools.quantize(model, random_data(model, 48), target="cortex-m4", flash=limit)
+        used = compiled_for(quantized, limit).resources
+        return used.cycles - used.stalls
+
+    assert cycles(flash) < 2 * cycles(None)
