@@ -18,7 +18,7 @@ from qonnx_tools.fixedpoint import Array
 from qonnx_tools.graph.classes import recorded_classes
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.lower import lower
-from qonnx_tools.pipeline.fitting import fit, options_of
+from qonnx_tools.pipeline.fitting import fit
 from qonnx_tools.pipeline.folder import write_folder
 from qonnx_tools.pipeline.footprint import Footprint, resources_of
 from qonnx_tools.program import MemorySpace, Port, Program, Simulator
@@ -119,11 +119,6 @@ def _has_batch_axis(port: Port) -> bool:
 def skipped(error: MissingToolError) -> str:
     """The outcome of a self-check that had no compiler."""
     return f"skipped: {error}"
-
-
-def build_for(program: Program, settings: Settings) -> Build:
-    """Held to the limits by its estimates alone."""
-    return build(program, settings.core, options_of(settings))
 
 
 def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:

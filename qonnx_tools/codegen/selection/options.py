@@ -20,6 +20,7 @@ FLASH_PRIORITIES = (_ROOMY, 0.05, 0.2, 0.4, 0.8, 1.5, 3, 6, 12, 25, 100, 400, 30
 _PACKING_FROM = 0.4
 _ANY_KERNEL_FROM = 100
 _SLOWDOWN_WHEN_SHORT = 4
+_DELAY_WHEN_SHORT = 0.05
 _FOR_NARROW_WEIGHTS = 1.5
 """Whoever narrowed most of a model's weights did that to save flash."""
 
@@ -87,7 +88,7 @@ class Priorities:
             flash=priority,
             spare_flash=_SPARE_FLASH_WHEN_SHORT,
             slowdown=slowdown,
-            tolerated_delay=0.05,
+            tolerated_delay=_DELAY_WHEN_SHORT,
             packs=True,
         )
 

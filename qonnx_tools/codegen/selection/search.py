@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -110,20 +109,20 @@ class _Search:
             yield from self._builds(Options("ram").priorities(self._interpreter_ram))
             yield from self._builds(Options("size").priorities(self._interpreter_ram))
 
-    def _within_ram(self, priorities: Priorities) -> tuple[Build, Priorities]:
+    def _within_ram(self, first: Priorities) -> tuple[Build, Priorities]:
         """If the RAM misses its limit, it gets dearer until it fits. Then the last step is bisected."""
 
-        def rank(found: Build, priorities: Priorities) -> tuple[float, ...]:
+        def rank(found: Build) -> tuple[float, ...]:
             excess = self._options.excess(found.usage)
-            return excess.ram, excess.flash, priorities.penalty(found.usage)
+            return excess.ram, excess.flash, first.penalty(found.usage)
 
-        first = priorities
+        priorities = first
         tried = []
         too_cheap: Priorities | None = None
         dear_enough: Priorities | None = None
         bisections = 0
         while bisections <= _BISECTIONS and priorities.over_budget < _HIGHEST_PRIORITY:
-            found = min(self._builds(priorities), key=partial(rank, priorities=first))
+            found = min(self._builds(priorities), key=rank)
             tried.append((found, priorities))
             if self._options.excess(found.usage).ram:
                 too_cheap = priorities
@@ -136,7 +135,7 @@ class _Search:
             else:
                 priorities = too_cheap.towards(dear_enough)
                 bisections += 1
-        return min(tried, key=lambda pair: rank(pair[0], first))
+        return min(tried, key=lambda pair: rank(pair[0]))
 
     def _builds(self, priorities: Priorities) -> Iterator[Build]:
         """The program as it is, then with the fusions that promise the most."""
