@@ -50,12 +50,22 @@ def render(template: str, **values: Any) -> str:
     return _compiled(template).render(values)
 
 
+def render_file(name: str, /, **values: Any) -> str:
+    """Likewise, for one of the files in `templates`."""
+    return _environment().get_template(name).render(values)
+
+
 @cache
 def _compiled(template: str) -> "jinja2.Template":
+    return _environment().from_string(textwrap.dedent(template).strip("\n"))
+
+
+@cache
+def _environment() -> "jinja2.Environment":
     import jinja2
 
-    environment = jinja2.Environment(line_statement_prefix="%", undefined=jinja2.StrictUndefined)
-    return environment.from_string(textwrap.dedent(template).strip("\n"))
+    loader = jinja2.PackageLoader("qonnx_tools.codegen.emit")
+    return jinja2.Environment(loader=loader, line_statement_prefix="%", undefined=jinja2.StrictUndefined)
 
 
 class TranslationUnit:
