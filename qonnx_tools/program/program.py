@@ -81,6 +81,11 @@ class Program:
     def macs(self) -> int:
         return sum(op.macs * runs for op, runs in all_ops(self.steps))
 
+    @property
+    def keeps_inputs(self) -> bool:
+        """Whether the inputs stay in the caller's memory. Either all do, or none."""
+        return any(port.tensor.buffer.space is MemorySpace.INPUT for port in self.inputs)
+
     def buffers(self, space: MemorySpace | None = None) -> list[Buffer]:
         """In order of first use."""
         tensors = [port.tensor for port in self.inputs]

@@ -19,6 +19,8 @@ class MemorySpace(Enum):
     ARENA = "arena"
     FLASH = "flash"
     STATE = "state"
+    INPUT = "input"
+    """An input that stays in the caller's memory. It is only ever read."""
 
 
 @dataclass(frozen=True, eq=False)

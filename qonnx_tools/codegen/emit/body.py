@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from qonnx_tools.codegen.build import Build, state_offsets
+from qonnx_tools.codegen.emit.entry import input_names
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text
 from qonnx_tools.codegen.kernel import Call
 from qonnx_tools.program import If, Loop, MemorySpace, Op, Step, Tensor, all_ops
@@ -13,6 +14,7 @@ class Body:
         self._build = build
         self._unit = unit
         self._state = state_offsets(build.program)
+        self._inputs = input_names(build.program)
         self._numbers = {op: number for number, (op, _) in enumerate(all_ops(build.program.steps))}
 
     def lines(self, steps: Iterable[Step]) -> Iterator[str]:
@@ -57,6 +59,8 @@ class Body:
             return f"memory + {self._build.arena.offsets[buffer] + tensor.offset}"
         if buffer.space is MemorySpace.STATE:
             return f"kept + {self._state[buffer] + tensor.offset}"
+        if buffer.space is MemorySpace.INPUT:
+            return f"(const uint8_t *){self._inputs[buffer]} + {tensor.offset}"
         assert buffer.data is not None
         return f"(const uint8_t *){self._unit.constant('constant', buffer.data)} + {tensor.offset}"
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from qonnx_tools.codegen.build import Build, state_bytes, state_offsets
 from qonnx_tools.codegen.emit.body import Body
+from qonnx_tools.codegen.emit.entry import Entry
 from qonnx_tools.codegen.emit.ports import port_values
 from qonnx_tools.codegen.emit.unit import (
     TranslationUnit,
@@ -58,6 +59,7 @@ def _variant(name: str, build: Build) -> dict[str, Any]:
     return {
         "arena_bytes": build.arena.size,
         "body": body,
+        "entry": Entry(name, program),
         "layers": [string_literal(op.name) for op, _ in all_ops(program.steps)],
         "resets": [_reset(buffer, offset, unit) for buffer, offset in state_offsets(program).items()],
         "unit": unit,
