@@ -98,6 +98,7 @@ def compile(
     state: Mapping[str, str] | None = None,
     max_detections: int | None = None,
     skip_zeros: bool = True,
+    keep_inputs: bool = False,
     self_check: bool = True,
 ) -> Compiled:
     """The C for a quantized model, ours or another tool's, or for what `passes: float` leaves."""
@@ -110,6 +111,7 @@ def compile(
         "ram": ram,
         "max_detections": max_detections,
         "skip_zeros": skip_zeros,
+        "keep_inputs": keep_inputs,
         "inputs": inputs,
         "constants": constants,
         "start": start,

@@ -77,8 +77,8 @@ class Build:
 
     @property
     def ram(self) -> int:
-        """The arena, the state and the stack."""
-        return self.arena.size + state_bytes(self.program) + self.stack
+        """The arena, the state and the stack. Inputs that stay the caller's are no part of it."""
+        return self.arena.working_size + state_bytes(self.program) + self.stack
 
     @property
     def scratch(self) -> int:

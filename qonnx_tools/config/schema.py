@@ -81,6 +81,8 @@ class Settings(BaseModel):
     """A limit on the arena, the state and the stack together, written likewise."""
     skip_zeros: bool = True
     """Let kernels skip zero activations where that is faster. Their time then depends on the data."""
+    keep_inputs: bool = False
+    """Add `net_run_from`, which reads inputs from your own buffers and never writes them. `ram` leaves them out."""
     inputs: dict[str, tuple[NonNegativeInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""
     constants: dict[str, Constant] = {}
@@ -128,7 +130,7 @@ class Settings(BaseModel):
     def _refuse_c_keys_without_c(self) -> Self:
         if self.writes_c:
             return self
-        for key in ("flash", "ram", "memory", "firmware", "max_detections"):
+        for key in ("flash", "ram", "memory", "firmware", "max_detections", "keep_inputs"):
             if getattr(self, key, None):
                 raise ValueError(f'"{key}" is about C, which `target: onnx` does not write')
         return self

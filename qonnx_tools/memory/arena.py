@@ -1,7 +1,7 @@
 """Giving each buffer, and each op's scratch, its place."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations, product
 
 from qonnx_tools.fixedpoint import round_up
@@ -11,6 +11,8 @@ from qonnx_tools.program import Buffer, MemorySpace, Op, Program
 from qonnx_tools.program.optimize.ports import may_feed_back
 
 ARENA_ALIGNMENT = 16
+INPUT_ALIGNMENT = 4
+"""Of an input that stays the caller's. Kernels count on every buffer starting on a word boundary, and on no more."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Arena:
     size: int
     offsets: Mapping[Buffer, int]
     scratch: Mapping[Op, int]
+    spare_for_inputs: int = 0
+    """Its last bytes, if the inputs stay the caller's: a place for them, for callers that have none of their own."""
+
+    @property
+    def working_size(self) -> int:
+        """The first bytes, to which all writes are confined."""
+        return self.size - self.spare_for_inputs
 
 
 def plan_arena(program: Program, needs: Mapping[Op, Needs], points: Sequence[ProgramPoint] | None = None) -> Arena:
@@ -37,7 +46,8 @@ def plan_arena(program: Program, needs: Mapping[Op, Needs], points: Sequence[Pro
         points = program_points(program)
     buffers = {buffer: Item(buffer.size) for buffer in program.buffers(MemorySpace.ARENA)}
     scratch = {op: Item(need.scratch, is_scratch=True) for op, need in needs.items() if need.scratch}
-    _separate_ports(program, buffers)
+    if not program.keeps_inputs:
+        _separate_ports(program, buffers)
     for time, point in enumerate(points):
         op = point.op
         for buffer in point.in_use:
@@ -52,11 +62,22 @@ def plan_arena(program: Program, needs: Mapping[Op, Needs], points: Sequence[Pro
                 scratch[op].avoid(buffers[buffer], _overlapping(Extent(0, scratch[op].size), extent))
     offsets = place([*buffers.values(), *scratch.values()], least=peak_pressure(points, needs))
     end = max((offset + item.size for item, offset in offsets.items()), default=0)
-    return Arena(
+    arena = Arena(
         size=round_up(end, ARENA_ALIGNMENT),
         offsets={buffer: offsets[item] for buffer, item in buffers.items()},
         scratch={op: offsets[item] for op, item in scratch.items()},
     )
+    return _with_room_for(program.buffers(MemorySpace.INPUT), arena)
+
+
+def _with_room_for(inputs: Sequence[Buffer], arena: Arena) -> Arena:
+    offsets = dict(arena.offsets)
+    end = arena.size
+    for buffer in inputs:
+        offsets[buffer] = end
+        end += round_up(buffer.size, INPUT_ALIGNMENT)
+    size = round_up(end, ARENA_ALIGNMENT)
+    return replace(arena, size=size, offsets=offsets, spare_for_inputs=size - arena.size)
 
 
 def pressure(point: ProgramPoint, need: Needs) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.memory.arena import Arena, Needs
-from qonnx_tools.program import Buffer, If, Loop, MemorySpace, Op, Program, Step, Tensor
+from qonnx_tools.program import Buffer, If, Loop, MemorySpace, Op, Program, Step, Tensor, all_ops
 
 _NOBODY = -1
 
@@ -16,7 +16,11 @@ class OverlapError(AssertionError):
 
 
 def check_plan(program: Program, needs: Mapping[Op, Needs], arena: Arena) -> None:
-    """Raises unless every op finds the bytes of its inputs as their writers left them, in every iteration."""
+    """Raises unless every op finds the bytes of its inputs as their writers left them, in every iteration.
+
+    Inputs that stay the caller's must not be written, whether they lie elsewhere or in the arena's place for them.
+    """
+    _check_kept_inputs(program, arena)
     replay = _Replay(program, needs, arena)
     for port in program.inputs:
         replay.write(port.tensor, 0, port.name)
@@ -27,12 +31,29 @@ def check_plan(program: Program, needs: Mapping[Op, Needs], arena: Arena) -> Non
         replay.read(port.tensor, 0, port.name)
 
 
+def _check_kept_inputs(program: Program, arena: Arena) -> None:
+    """The replay confines every other write to the working part of the arena, or to the state."""
+    kept = program.buffers(MemorySpace.INPUT)
+    for op, _ in all_ops(program.steps):
+        if op.output.buffer in kept:
+            raise OverlapError(f'{op.name}: writes "{op.output.buffer.name}", which is the caller\'s')
+    for port in program.outputs:
+        if port.tensor.buffer in kept:
+            raise OverlapError(f"{port.name}: lies in an input, and so not in the arena")
+    free_from = arena.working_size
+    for buffer in sorted(kept, key=arena.offsets.__getitem__):
+        start = arena.offsets[buffer]
+        if start < free_from or start + buffer.size > arena.size or start % 4:
+            raise OverlapError(f'the input "{buffer.name}" has no place of its own at the end of the arena')
+        free_from = start + buffer.size
+
+
 class _Replay:
     def __init__(self, program: Program, needs: Mapping[Op, Needs], arena: Arena) -> None:
         self._needs = needs
         self._arena = arena
         self._numbers = {buffer: number for number, buffer in enumerate(program.buffers(MemorySpace.ARENA))}
-        self._owners = np.full(arena.size, _NOBODY, np.int32)
+        self._owners = np.full(arena.working_size, _NOBODY, np.int32)
         """For each byte of the arena, the number of the buffer that wrote it last."""
         self._written = {buffer: np.zeros(buffer.size, bool) for buffer in self._numbers}
         for buffer in self._numbers:
@@ -101,7 +122,7 @@ class _Replay:
         return slice(base + extent.start, base + extent.stop)
 
     def _inside(self, start: int, size: int, place: str) -> slice:
-        if start < 0 or start + size > self._arena.size or start % 4:
+        if start < 0 or start + size > self._arena.working_size or start % 4:
             raise OverlapError(f"{place}: lies outside the arena, or off a word boundary")
         return slice(start, start + size)
 

@@ -69,7 +69,7 @@ class _Graph:
     def __init__(self, program: Program) -> None:
         self._nodes = [_Node() for _ in program.steps]
         self._users: defaultdict[Buffer, int] = defaultdict(int)
-        self._inputs = {port.tensor.buffer for port in program.inputs}
+        self._inputs = set() if program.keeps_inputs else {port.tensor.buffer for port in program.inputs}
         self._outputs = {port.tensor.buffer for port in program.outputs}
         numbers = {step: number for number, step in enumerate(program.steps)}
         uses = Uses(program)

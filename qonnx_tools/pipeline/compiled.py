@@ -127,7 +127,7 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     built, taken = fit(program, settings, metadata_of(proto))
     builds = [built]
     if built.core.isas:  # The file also holds a portable build, for NET_PORTABLE.
-        builds.append(build(program, PORTABLE, Options(settings.optimize)))
+        builds.append(build(program, PORTABLE, Options(settings.optimize, keep_inputs=settings.keep_inputs)))
     cadence = Cadence.of(metadata_of(proto))
     classes = recorded_classes(metadata_of(proto))
     return Compiled(program, generate(settings.prefix, *builds, cadence=cadence, classes=classes), proto, taken)

@@ -30,7 +30,13 @@ class Fitted(NamedTuple):
 
 
 def options_of(settings: Settings) -> Options:
-    return Options(settings.optimize, flash=settings.flash, ram=settings.ram, skip_zeros=settings.skip_zeros)
+    return Options(
+        settings.optimize,
+        flash=settings.flash,
+        ram=settings.ram,
+        skip_zeros=settings.skip_zeros,
+        keep_inputs=settings.keep_inputs,
+    )
 
 
 def fit(program: Program, settings: Settings, metadata: Mapping[str, str]) -> Fitted:

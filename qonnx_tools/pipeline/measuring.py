@@ -27,6 +27,8 @@ def measure(model: Model, settings: Settings, thrift: Thrift | None = None) -> C
         settings = settings.model_copy(update={"target": DEFAULT_COST_TARGET})
     priority, is_linked = thrift or Thrift()
     options = Options(settings.optimize, ram=settings.ram, skip_zeros=settings.skip_zeros, flash_priority=priority)
+    if settings.flash or settings.ram:  # Otherwise, where the inputs lie must not change the quantized model.
+        options = replace(options, keep_inputs=settings.keep_inputs)
     try:
         built = build(program, settings.core, options)
     except QonnxError:

@@ -26,8 +26,8 @@ class Simulator:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._memory: dict[Buffer, Array] = {}
-        self._arena = program.buffers(MemorySpace.ARENA)
-        largest = max(buffer.size for buffer in self._arena)
+        self._transient = program.buffers(MemorySpace.ARENA) + program.buffers(MemorySpace.INPUT)
+        largest = max(buffer.size for buffer in self._transient)
         is_sequential = bool(program.buffers(MemorySpace.STATE)) or _has_branches(program.steps)
         self._batch = 1 if is_sequential else max(_BATCH_ELEMENTS // largest, 1)
         self.reset()
@@ -55,7 +55,7 @@ class Simulator:
 
     def _run_batch(self, inputs: Sequence[Array], observe: Observer | None) -> list[Array]:
         self._samples = len(inputs[0])
-        self._memory |= {buffer: np.zeros((self._samples, buffer.size), np.uint8) for buffer in self._arena}
+        self._memory |= {buffer: np.zeros((self._samples, buffer.size), np.uint8) for buffer in self._transient}
         for port, codes in zip(self.program.inputs, inputs, strict=True):
             self._write(port.tensor, 0, codes)
         self._execute(self.program.steps, 0, observe)

@@ -31,6 +31,8 @@ def verify(program: Program) -> None:
     def write(tensor: Tensor, iteration: int, place: str) -> None:
         if tensor.buffer.space is MemorySpace.FLASH:
             raise InvalidProgramError(f"{place}: writes a constant")
+        if tensor.buffer.space is MemorySpace.INPUT:
+            raise InvalidProgramError(f"{place}: writes an input that is the caller's")
         written[tensor.buffer][bytes_of(tensor, iteration, place)] = True
 
     def require_quantized(tensor: Tensor, place: str) -> None:
@@ -56,7 +58,7 @@ def verify(program: Program) -> None:
                 write(step.output, iteration or 0, step.name)
 
     for port in program.inputs:
-        write(port.tensor, 0, port.name)
+        written[port.tensor.buffer][bytes_of(port.tensor, 0, port.name)] = True
     walk(program.steps, None)
     for port in program.outputs:
         read(port.tensor, 0, port.name)

@@ -45,10 +45,13 @@ class Resources:
     ram: int
     """The arena, the state and the stack."""
     arena: int
+    """Without the inputs, if those stay the caller's."""
     state: int
     stack: int
     basis: Literal["estimate", "bound", "linked"] = "estimate"
     """Of flash and stack. Only a build under a limit is linked, or bounded if there is no compiler for that."""
+    kept_inputs: int = 0
+    """The inputs that stay the caller's, which no other figure counts."""
 
     @classmethod
     def of(cls, build: Build) -> "Resources":
@@ -59,9 +62,10 @@ class Resources:
             worst_cycles=build.worst_cycles,
             flash=CodeSize.of(build).estimate,
             ram=build.ram,
-            arena=build.arena.size,
+            arena=build.arena.working_size,
             state=state_bytes(build.program),
             stack=build.stack,
+            kept_inputs=sum(buffer.size for buffer in build.program.buffers(MemorySpace.INPUT)),
         )
 
 

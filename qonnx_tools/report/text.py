@@ -165,11 +165,17 @@ def resource_lines(used: Resources, target: str, memory: MemoryModel) -> Iterato
     qualifier, remark = _BASES[used.basis]
     yield Line("flash", f"{qualifier}{size(used.flash)}{remark}")
     yield Line("RAM", f"{size(used.ram)}: arena {used.arena:,}{state}, stack {qualifier}{used.stack:,}{remark}")
+    yield from _kept_inputs(used)
     yield Line("cycles", f"about {used.cycles:,} on {target} (modelled), for {used.macs:,} MACs")
     if memory.wait_states:
         yield Line("stalls", f"about {used.stalls:,} of those cycles, {_caches_at_start(is_warm=used.state > 0)}")
     yield from _worst_case(used)
     yield Line("memory", memory_text(memory))
+
+
+def _kept_inputs(used: Resources) -> Iterator[Line]:
+    if used.kept_inputs:
+        yield Line("inputs", f"{size(used.kept_inputs)} in your own buffers, not counted in RAM")
 
 
 def memory_text(memory: MemoryModel) -> str:
@@ -213,6 +219,7 @@ def profile_text(counted: Profile, input_name: str, used: Resources) -> str:
         Line("memory", memory_text(counted.memory)),
         Line("flash", f"{counted.flash:,} bytes"),
         Line("RAM", f"{counted.ram:,} bytes"),
+        *_kept_inputs(used),
         Line("stack", f"{counted.stack:,} bytes"),
     ]
     return f"{table(['', *columns], rows)}\n\n{labelled(lines)}"

@@ -95,7 +95,10 @@ def run_generated(
 ) -> list[Array]:
     """Like `Simulator.run`. The arena starts each run full of noise."""
     build = _build_on(machine, generated)
-    after = run_arenas(generated, machine, filled_arenas(build, inputs), leap)
+    before = filled_arenas(build, inputs)
+    after = run_arenas(generated, machine, before, leap)
+    if (after != before)[:, build.arena.working_size :].any():
+        raise QonnxError("the generated C wrote to an input that it must keep. This is a fault; please report it.")
     return [
         after[:, _arena_slice(build, port)].view(port.tensor.dtype).reshape(len(after), *port.tensor.shape)
         for port in build.program.outputs

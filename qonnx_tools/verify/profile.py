@@ -11,6 +11,7 @@ import numpy as np
 
 from qonnx_tools.codegen import Generated
 from qonnx_tools.codegen.build import state_bytes
+from qonnx_tools.codegen.emit.entry import Entry
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import all_ops
 from qonnx_tools.targets import Core, MemoryModel
@@ -116,7 +117,7 @@ def profile(generated: Generated, emulator: Emulator, inputs: Sequence[Array]) -
         filled_arenas(build, [codes[samples] for codes in inputs]).tofile(folder / "in.bin")
         replace(emulator, flags=(*emulator.flags, "-g")).link(folder, "model.c")
         binary = Binary(emulator, folder)
-        run = binary.function(f"{generated.name}_run")
+        run = binary.function(f"{generated.name}_run{Entry(generated.name, build.program).suffix}")
         harness = binary.section(".harness")
         flash = binary.section(".text")
         counts = count_blocks(
@@ -138,7 +139,7 @@ def profile(generated: Generated, emulator: Emulator, inputs: Sequence[Array]) -
         longest_call_cycles=max(_mean(totals, 1)["cycles"] for totals in by_call.values()),
         warm_up_calls=warm_up_calls,
         flash=len(flash),
-        ram=build.arena.size + state_bytes(build.program),
+        ram=build.arena.working_size + state_bytes(build.program),
         stack=stack,
         layers=layers,
     )

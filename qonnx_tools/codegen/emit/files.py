@@ -17,6 +17,7 @@ from qonnx_tools.codegen.emit.unit import (
     render_file,
     string_literal,
 )
+from qonnx_tools.memory.arena import INPUT_ALIGNMENT
 from qonnx_tools.program import Buffer, all_ops
 from qonnx_tools.program.cadence import Cadence
 
@@ -43,6 +44,7 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes:
         "classes": list(map(string_literal, classes)),
         "variants": [_variant(name, build) for build in builds],
         "state_bytes": max(state_bytes(build.program) for build in builds),
+        "input_alignment": INPUT_ALIGNMENT,
         "has_floats": any(op.computes_in_float for op, _ in all_ops(program.steps)),
         "float_literal": float_literal,
         "initializer": initializer,
@@ -58,6 +60,7 @@ def _variant(name: str, build: Build) -> dict[str, Any]:
     body = list(Body(build, unit).lines(program.steps))
     return {
         "arena_bytes": build.arena.size,
+        "working_bytes": build.arena.working_size,
         "body": body,
         "entry": Entry(name, program),
         "layers": [string_literal(op.name) for op, _ in all_ops(program.steps)],

@@ -117,6 +117,8 @@ class Options:
     """The most bytes of arena, state and stack together."""
     skip_zeros: bool = True
     """Whether kernels may skip zero activations, which makes their time depend on the data."""
+    keep_inputs: bool = False
+    """Whether the inputs stay in the caller's memory, which is never written and does not count as RAM."""
     flash_priority: float | None = None
     """In place of a limit on flash: one of `FLASH_PRIORITIES`, to learn what a limit would make of the model."""
 

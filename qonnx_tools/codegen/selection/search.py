@@ -23,6 +23,7 @@ from qonnx_tools.memory.schedule import schedule
 from qonnx_tools.program import Op, Program, all_ops
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.program.optimize import optimize
+from qonnx_tools.program.optimize.ports import with_inputs_kept
 from qonnx_tools.targets import Core
 
 _CHANNEL_MULTIPLE = 4  # Kernels load words, and work on four channels at a time.
@@ -48,7 +49,7 @@ def build(program: Program, core: Core, options: Options | None = None) -> Build
 def nearest_build(program: Program, core: Core, options: Options) -> Build:
     """The best build whose estimates keep the limits or, if there is none, the nearest to them."""
     program = optimize(
-        program,
+        with_inputs_kept(program) if options.keep_inputs else program,
         signed=core.activation_dtype is np.int8,
         channel_multiple=_CHANNEL_MULTIPLE,
         runs_in_place=lambda op: _runs_in_place(op, core),
@@ -149,7 +150,7 @@ class _Search:
             usage = Usage(
                 cycles=fastest + fusion.cycles,
                 flash=plain.flash + _TILED_CODE_BYTES * fusion.ops,
-                ram=plain.ram - plain.arena.size + fusion.peak,
+                ram=plain.ram - plain.arena.working_size + fusion.peak,
             )
             return priorities.penalty(usage)
 
@@ -170,7 +171,7 @@ class _Search:
         first = self._planned(program, points, priorities, LayoutPrices())
         needs = {op: kernel.needs for op, kernel in first.kernels.items()}
         peak = peak_pressure(points, needs)
-        if first.arena.size <= peak * _TIGHT + ARENA_ALIGNMENT:
+        if first.arena.working_size <= peak * _TIGHT + ARENA_ALIGNMENT:
             return first
         ram_price = priorities.ram_price(first.usage)
         lean = LayoutPrices(scratch=_SCRATCH_SHARE * ram_price)

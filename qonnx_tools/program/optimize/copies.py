@@ -79,7 +79,7 @@ class _Coalescer:
         if not own or any(use.scope[: len(copy.scope)] != copy.scope for use in own):
             return False
         if place.buffer.space is not MemorySpace.ARENA and any(use.op is None for use in own):
-            return False  # Ports lie in the arena.
+            return False  # Outputs lie in the arena, and so does any input that can move.
         if any(use.writes and (use.position > copy.position or not is_source) for use in own):
             return False  # The two sides would no longer be equal.
         return self._is_undisturbed(guest, place, copy, own)

@@ -1,9 +1,15 @@
-"""Keeping outputs clear of inputs, for firmware that feeds some of them back."""
+"""Keeping outputs clear of inputs, for firmware that feeds some of them back or keeps its inputs."""
 
 from dataclasses import replace
 
-from qonnx_tools.program import Program, Tensor
+from qonnx_tools.program import MemorySpace, Program, Tensor
 from qonnx_tools.program.ops import Rearrange
+
+
+def with_inputs_kept(program: Program) -> Program:
+    """The inputs leave the arena for the caller's own memory, where later rewrites put nothing that is written."""
+    kept = {port.tensor.buffer: replace(port.tensor.buffer, space=MemorySpace.INPUT) for port in program.inputs}
+    return program.with_tensors(lambda tensor: replace(tensor, buffer=kept.get(tensor.buffer, tensor.buffer)))
 
 
 def may_feed_back(program: Program) -> bool:
@@ -13,7 +19,7 @@ def may_feed_back(program: Program) -> bool:
 
 def separate_outputs(program: Program) -> Program:
     """An output that is a part of an input gets a buffer of its own."""
-    if not may_feed_back(program):
+    if not (may_feed_back(program) or program.keeps_inputs):
         return program
     input_buffers = {port.tensor.buffer for port in program.inputs}
     outputs = []
