@@ -17,11 +17,12 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends import ModelSource, load_model
 from qonnx_tools.passes.registry import PassEntry
 from qonnx_tools.pipeline.assess import compare_models, evaluator_for
-from qonnx_tools.pipeline.compiled import PASSED, Compiled
+from qonnx_tools.pipeline.compiled import Compiled
 from qonnx_tools.pipeline.convert import prepare
 from qonnx_tools.pipeline.fixed_batch import kept_shapes
 from qonnx_tools.pipeline.gate import require_quality
 from qonnx_tools.pipeline.job import Outcome, run_job
+from qonnx_tools.pipeline.self_check import check_alone
 from qonnx_tools.pipeline.source import load_source
 from qonnx_tools.report.accuracy import Evaluation
 
@@ -127,9 +128,7 @@ def compile(
     conversion.run(steps if conversion.model.is_quantized else [])
     compiled = conversion.compile()
     if self_check:
-        outcome = compiled.self_check(compiled.test_inputs(None, real=1, random=1))
-        if outcome != PASSED:
-            _warn([f"the self-check was {outcome}"])
+        _warn(check.omission for check in check_alone(compiled) if not check.passed)
     return compiled
 
 

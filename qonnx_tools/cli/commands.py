@@ -125,7 +125,8 @@ def verify(options: Namespace) -> Answer:
         machine.check_tools()
     inputs = compiled.test_inputs(conversion.samples, real=options.samples, random=options.samples)
     for machine in machines.values():
-        compare(compiled.program, compiled.generated, machine, inputs)
+        generated = compiled.for_host if isinstance(machine, Host) else compiled.generated
+        compare(compiled.program, generated, machine, inputs)
     count = len(inputs[0])
     lines = [f"{name}: the simulator's bytes, on {count} samples" for name in machines]
     if not emulator and conversion.settings.target != PORTABLE.name:
@@ -141,6 +142,7 @@ def profile(options: Namespace) -> Answer:
             f"the target {conversion.settings.target} has no emulator to be profiled on. Choose a processor that "
             "has one with --target, or estimate the cycles with `analyze`, or time them on a board with the hooks."
         )
+    emulator.check_tools()
     inputs = compiled.test_inputs(conversion.samples, real=1, random=1)
     compare(compiled.program, compiled.generated, emulator, inputs)
     counted = profile_on(compiled.generated, emulator, inputs)

@@ -96,7 +96,7 @@ class Settings(BaseModel):
     max_detections: Annotated[int, Field(gt=0, lt=10**9, strict=True)] | None = None
     """The most rows that non-maximum suppression or a threshold gives in C. By default, what the model states."""
     self_check: bool = True
-    """Compile the portable C on this machine, and compare it with the simulator byte for byte."""
+    """Compare the C with the simulator byte for byte: the tuned C under QEMU, and the portable C on this machine."""
     compare_rewrites: bool = True
     """Stop if an exact rewrite, or the translation of a TFLite file, changes what the model gives."""
 

@@ -99,7 +99,7 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) ->
             {port.name: port.tensor.shape for port in (*program.inputs, *program.outputs)},
             [port.name for port in program.inputs],
         )
-        with _hosted_if_possible(other.generated, len(conversion.probe)) as model:
+        with _hosted_if_possible(other.for_host, len(conversion.probe)) as model:
             yield evaluator(conversion, engines.in_c(model, program))
         return
     other = cut or other

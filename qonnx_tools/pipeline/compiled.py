@@ -1,6 +1,6 @@
 """From a QDQ model to C."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
@@ -25,12 +25,10 @@ from qonnx_tools.program import MemorySpace, Port, Program, Simulator
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.report.resources import Resources
 from qonnx_tools.targets import PORTABLE
-from qonnx_tools.verify import Host, MissingToolError, compare
 from qonnx_tools.verify.inputs import padded_with_noise
 
 _CALLS_WITH_STATE = 4
 """The calls that one test sample stands for, in a model that has state but does not stream."""
-PASSED = "passed: the portable C gives the simulator's bytes"
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,11 @@ class Compiled:
     @property
     def build(self) -> Build:
         return self.generated.builds[0]
+
+    @property
+    def for_host(self) -> Generated:
+        """The C that this machine builds, whose last build is portable."""
+        return self.generated
 
     @property
     def resources(self) -> Resources:
@@ -103,22 +106,9 @@ class Compiled:
             random_calls = random * calls
         return padded_with_noise(self.program, list(islice(feeds, real_calls)), real_calls + random_calls)
 
-    def self_check(self, inputs: Sequence[Array], host: Host | None = None) -> str:
-        """Says whether it passed or was skipped, and raises if the C is wrong."""
-        try:
-            compare(self.program, self.generated, host or Host(flags=("-O0",)), inputs)
-        except MissingToolError as error:
-            return skipped(error)
-        return PASSED
-
 
 def _has_batch_axis(port: Port) -> bool:
     return port.tensor.shape[:1] == (1,) and not (port.length and port.length.axis == 0)
-
-
-def skipped(error: MissingToolError) -> str:
-    """The outcome of a self-check that had no compiler."""
-    return f"skipped: {error}"
 
 
 def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:

@@ -12,11 +12,13 @@ from qonnx_tools.firmware import package
 from qonnx_tools.firmware.test_data import require_byte_labels
 from qonnx_tools.passes.keep_float import keeps_float
 from qonnx_tools.pipeline.assess import engine_for, evaluator, evaluator_for, findings_of, noise_of
-from qonnx_tools.pipeline.compiled import Compiled, skipped
+from qonnx_tools.pipeline.compiled import Compiled
 from qonnx_tools.pipeline.convert import Conversion, prepare_job
 from qonnx_tools.pipeline.folder import require_free, require_own_name, write_folder
 from qonnx_tools.pipeline.gate import require_quality
+from qonnx_tools.pipeline.self_check import SelfCheck
 from qonnx_tools.progress import activity
+from qonnx_tools.report.checks import Check
 from qonnx_tools.report.page import plotted_layers, render_page, unmatched_patterns
 from qonnx_tools.report.report import Report, join_layers, to_json
 from qonnx_tools.report.resources import FloatUse, layer_costs
@@ -97,19 +99,21 @@ def _input_files(job: Job) -> list[Path]:
 def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
     settings = conversion.settings
     probe = conversion.probe
-    # The C compiler is another process, so it runs while the figures are computed. Only this thread reads data.
-    with ExitStack() as stack, ThreadPoolExecutor(1) as pool:
-        building = None
+    # Compilers and QEMU are other processes, so they run while the figures are computed. Only this thread reads data.
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        building = self_check = None
         if compiled and settings.self_check:
             calls = len(probe) if probe and not conversion.context.windowed else 0
-            building = pool.submit(stack.enter_context, hosted(compiled.generated, calls))
+            building = pool.submit(stack.enter_context, hosted(compiled.for_host, calls))
+            self_check = SelfCheck(compiled, conversion.samples, pool)
         noise = noise_of(conversion)
         findings = findings_of(conversion)
         model = None
-        self_check = "turned off"
-        if compiled and building:
+        checks: list[Check] = []
+        if self_check and building:
             with activity("Checking the C"):
-                model, self_check = _checked(compiled, building, conversion)
+                model, checks = _checked(self_check, building)
+            conversion.warnings += self_check.warnings
         evaluation = None
         if probe:
             if conversion.model.postprocessing is None:
@@ -135,19 +139,17 @@ def _report(conversion: Conversion, compiled: Compiled | None) -> Report:
         layers=join_layers(conversion.comparable, noise, costs),
         findings=findings,
         warnings=_warnings_without_paths(conversion),
-        self_check=self_check if compiled else None,
+        checks=checks if compiled else None,
     )
 
 
-def _checked(
-    compiled: Compiled, building: Future[HostedModel], conversion: Conversion
-) -> tuple[HostedModel | None, str]:
-    """The C as it was built, if it could be, and the outcome of its self-check."""
+def _checked(self_check: SelfCheck, building: Future[HostedModel]) -> tuple[HostedModel | None, list[Check]]:
+    """The C as it was built for this machine, if it could be, and the outcome of the self-check."""
     try:
         model = building.result()
     except MissingToolError as error:
-        return None, skipped(error)
-    return model, compiled.self_check(compiled.test_inputs(conversion.samples, real=1, random=1), model.machine)
+        return None, self_check.finish(error)
+    return model, self_check.finish(model.machine)
 
 
 def _warnings_without_paths(conversion: Conversion) -> list[str]:

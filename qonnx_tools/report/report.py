@@ -10,6 +10,7 @@ from qonnx_tools.passes.log import PassLog
 from qonnx_tools.quantizer.allocation import TradeOff
 from qonnx_tools.quantizer.check import Finding
 from qonnx_tools.report.accuracy import Evaluation
+from qonnx_tools.report.checks import Check, verdict
 from qonnx_tools.report.noise import LayerNoise, Noise
 from qonnx_tools.report.resources import FloatUse, LayerCost, Resources
 from qonnx_tools.targets import MemoryModel
@@ -82,8 +83,16 @@ class Report:
     layers: Sequence[LayerRow]
     findings: Sequence[Finding]
     warnings: Sequence[str]
-    self_check: str | None
-    """Whether it passed, was skipped or was turned off. None if there is no C."""
+    checks: Sequence[Check] | None
+    """Of the self-check. Empty if it was turned off, and None if there is no C."""
+
+    @property
+    def self_check(self) -> str | None:
+        """The checks in words. It starts with "passed", "skipped" or "turned off"."""
+        if self.checks is None:
+            return None
+        omissions = [check.omission.removesuffix(".") for check in self.checks if not check.passed]
+        return "; ".join([verdict(self.checks), *omissions])
 
     def _noise_figures(self) -> dict[str, Any] | None:
         """The summary's figure. Where every output is an index, that of the scores behind them."""
@@ -106,6 +115,7 @@ class Report:
             "floats": asdict(self.floats) if self.floats else None,
             "memory": asdict(self.memory) if self.memory else None,
             "self_check": self.self_check,
+            "checks": [asdict(check) for check in self.checks or ()],
             "findings": [asdict(finding) for finding in self.findings],
             "warnings": list(self.warnings),
             "layers": [row.figures for row in self.layers],

@@ -8,6 +8,7 @@ from qonnx_tools.quality.sqnr import MAX_DECIBELS
 from qonnx_tools.quality.tally import OutputError
 from qonnx_tools.quantizer.allocation import TradeOff
 from qonnx_tools.report.accuracy import Evaluation, Timings
+from qonnx_tools.report.checks import verdict
 from qonnx_tools.report.classes import ClassScores
 from qonnx_tools.report.record import LayerRecord, OutputRecord
 from qonnx_tools.report.report import Report
@@ -72,8 +73,11 @@ def summary(report: Report) -> Iterator[Line]:
     if report.resources and report.memory:
         yield from resource_lines(report.resources, report.target, report.memory)
     yield from float_lines(report.floats)
-    if report.self_check:
-        yield Line("self-check", report.self_check)
+    if report.checks is not None:
+        yield Line("self-check", verdict(report.checks))
+        for check in report.checks:
+            if not check.passed:
+                yield Line("not checked", f"the {check.code} C: {check.why_skipped}")
     if report.quantized:
         yield Line("findings", str(len(report.findings)) if report.findings else "none")
     elif not report.resources:

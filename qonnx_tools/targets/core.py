@@ -34,6 +34,8 @@ class Board:
     data_address: int
     code_bytes: int = 64 << 20
     """Of the memory at `code_address`."""
+    data_bytes: int = 64 << 20
+    """Of that at `data_address`."""
     startup: Path | None = None
     """The C file with start-up code and semihosting. The one in `verify/board` serves Cortex-M and RISC-V."""
 

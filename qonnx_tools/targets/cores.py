@@ -10,6 +10,7 @@ from qonnx_tools.targets.timing import CORTEX_M0PLUS, CORTEX_M3, CORTEX_M4, CORT
 
 CORES: dict[str, Core] = {}
 _MPS2_CODE_BYTES = (4 << 20) - 0x100
+_MPS2_DATA_BYTES = 16 << 20
 
 
 def register_core(core: Core) -> Core:
@@ -33,7 +34,8 @@ def _arm_gcc(cpu: str, *flags: str) -> Toolchain:
 
 def _arm_board(machine: str, entry: int, code: int, data: int, code_bytes: int = _MPS2_CODE_BYTES) -> Board:
     emulator = ("qemu-system-arm", "-M", machine)
-    return Board(emulator=emulator, entry_address=entry, code_address=code, data_address=data, code_bytes=code_bytes)
+    board = Board(emulator=emulator, entry_address=entry, code_address=code, data_address=data, code_bytes=code_bytes)
+    return replace(board, data_bytes=_MPS2_DATA_BYTES) if machine.startswith("mps2") else board
 
 
 _AN385 = _arm_board("mps2-an385", entry=0, code=0x100, data=0x21000000)

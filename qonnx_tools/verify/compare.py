@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,10 @@ from qonnx_tools.codegen.emit.unit import render
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Port, Program, Simulator
+from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.program.fast_forward import FastForward
 from qonnx_tools.verify.inputs import as_bytes
-from qonnx_tools.verify.machines import Host, Machine, build_folder
+from qonnx_tools.verify.machines import Host, InconclusiveError, Machine, build_folder
 
 GUARD_BYTES = 64
 """Before and after the arena. They must not change."""
@@ -84,7 +86,11 @@ def run_arenas(generated: Generated, machine: Machine, arenas: Array, leap: Leap
             records[leap.call] += leap.state
         (folder / "in.bin").write_bytes(b"".join(records))
         machine.execute(folder, "model.c")
-        after = np.fromfile(folder / "out.bin", np.uint8).reshape(len(arenas), -1)
+        output = folder / "out.bin"
+        after = np.frombuffer(bytearray(output.read_bytes() if output.exists() else b""), np.uint8)
+    if after.size != arenas.size + front_guard.size + back_guard.size:  # QEMU ends with status 0 on a signal.
+        raise InconclusiveError("the program ended before its last sample.")
+    after = after.reshape(len(arenas), -1)
     if (after[:, :GUARD_BYTES] != front_guard).any() or (after[:, -GUARD_BYTES:] != back_guard).any():
         raise QonnxError("the generated C wrote outside its arena. This is a fault in qonnx_tools; please report it.")
     return after[:, GUARD_BYTES:-GUARD_BYTES]
@@ -107,41 +113,57 @@ def run_generated(
 
 def compare(program: Program, generated: Generated, machine: Machine, inputs: Sequence[Array]) -> None:
     """Raises unless the C gives the bytes that the simulator gives for `program`."""
-    simulated, executed = _at_both_ends(program, generated, machine, inputs) or (
-        Simulator(program).run(inputs),
-        run_generated(generated, machine, inputs),
-    )
-    for port, wanted, got in zip(program.outputs, simulated, executed, strict=True):
-        if wrong := np.count_nonzero(wanted.view(bits := f"u{wanted.itemsize}") != got.view(bits)):
-            raise QonnxError(
-                f'the generated C differs from the simulator in {wrong} of {wanted.size} values of "{port.name}". '
-                "This is a fault in qonnx_tools or the compiler; please report it."
-            )
+    comparison = Comparison(program, generated.cadence, inputs)
+    comparison.require_equal(comparison.run(generated, machine))
 
 
-def _at_both_ends(
-    program: Program, generated: Generated, machine: Machine, inputs: Sequence[Array]
-) -> tuple[list[Array], list[Array]] | None:
-    """The simulator's outputs and the C's in the first and the last calls, if a head makes those between too slow.
+class Comparison:
+    """Holds any number of builds against one run of the simulator.
 
-    The C goes on from the state that its own, optimized program reaches in the simulator.
+    Where a stream's head makes all the calls too slow, it compares the first and the last ones. The C then goes on
+    from the state that its own, optimized program reaches in the simulator.
     """
-    if not (cadence := generated.cadence):
-        return None
-    stretch = _STRETCH_PERIODS * cadence.period
-    calls = len(inputs[0])
-    reference = FastForward(program, cadence.period)
-    reads_window = reference.head_reads >= cadence.window
-    if not reads_window or calls <= 2 * stretch or calls * reference.head_reads <= _MOST_HEAD_READS:
-        return None
-    first, earlier, last = ([codes[part] for codes in inputs] for part in np.s_[:stretch, :-stretch, -stretch:])
-    simulated = Simulator(program).run(first), reference.after(earlier).run(last)
-    built = _build_on(machine, generated).program
-    reached = FastForward(built, cadence.period).after(earlier).state
-    state = np.zeros(state_bytes(built), np.uint8)
-    for buffer, offset in state_offsets(built).items():
-        state[offset : offset + buffer.size] = reached[buffer]
-    return _joined(*simulated), run_generated(generated, machine, _joined(first, last), Leap(stretch, state.tobytes()))
+
+    def __init__(self, program: Program, cadence: Cadence | None, inputs: Sequence[Array]) -> None:
+        self._program = program
+        self._inputs = inputs
+        self._period = cadence.period if cadence else 1
+        self._stretch = stretch = _STRETCH_PERIODS * self._period
+        self._first, self._earlier, self._last = (
+            [codes[part] for codes in inputs] for part in np.s_[:stretch, :-stretch, -stretch:]
+        )
+        self._leaps = False
+        calls = len(inputs[0])
+        if cadence and calls > 2 * stretch:
+            head_reads = FastForward(program, self._period).head_reads
+            self._leaps = head_reads >= cadence.window and calls * head_reads > _MOST_HEAD_READS
+
+    def run(self, generated: Generated, machine: Machine) -> list[Array]:
+        """The C's outputs in the calls that are compared."""
+        if not self._leaps:
+            return run_generated(generated, machine, self._inputs)
+        built = _build_on(machine, generated).program
+        reached = FastForward(built, self._period).after(self._earlier).state
+        state = np.zeros(state_bytes(built), np.uint8)
+        for buffer, offset in state_offsets(built).items():
+            state[offset : offset + buffer.size] = reached[buffer]
+        leap = Leap(self._stretch, state.tobytes())
+        return run_generated(generated, machine, _joined(self._first, self._last), leap)
+
+    def require_equal(self, executed: Sequence[Array]) -> None:
+        for port, wanted, got in zip(self._program.outputs, self._simulated, executed, strict=True):
+            if wrong := np.count_nonzero(wanted.view(bits := f"u{wanted.itemsize}") != got.view(bits)):
+                raise QonnxError(
+                    f'the generated C differs from the simulator in {wrong} of {wanted.size} values of "{port.name}". '
+                    "This is a fault in qonnx_tools or the compiler; please report it."
+                )
+
+    @cached_property
+    def _simulated(self) -> list[Array]:
+        if not self._leaps:
+            return Simulator(self._program).run(self._inputs)
+        resumed = FastForward(self._program, self._period).after(self._earlier)
+        return _joined(Simulator(self._program).run(self._first), resumed.run(self._last))
 
 
 def _joined(first: Sequence[Array], last: Sequence[Array]) -> list[Array]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -19,13 +20,25 @@ from qonnx_tools.targets import Board, Core, Toolchain
 
 SUPPORT = Path(__file__).parent / "board"
 _TIMEOUT_SECONDS = 600
+_PROBE_SECONDS = 30
 _MAX_QUOTED_CHARACTERS = 3000
+_MAX_COMPLAINT_CHARACTERS = 200
+_BOARD_OVERFLOW = "the model is larger than the memory of the emulated board"
+"""As `memory.ld` says it."""
 
 Command = tuple[str, ...]
 
 
 class MissingToolError(QonnxError):
+    """A tool is not installed, or is unfit for the target whatever the model."""
+
+
+class BoardTooSmallError(QonnxError):
     pass
+
+
+class InconclusiveError(QonnxError):
+    """The C did not build for a board, or a program ran out of time. Either the C or a tool may be at fault."""
 
 
 @contextmanager
@@ -38,20 +51,38 @@ def build_folder() -> Iterator[Path]:
         raise QonnxError(f"cannot build the C in a temporary folder: {cause}. Make room, or set TMPDIR.") from error
 
 
-def call(command: Sequence[str | Path], folder: Path) -> str:
+def call(command: Sequence[str | Path], folder: Path, seconds: int = _TIMEOUT_SECONDS) -> str:
     """Runs a program in the folder, and returns its standard output."""
     try:
         done = subprocess.run(
-            command, cwd=folder, capture_output=True, encoding="utf-8", errors="replace", timeout=_TIMEOUT_SECONDS
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=seconds,
         )
     except subprocess.TimeoutExpired as error:
-        raise QonnxError(f"{command[0]} did not finish in {_TIMEOUT_SECONDS} seconds.") from error
+        raise InconclusiveError(f"{command[0]} did not finish in {seconds} seconds.") from error
     except OSError as error:
         raise MissingToolError(f"cannot start {command[0]}: {error.strerror}.") from error
     if done.returncode:
         errors = done.stderr[:_MAX_QUOTED_CHARACTERS].strip()
         raise QonnxError(f"{command[0]} failed with status {done.returncode}.\n{errors}")
     return done.stdout
+
+
+def complaint(error: QonnxError) -> str:
+    """The gist of an error of `call`, as a sentence without folders or temporary names, which a report may hold."""
+    outcome, *output = str(error).splitlines()
+    causes = [line for line in output if not re.search(r"warning:|note:|ld returned|^\s|[:,]$", line)]
+    gist = outcome
+    if causes:
+        cause = re.sub(r"^.*?\b[Ee]rror: |^\S+: ", "", causes[0])
+        gist = f"{outcome.partition(' failed with')[0]} says: {cause}"
+    gist = re.sub(r"(?<!\w)(?:[A-Z]:)?[/\\]\S*[/\\]", "", gist)
+    return gist[:_MAX_COMPLAINT_CHARACTERS].removesuffix(".") + "."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +168,8 @@ class Emulator(Machine):
     toolchain: Toolchain
     board: Board
     clang: str | None = None
+    seconds: int = _TIMEOUT_SECONDS
+    """The longest that the compiler or the emulator may take."""
 
     def tool(self, name: str) -> str:
         return f"{self.toolchain.triple}-{name}"
@@ -156,6 +189,7 @@ class Emulator(Machine):
         addresses = {"ENTRY": board.entry_address, "CODE": board.code_address, "DATA": board.data_address}
         symbols = [f"-Wl,--defsym={name}_AT={address:#x}" for name, address in addresses.items()]
         symbols.append(f"-Wl,--defsym=CODE_BYTES={board.code_bytes:#x}")
+        symbols.append(f"-Wl,--defsym=DATA_BYTES={board.data_bytes:#x}")
         return ["-nostartfiles", "-Wl,--gc-sections", *symbols]
 
     @property
@@ -165,27 +199,47 @@ class Emulator(Machine):
         return [*self.board.emulator, *silent, "-semihosting", "-kernel"]
 
     def check_tools(self) -> None:
-        _require_tool(self.tool("gcc"), self.toolchain.packages)
-        _require_tool(self.board.emulator[0], self.toolchain.packages)
+        _require_fit(self.toolchain, self.board, self._installed())
+
+    def _installed(self) -> tuple[str, str]:
+        """Where gcc and QEMU are."""
+        gcc = _require_tool(self.tool("gcc"), self.toolchain.packages)
+        qemu = _require_tool(self.board.emulator[0], self.toolchain.packages)
         if self.clang:
             _require_tool(self.clang, "clang")
+        return gcc, qemu
 
     def link(self, folder: Path, source: str) -> None:
         """Builds `program.elf`."""
-        self.check_tools()
+        self._installed()
         compiler = self.compiler
         if self.clang:
             triple = self.toolchain.triple.replace("riscv64", "riscv32")  # One gcc serves both widths.
             compiler = [self.clang, f"--target={triple}", *self.toolchain.flags, "-ffreestanding"]
-        call([*compiler, *self.flags, "-ffunction-sections", "-fdata-sections", "-c", source, "-o", "model.o"], folder)
-        call([*self.compiler, "-O1", "-I", SUPPORT, "-c", "main.c"], folder)
-        call([*self.compiler, "-O1", "-I", SUPPORT, "-c", self.startup, "-o", "start.o"], folder)
         objects = ["main.o", "start.o", "model.o"]
-        call([*self.compiler, *objects, *self.placement, "-T", SUPPORT / "memory.ld", "-o", "program.elf"], folder)
+        commands: list[Sequence[str | Path]] = [
+            [*compiler, *self.flags, "-ffunction-sections", "-fdata-sections", "-c", source, "-o", "model.o"],
+            [*self.compiler, "-O1", "-I", SUPPORT, "-c", "main.c"],
+            [*self.compiler, "-O1", "-I", SUPPORT, "-c", self.startup, "-o", "start.o"],
+            [*self.compiler, *objects, *self.placement, "-T", SUPPORT / "memory.ld", "-o", "program.elf"],
+        ]
+        try:
+            for command in commands:
+                call(command, folder, self.seconds)
+        except MissingToolError:
+            raise
+        except QonnxError as error:
+            if _BOARD_OVERFLOW in str(error):
+                raise BoardTooSmallError(f"{_BOARD_OVERFLOW}. `firmware: self_test` checks it on yours.") from error
+            raise InconclusiveError(str(error)) from error
+
+    def run(self, folder: Path, *options: str) -> None:
+        """Runs `program.elf`. The options are QEMU's."""
+        call([*self.launcher, "program.elf", *options], folder, self.seconds)
 
     def execute(self, folder: Path, source: str) -> None:
         self.link(folder, source)
-        call([*self.launcher, "program.elf"], folder)
+        self.run(folder)
 
 
 def emulator_for(core: Core) -> Emulator | None:
@@ -195,6 +249,35 @@ def emulator_for(core: Core) -> Emulator | None:
     return Emulator(toolchain=core.toolchain, board=core.board)
 
 
-def _require_tool(tool: str, packages: str) -> None:
-    if not shutil.which(tool):
-        raise MissingToolError(f"{tool} is not installed. On Debian or Ubuntu: `apt install {packages}`.")
+def _require_tool(tool: str, packages: str) -> str:
+    if path := shutil.which(tool):
+        return path
+    raise MissingToolError(f"{tool} is not installed. On Debian or Ubuntu: `apt install {packages}`.")
+
+
+@cache
+def _require_fit(toolchain: Toolchain, board: Board, paths: tuple[str, str]) -> None:
+    """Builds and runs `probe.c`, so that a tool's fault is not taken for the C's. Success is remembered by `paths`."""
+    emulator = Emulator(toolchain=toolchain, board=board, seconds=_PROBE_SECONDS)
+    install = f"On Debian or Ubuntu: `apt install {toolchain.packages}`."
+    qemu = f"`{' '.join(board.emulator)}`"
+    with build_folder() as folder:
+        shutil.copyfile(SUPPORT / "probe.c", folder / "main.c")
+        (folder / "model.c").write_text("#include <stdint.h>\n", "ascii")
+        (folder / "in.bin").write_bytes(b"ping")
+        (folder / "out.bin").touch()
+        try:
+            emulator.link(folder, "model.c")
+        except QonnxError as error:
+            raise MissingToolError(
+                f"the cross compiler builds no program with `{' '.join(toolchain.flags)}`: {complaint(error)} "
+                f"It needs a version that knows the core, and its C library. {install}"
+            ) from error
+        fault = None
+        try:
+            emulator.run(folder)
+        except QonnxError as error:
+            fault = complaint(error)
+        if fault or (folder / "out.bin").read_bytes() != b"ping":
+            fault = fault or "nothing came back through semihosting."
+            raise MissingToolError(f"{qemu} runs no program: {fault} It needs QEMU 7 or later. {install}")

@@ -6,8 +6,9 @@ SECTIONS {
     .harness CODE_AT : { *main.o(.text* .rodata* .srodata*) *start.o(.text* .rodata* .srodata*) }
     .text : { *(.text*) *(.rodata*) *(.srodata*) }
     .ARM.exidx : { *(.ARM.exidx*) }
-    ASSERT(. - CODE_AT <= CODE_BYTES, "the model is larger than the memory of the emulated board. Check it with -t portable.")
+    ASSERT(. - CODE_AT <= CODE_BYTES, "the model is larger than the memory of the emulated board.")
     .data DATA_AT : { *(.data*) *(.sdata*) }
     .bss (NOLOAD) : { *(.bss*) *(.sbss*) *(COMMON) }
     stack_end = ALIGN(16) + 0x10000;
+    ASSERT(SIZEOF(.data) + SIZEOF(.bss) + 0x11000 <= DATA_BYTES, "the model is larger than the memory of the emulated board.")
 }
