@@ -1,13 +1,16 @@
 """Counting the runs and the cache misses of each basic block, with the QEMU plugin in `board/block_counts.c`."""
 
-import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.targets import Core, MemoryModel
-from qonnx_tools.verify.machines import SUPPORT, Emulator, MissingToolError, call, host_compiler
+from qonnx_tools.verify.machines import SUPPORT, Emulator, MissingToolError, call, complaint, host_compiler
+
+_API_VERSIONS = (1, 2, 7)
+"""Of QEMU's plugin interface: the least that QEMU 7 and 8 load, that 9 to 11.0 load, and that 11.1 loads."""
 
 
 class BlockCount(NamedTuple):
@@ -41,7 +44,6 @@ def count_blocks(
     if not memory.wait_states:  # With no address in flash, the compiler drops the caches from the plugin.
         flash = range(0)
     macros = {
-        "API_VERSION": _plugin_api_version(emulator, folder),
         "RUN_START": run.start,
         "RUN_END": run.stop,
         "HARNESS_START": harness.start,
@@ -55,17 +57,7 @@ def count_blocks(
         "DATA_CACHE": _geometry(memory.data_cache, memory),
         "IS_UNIFIED": int(memory.is_unified),
     }
-    flags = ["-O2", "-shared", "-fPIC"]
-    if sys.platform == "darwin":  # QEMU provides the plugin's imports only when it loads it.
-        flags += ["-undefined", "dynamic_lookup"]
-    flags += [f"-D{name}={value}" for name, value in macros.items()]
-    call([*host_compiler(), *flags, SUPPORT / "block_counts.c", "-o", "block_counts.so"], folder)
-    try:
-        call([*emulator.launcher, "program.elf", "-plugin", "./block_counts.so"], folder)
-    except QonnxError as error:
-        if "plugin" in str(error):
-            raise MissingToolError(f"counting needs a QEMU that was built with --enable-plugins: {error}") from error
-        raise
+    _run_with_plugin(emulator, folder, macros)
     lines = (folder / "block_counts.txt").read_text("ascii").splitlines()
     return [BlockCount(*map(int, line.split())) for line in lines]
 
@@ -80,8 +72,22 @@ def _geometry(size: int, memory: MemoryModel) -> str:
     return f"{line},{lines // ways},{ways}"
 
 
-def _plugin_api_version(emulator: Emulator, folder: Path) -> int:
-    """QEMU 9 dropped the first version of its plugin interface, though not the functions that we use."""
-    banner = call([emulator.board.emulator[0], "--version"], folder)
-    major = int(re.findall(r"\d+", banner)[0])
-    return 2 if major >= 9 else 1
+def _run_with_plugin(emulator: Emulator, folder: Path, macros: Mapping[str, object]) -> None:
+    """Offers each version in turn. QEMU refuses a wrong one at once, which also holds for forks and later releases."""
+    flags = ["-O2", "-shared", "-fPIC", *(f"-D{name}={value}" for name, value in macros.items())]
+    if sys.platform == "darwin":  # QEMU provides the plugin's imports only when it loads it.
+        flags += ["-undefined", "dynamic_lookup"]
+    for version in _API_VERSIONS:
+        source = SUPPORT / "block_counts.c"
+        call([*host_compiler(), *flags, f"-DAPI_VERSION={version}", source, "-o", "block_counts.so"], folder)
+        try:
+            emulator.run(folder, "-plugin", "./block_counts.so")
+            return
+        except QonnxError as error:
+            if "plugin" not in str(error):
+                raise
+            if "API version" not in str(error) or version == _API_VERSIONS[-1]:
+                raise MissingToolError(
+                    f"counting needs a QEMU from 7 to 11 that was built with --enable-plugins. {complaint(error)} "
+                    "`analyze` estimates the cycles without it."
+                ) from error

@@ -13,10 +13,15 @@
 #include "flash_cache.h"
 
 typedef uint64_t plugin;
+#if API_VERSION >= 7 /* Callbacks no longer get the plugin's id, and all of them get data of its own. */
+void qemu_plugin_register_vcpu_tb_trans_cb(plugin, void (*)(void *, void *), void *);
+void qemu_plugin_register_atexit_cb(plugin, void (*)(void *), void *);
+#else
 void qemu_plugin_register_vcpu_tb_trans_cb(plugin, void (*)(plugin, void *));
+void qemu_plugin_register_atexit_cb(plugin, void (*)(plugin, void *), void *);
+#endif
 void qemu_plugin_register_vcpu_tb_exec_cb(void *, void (*)(unsigned, void *), int, void *);
 void qemu_plugin_register_vcpu_mem_cb(void *, void (*)(unsigned, uint32_t, uint64_t, void *), int, int, void *);
-void qemu_plugin_register_atexit_cb(plugin, void (*)(plugin, void *), void *);
 size_t qemu_plugin_tb_n_insns(const void *);
 void *qemu_plugin_tb_get_insn(const void *, size_t);
 uint64_t qemu_plugin_insn_vaddr(const void *);
@@ -99,12 +104,11 @@ static void on_access(unsigned cpu, uint32_t access, uint64_t address, void *dat
     if (is_in_flash(address)) running_counter->constant_misses += read_through(constant_cache, address, address + size);
 }
 
-static void on_translate(plugin self, void *code) {
+static void instrument(void *code) {
     const size_t length = qemu_plugin_tb_n_insns(code);
     const void *first = qemu_plugin_tb_get_insn(code, 0);
     const void *last = qemu_plugin_tb_get_insn(code, length - 1);
     block *added = malloc(sizeof *added);
-    (void)self;
     if (!added) abort();
     *added = (block){.first = qemu_plugin_insn_vaddr(first), .last = qemu_plugin_insn_vaddr(last), .next = blocks};
     added->end = added->last + qemu_plugin_insn_size(last);
@@ -117,9 +121,8 @@ static void on_translate(plugin self, void *code) {
     }
 }
 
-static void write_counts(plugin self, void *data) {
+static void write_counts(void) {
     FILE *file = fopen("block_counts.txt", "w");
-    (void)self, (void)data;
     if (!file) abort();
     for (const block *each = blocks; each; each = each->next)
         for (const counter *count = each->counters; count; count = count->next) {
@@ -134,11 +137,21 @@ static void write_counts(plugin self, void *data) {
     fclose(file);
 }
 
+#if API_VERSION >= 7
+static void on_translate(void *code, void *data) { (void)data, instrument(code); }
+static void on_finish(void *data) { (void)data, write_counts(); }
+static void watch_translations(plugin self) { qemu_plugin_register_vcpu_tb_trans_cb(self, on_translate, NULL); }
+#else
+static void on_translate(plugin self, void *code) { (void)self, instrument(code); }
+static void on_finish(plugin self, void *data) { (void)self, (void)data, write_counts(); }
+static void watch_translations(plugin self) { qemu_plugin_register_vcpu_tb_trans_cb(self, on_translate); }
+#endif
+
 int qemu_plugin_install(plugin self, const void *info, int argc, char **argv) {
     (void)info, (void)argc, (void)argv;
     code_cache = new_cache(CODE_CACHE);
     constant_cache = IS_UNIFIED ? code_cache : new_cache(DATA_CACHE);
-    qemu_plugin_register_vcpu_tb_trans_cb(self, on_translate);
-    qemu_plugin_register_atexit_cb(self, write_counts, NULL);
+    watch_translations(self);
+    qemu_plugin_register_atexit_cb(self, on_finish, NULL);
     return 0;
 }
