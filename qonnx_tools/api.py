@@ -50,6 +50,7 @@ def quantize(
     flash: int | str | None = None,
     ram: int | str | None = None,
     max_detections: int | None = None,
+    step_cycles: int | None = None,
     example_inputs: Any = None,
 ) -> onnx.ModelProto:
     """The model after the passes: standard QDQ ONNX, if they quantize it.
@@ -71,6 +72,7 @@ def quantize(
         "flash": flash,
         "ram": ram,
         "max_detections": max_detections,
+        "step_cycles": step_cycles,
     }
     settings, steps = make_settings(keys)
     proto, calibration = load_source(model, settings, calibration, example_inputs=example_inputs)
@@ -100,6 +102,7 @@ def compile(
     max_detections: int | None = None,
     skip_zeros: bool = True,
     keep_inputs: bool = False,
+    step_cycles: int | None = None,
     self_check: bool = True,
 ) -> Compiled:
     """The C for a quantized model, ours or another tool's, or for what `passes: float` leaves."""
@@ -113,6 +116,7 @@ def compile(
         "max_detections": max_detections,
         "skip_zeros": skip_zeros,
         "keep_inputs": keep_inputs,
+        "step_cycles": step_cycles,
         "inputs": inputs,
         "constants": constants,
         "start": start,

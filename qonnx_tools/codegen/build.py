@@ -11,6 +11,7 @@ import numpy as np
 from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
 from qonnx_tools.codegen.selection.options import Usage
+from qonnx_tools.codegen.slices import STACK_BYTES, Slices
 from qonnx_tools.codegen.warm_caches import spared_stalls
 from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.memory import Arena
@@ -38,6 +39,14 @@ class Build:
     arena: Arena
     flash_price: float = 0
     """The cycles that selection gave for a byte of flash."""
+    step_cycles: int | None = None
+    """If it runs in steps: the most cycles of one."""
+    uncut: "Build | None" = None
+    """What it was before its layers were cut to fit those, if any were."""
+
+    @cached_property
+    def slices(self) -> Slices | None:
+        return Slices(self.program.steps, self.kernels, self.core, self.step_cycles) if self.step_cycles else None
 
     @cached_property
     def times(self) -> dict[Op, Time]:
@@ -52,7 +61,7 @@ class Build:
     @cached_property
     def cycles(self) -> int:
         """Estimated, for one run."""
-        return sum(time.cycles for time in self.times.values())
+        return sum(time.cycles for time in self.times.values()) + self._stepping_cycles
 
     @property
     def stalls(self) -> int:
@@ -62,18 +71,24 @@ class Build:
     @property
     def worst_cycles(self) -> int:
         """Estimated, for the slowest input. It differs from `cycles` only where kernels skip zeros."""
-        return sum(time.worst_cycles for time in self.times.values())
+        return sum(time.worst_cycles for time in self.times.values()) + self._stepping_cycles
+
+    @property
+    def _stepping_cycles(self) -> int:
+        return self.slices.cycles if self.slices else 0
 
     @cached_property
     def flash(self) -> int:
         """Estimated, in bytes. It includes the state's initial values, unless a loop can fill them in."""
         initial = (buffer.data for buffer in self.program.buffers(MemorySpace.STATE) if buffer.data is not None)
-        return flash_of(self.kernels.values()) + sum(data.nbytes for data in initial if np.ptp(data.view(np.uint8)))
+        initial_bytes = sum(data.nbytes for data in initial if np.ptp(data.view(np.uint8)))
+        return flash_of(self.kernels.values()) + initial_bytes + (self.slices.flash if self.slices else 0)
 
     @cached_property
     def stack(self) -> int:
         """Estimated, in bytes."""
-        return _FRAME_BYTES + max((kernel.cost.stack for kernel in self.kernels.values()), default=0)
+        frames = _FRAME_BYTES + (STACK_BYTES if self.step_cycles else 0)
+        return frames + max((kernel.cost.stack for kernel in self.kernels.values()), default=0)
 
     @property
     def ram(self) -> int:

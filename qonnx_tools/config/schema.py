@@ -83,6 +83,8 @@ class Settings(BaseModel):
     """Let kernels skip zero activations where that is faster. Their time then depends on the data."""
     keep_inputs: bool = False
     """Add `net_run_from`, which reads inputs from your own buffers and never writes them. `ram` leaves them out."""
+    step_cycles: Annotated[int, Field(gt=0, lt=2**31, strict=True)] | None = None
+    """Also write `net_step`, which runs an inference in steps of at most so many cycles."""
     inputs: dict[str, tuple[NonNegativeInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""
     constants: dict[str, Constant] = {}
@@ -130,7 +132,7 @@ class Settings(BaseModel):
     def _refuse_c_keys_without_c(self) -> Self:
         if self.writes_c:
             return self
-        for key in ("flash", "ram", "memory", "firmware", "max_detections", "keep_inputs"):
+        for key in ("flash", "ram", "memory", "firmware", "max_detections", "keep_inputs", "step_cycles"):
             if getattr(self, key, None):
                 raise ValueError(f'"{key}" is about C, which `target: onnx` does not write')
         return self

@@ -11,6 +11,7 @@ import onnx
 from numpy.typing import ArrayLike
 
 from qonnx_tools.codegen import Build, Generated, Options, build, generate
+from qonnx_tools.codegen.selection.search import nearest_build
 from qonnx_tools.config import Settings
 from qonnx_tools.data import Feed
 from qonnx_tools.errors import QonnxError
@@ -117,7 +118,8 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     built, taken = fit(program, settings, metadata_of(proto))
     builds = [built]
     if built.core.isas:  # The file also holds a portable build, for NET_PORTABLE.
-        builds.append(build(program, PORTABLE, Options(settings.optimize, keep_inputs=settings.keep_inputs)))
+        twin = Options(settings.optimize, keep_inputs=settings.keep_inputs, step_cycles=settings.step_cycles)
+        builds.append(nearest_build(program, PORTABLE, twin))  # Its steps are longer, if they have to be.
     cadence = Cadence.of(metadata_of(proto))
     classes = recorded_classes(metadata_of(proto))
     return Compiled(program, generate(settings.prefix, *builds, cadence=cadence, classes=classes), proto, taken)

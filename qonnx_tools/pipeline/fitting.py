@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from qonnx_tools.codegen import Build, Options
-from qonnx_tools.codegen.selection.limits import Sized, shortfall
+from qonnx_tools.codegen.selection.limits import Sized, shortfall, step_refusal
 from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES
 from qonnx_tools.codegen.selection.search import nearest_build
 from qonnx_tools.config import Settings
@@ -36,11 +36,24 @@ def options_of(settings: Settings) -> Options:
         ram=settings.ram,
         skip_zeros=settings.skip_zeros,
         keep_inputs=settings.keep_inputs,
+        step_cycles=settings.step_cycles,
     )
 
 
 def fit(program: Program, settings: Settings, metadata: Mapping[str, str]) -> Fitted:
     """The best build that was found within the limits. A refusal names limits under which one is found."""
+    found = _within_limits(program, settings, metadata)
+    if found.build.step_cycles == settings.step_cycles:
+        return found
+    tried = settings.step_cycles
+    has_limits = settings.flash is not None or settings.ram is not None
+    while has_limits and found.build.step_cycles != tried:  # Limits may lead to other layers under another bound.
+        tried = found.build.step_cycles
+        found = _within_limits(program, settings.model_copy(update={"step_cycles": tried}), metadata)
+    raise QonnxError(step_refusal(found.build, settings.step_cycles))
+
+
+def _within_limits(program: Program, settings: Settings, metadata: Mapping[str, str]) -> Fitted:
     limits = options_of(settings)
     if limits.flash is None and limits.ram is None:
         return Fitted(nearest_build(program, settings.core, limits), None)

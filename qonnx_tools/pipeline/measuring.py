@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from qonnx_tools.codegen import Build, Options, build
+from qonnx_tools.codegen import Build, Options
+from qonnx_tools.codegen.selection.search import nearest_build
 from qonnx_tools.config import Settings
-from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model
 from qonnx_tools.lower import lower
 from qonnx_tools.passes.base import Cost, Thrift
@@ -27,12 +27,11 @@ def measure(model: Model, settings: Settings, thrift: Thrift | None = None) -> C
         settings = settings.model_copy(update={"target": DEFAULT_COST_TARGET})
     priority, is_linked = thrift or Thrift()
     options = Options(settings.optimize, ram=settings.ram, skip_zeros=settings.skip_zeros, flash_priority=priority)
-    if settings.flash or settings.ram:  # Otherwise, where the inputs lie must not change the quantized model.
-        options = replace(options, keep_inputs=settings.keep_inputs)
-    try:
-        built = build(program, settings.core, options)
-    except QonnxError:
-        built = build(program, settings.core, replace(options, optimize="ram", ram=None))
+    if settings.flash or settings.ram:  # Otherwise, how the model is called must not change its quantization.
+        options = replace(options, keep_inputs=settings.keep_inputs, step_cycles=settings.step_cycles)
+    built = nearest_build(program, settings.core, options)
+    if options.excess(built.usage).total:
+        built = nearest_build(program, settings.core, replace(options, optimize="ram", ram=None))
     node_cycles = Counter[str]()
     for op, time in built.times.items():
         node_cycles[op.name] += time.cycles - time.stalls
@@ -43,7 +42,7 @@ def measure(model: Model, settings: Settings, thrift: Thrift | None = None) -> C
         node_cycles=node_cycles,
         stalls=built.stalls,
         scratch=built.scratch,
-        node_weights=_node_weights(built),
+        node_weights=_node_weights(built.uncut or built),
         flash_price=built.flash_price,
     )
 

@@ -170,7 +170,7 @@ class Gather(Access):
         return Interval(lows[index].min(axis=0), highs[index].max(axis=0))
 
     def row_tiling(self, op: "Op") -> RowTiling | None:
-        return GatherTiling(op, self.index)
+        return GatherTiling(op, self.index, outermost_axis(op.output))
 
     def tied_inputs(self, op: "Op") -> tuple[Tensor, ...]:
         """The computed inputs, if their elements all stay in their channels. Those of constants may go anywhere."""

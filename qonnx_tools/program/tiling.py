@@ -40,7 +40,7 @@ class BytesRead(NamedTuple):
     stops: list[int]
 
 
-class RowTiling(ABC):
+class Tiling(ABC):
     """The way to compute one op a few rows at a time. Rows lie along `axis`, and the axes before it have size one."""
 
     def __init__(self, op: "Op", axis: int = 0) -> None:
@@ -50,6 +50,14 @@ class RowTiling(ABC):
     @cached_property
     def rows(self) -> int:
         return self.op.output.shape[self.axis]
+
+    @abstractmethod
+    def slice_rows(self, start: int, stop: int) -> "list[Op]":
+        """The ops that compute these rows."""
+
+
+class RowTiling(Tiling):
+    """One that also says what each row reads, so that its op can be fused with others."""
 
     @cached_property
     def row_bytes(self) -> int:
@@ -70,10 +78,6 @@ class RowTiling(ABC):
     @abstractmethod
     def elements_read(self) -> list[ElementsRead]:
         """For each input."""
-
-    @abstractmethod
-    def slice_rows(self, start: int, stop: int) -> "list[Op]":
-        """The ops that compute these rows."""
 
 
 def outermost_axis(tensor: Tensor) -> int:
@@ -120,16 +124,9 @@ class WindowTiling(RowTiling):
     def slice_rows(self, start: int, stop: int) -> "list[Op]":
         op = take_constants(self.op, self._per_position, 0, np.arange(start, stop))
         (x,) = op.inputs
-        window = self._window
-        first = start * window.stride[0] - window.padding[0]
-        end = first + (stop - start - 1) * window.stride[0] + window.span(0)
-        tile = with_fields(
-            op,
-            inputs=(x.rows(max(first, 0), min(end, x.shape[0])),),
-            output=op.output.rows(start, stop),
-            window=replace(window, padding=(max(-first, 0), window.padding[1])),
-        )
-        return [tile]
+        read, window = self._window.cropped(0, start, stop, x.shape[0])
+        inputs = (x.rows(read.start, read.stop),)
+        return [with_fields(op, inputs=inputs, output=op.output.rows(start, stop), window=window)]
 
 
 class FrameTiling(RowTiling):
@@ -155,8 +152,8 @@ class FrameTiling(RowTiling):
 class GatherTiling(RowTiling):
     """A tile takes, of each input that it reads at all, the run of elements that its index spans."""
 
-    def __init__(self, op: "Op", index: Array) -> None:
-        super().__init__(op, outermost_axis(op.output))
+    def __init__(self, op: "Op", index: Array, axis: int) -> None:
+        super().__init__(op, axis)
         self._index = index
 
     @cached_property

@@ -1,7 +1,8 @@
 """The geometry that convolutions and pools share."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,6 +40,14 @@ class Window:
         """How far taps reach before and after the input."""
         end = (outputs - 1) * self.stride[axis] - self.padding[axis] + self.span(axis)
         return self.padding[axis], max(end - inputs, 0)
+
+    def cropped(self, axis: int, start: int, stop: int, inputs: int) -> tuple[range, Self]:
+        """For the outputs from `start` to `stop` along an axis: the inputs under them, and the window over those."""
+        first = start * self.stride[axis] - self.padding[axis]
+        end = first + (stop - start - 1) * self.stride[axis] + self.span(axis)
+        before = max(-first, 0)
+        padding = (self.padding[0], before) if axis else (before, self.padding[1])
+        return range(max(first, 0), min(end, inputs)), replace(self, padding=padding)
 
     def is_padded(self, source: tuple[int, ...], result: tuple[int, ...]) -> bool:
         """Whether any tap falls outside an image of shape `source` that gives one of shape `result`."""

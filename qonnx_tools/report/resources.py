@@ -52,6 +52,10 @@ class Resources:
     """Of flash and stack. Only a build under a limit is linked, or bounded if there is no compiler for that."""
     kept_inputs: int = 0
     """The inputs that stay the caller's, which no other figure counts."""
+    steps: int | None = None
+    """With `step_cycles`: the most calls of `net_step` that an inference takes."""
+    step_cycles: int | None = None
+    """Of the longest of those, for the slowest input and from empty caches."""
 
     @classmethod
     def of(cls, build: Build) -> "Resources":
@@ -66,6 +70,8 @@ class Resources:
             state=state_bytes(build.program),
             stack=build.stack,
             kept_inputs=sum(buffer.size for buffer in build.program.buffers(MemorySpace.INPUT)),
+            steps=build.slices.count if build.slices else None,
+            step_cycles=build.slices.longest if build.slices else None,
         )
 
 

@@ -174,6 +174,8 @@ def resource_lines(used: Resources, target: str, memory: MemoryModel) -> Iterato
     if memory.wait_states:
         yield Line("stalls", f"about {used.stalls:,} of those cycles, {_caches_at_start(is_warm=used.state > 0)}")
     yield from _worst_case(used)
+    if used.steps:
+        yield Line("steps", f"at most {used.steps:,}, the longest of about {used.step_cycles:,} cycles (modelled)")
     yield Line("memory", memory_text(memory))
 
 

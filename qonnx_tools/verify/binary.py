@@ -35,8 +35,9 @@ class Binary:
         return range(start, start + int(found["size"]))
 
     def function(self, name: str) -> range:
-        """Its addresses."""
-        found = re.search(rf"^(?P<address>\w+) (?P<size>\w+) T {name}$", self._run_tool("nm", "-S"), re.MULTILINE)
+        """Its addresses. gcc adds to the name of a static function whose parameters it has changed."""
+        symbols = self._run_tool("nm", "-S")
+        found = re.search(rf"^(?P<address>\w+) (?P<size>\w+) [Tt] {name}(\.\S+)?$", symbols, re.MULTILINE)
         assert found
         start = int(found["address"], 16)
         return range(start, start + int(found["size"], 16))

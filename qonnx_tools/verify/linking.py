@@ -23,14 +23,14 @@ class Linked(NamedTuple):
 
 
 def link(generated: Generated, toolchain: Toolchain) -> Linked:
-    """Of `net_run`, `net_reset` and all that they reach. Raises MissingToolError if the compiler is not installed."""
+    """Of `net_run`, `net_step`, `net_reset` and all that they reach. Raises MissingToolError without the compiler."""
     return _link(generated.name, generated.header, generated.source, toolchain)
 
 
 @lru_cache(_LINKS_REMEMBERED)
 def _link(name: str, header: str, source: str, toolchain: Toolchain) -> Linked:
     run = f"{name}_run"
-    reset = f"{name}_reset"
+    others = [f"{name}_{function}" for function in ("reset", "start", "step", "step_from")]
     with build_folder() as folder:
 
         def tool(program: str, *arguments: str | Path) -> str:
@@ -40,12 +40,12 @@ def _link(name: str, header: str, source: str, toolchain: Toolchain) -> Linked:
         (folder / "model.c").write_text(source, "utf-8")
         processor = (*toolchain.flags, *toolchain.libc_flags)
         tool("gcc", *processor, *_COMPILER_FLAGS, "-c", "model.c")
-        roots = f"-Wl,--entry={run},--undefined={reset}"
+        roots = ",".join([f"-Wl,--entry={run}", *(f"--undefined={function}" for function in others)])
         tool("gcc", *processor, *_LINKER_FLAGS, roots, "-T", SUPPORT / "alone.ld", "model.o", "-o", "model.elf")
         flash = _flash(tool("objdump", "-hw", "model.elf"))
         disassembly = tool("objdump", "-dt", "--no-show-raw-insn", *toolchain.objdump_flags, "model.elf")
         stack_usage = (folder / "model.su").read_text("utf-8")
-    return Linked(flash, deepest_stack(disassembly, stack_usage, (run, reset)))
+    return Linked(flash, deepest_stack(disassembly, stack_usage, (run, *others)))
 
 
 def _flash(section_headers: str) -> int:

@@ -117,7 +117,8 @@ def profile(generated: Generated, emulator: Emulator, inputs: Sequence[Array]) -
         filled_arenas(build, [codes[samples] for codes in inputs]).tofile(folder / "in.bin")
         replace(emulator, flags=(*emulator.flags, "-g")).link(folder, "model.c")
         binary = Binary(emulator, folder)
-        run = binary.function(f"{generated.name}_run{Entry(generated.name, build.program).suffix}")
+        suffix = "_part" if build.slices else Entry(generated.name, build.program).suffix
+        run = binary.function(f"{generated.name}_run{suffix}")
         harness = binary.section(".harness")
         flash = binary.section(".text")
         counts = count_blocks(

@@ -27,10 +27,13 @@ class Body:
             yield from (f"    {line}" for line in self.lines(step.body))
             yield "}"
 
+    def condition(self, branch: If) -> str:
+        return f"*{self._pointer(branch.flag, 'const ')} != {branch.flag.encoding.zero_point}"
+
     def _opening(self, step: Loop | If) -> str:
         if isinstance(step, Loop):
             return f"for (int32_t iteration = 0; iteration < {step.count}; iteration++) {{"
-        return f"if (*{self._pointer(step.flag, 'const ')} != {step.flag.encoding.zero_point}) {{"
+        return f"if ({self.condition(step)}) {{"
 
     def _layer(self, op: Op) -> Iterator[str]:
         kernel = self._build.kernels[op]

@@ -36,6 +36,11 @@ class Entry:
         return ", ".join(["void *arena", *inputs, *self._state_parameters])
 
     @property
+    def arguments(self) -> str:
+        """What a function with `parameters` passes on to another."""
+        return ", ".join(["arena", *self._inputs, *(["state"] if self._has_state else [])])
+
+    @property
     def locals(self) -> list[str]:
         """The statements that the lines of a `Body` need before them."""
         lines = ["uint8_t *const memory = (uint8_t *)arena;"]

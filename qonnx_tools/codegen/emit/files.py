@@ -10,6 +10,7 @@ from qonnx_tools.codegen.build import Build, state_bytes, state_offsets
 from qonnx_tools.codegen.emit.body import Body
 from qonnx_tools.codegen.emit.entry import Entry
 from qonnx_tools.codegen.emit.ports import port_values
+from qonnx_tools.codegen.emit.steps import case_lines
 from qonnx_tools.codegen.emit.unit import (
     TranslationUnit,
     float_literal,
@@ -57,7 +58,8 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes:
 def _variant(name: str, build: Build) -> dict[str, Any]:
     unit = TranslationUnit(name)
     program = build.program
-    body = list(Body(build, unit).lines(program.steps))
+    writer = Body(build, unit)
+    body = list(case_lines(build.slices, writer) if build.slices else writer.lines(program.steps))
     return {
         "arena_bytes": build.arena.size,
         "working_bytes": build.arena.working_size,
@@ -65,6 +67,8 @@ def _variant(name: str, build: Build) -> dict[str, Any]:
         "entry": Entry(name, program),
         "layers": [string_literal(op.name) for op, _ in all_ops(program.steps)],
         "resets": [_reset(buffer, offset, unit) for buffer, offset in state_offsets(program).items()],
+        "slices": build.slices,
+        "charges": np.array(build.slices.charges if build.slices else ()),
         "unit": unit,
         "inputs": [build.arena.offsets[port.tensor.buffer] + port.tensor.offset for port in program.inputs],
         "outputs": [build.arena.offsets[port.tensor.buffer] + port.tensor.offset for port in program.outputs],

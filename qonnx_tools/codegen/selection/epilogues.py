@@ -1,5 +1,6 @@
 """Moving tables into the epilogues of the layers before them, once the kernels of a build are chosen."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -7,6 +8,7 @@ from typing import Any
 
 from qonnx_tools.codegen.build import Build
 from qonnx_tools.codegen.kernel import Kernel, kernels_for
+from qonnx_tools.codegen.slices import Charges
 from qonnx_tools.memory import plan_arena
 from qonnx_tools.program import MemorySpace, Op, Program, Step, Tensor, all_ops, map_ops
 from qonnx_tools.program.ops import Conv, ConvLookup, Lookup
@@ -21,7 +23,8 @@ def with_tables_in_epilogues(build: Build) -> Build:
     kernels = dict(build.kernels)
     replacements: dict[Op, list[Step]] = {}
     for conv, lookup in _private_pairs(build.program):
-        if joint := _faster_together(build.kernels[conv], build.kernels[lookup]):
+        joint = _faster_together(build.kernels[conv], build.kernels[lookup])
+        if joint and Charges(build.core).least_bound(joint) <= (build.step_cycles or math.inf):
             kernels[joint.op] = joint
             replacements |= {conv: [joint.op], lookup: []}
     if not replacements:

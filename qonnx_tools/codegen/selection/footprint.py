@@ -21,6 +21,7 @@ class _Tally(TranslationUnit):
         super().__init__("")
         self.sizes: dict[Hashable, int] = {}
         self.texts: set[str] = set()
+        self.weights: Hashable = None
 
     def function(self, hint: str, text: str, inline: bool = False, condition: str = "") -> str:
         name = f"{hint}_{crc32(text.encode())}"  # A caller's text then differs whenever what it calls does.
@@ -29,7 +30,10 @@ class _Tally(TranslationUnit):
         return name
 
     def constant(self, hint: str, values: Array, alignment: int | None = None) -> str:
-        self.sizes[values.dtype, values.tobytes()] = values.nbytes
+        key = values.dtype, values.tobytes()
+        self.sizes[key] = values.nbytes
+        if hint in ("weights", "packed"):
+            self.weights = self.weights or key
         return hint
 
 
@@ -52,6 +56,17 @@ def pieces_of(kernel: Kernel[Any]) -> dict[Hashable, int]:
     return _pieces[kernel]
 
 
+def weights_of(kernel: Kernel[Any]) -> Hashable:
+    """The key of the table that holds its weights, or None if it has none."""
+    return _tally_of(kernel).weights
+
+
+def _tally_of(kernel: Kernel[Any]) -> _Tally:
+    tally = _Tally()
+    kernel.emit(tally, Call(inputs=("x",) * len(kernel.op.inputs), output="y", scratch="scratch"))
+    return tally
+
+
 def _shared_out(code: int, texts: set[str]) -> dict[str, int]:
     """A kernel knows only the sum of its functions' sizes, which is shared out by the lengths of their texts."""
     total_length = sum(map(len, texts))
@@ -60,8 +75,7 @@ def _shared_out(code: int, texts: set[str]) -> dict[str, int]:
 
 def _tallied_pieces(kernel: Kernel[Any]) -> dict[Hashable, int]:
     op = kernel.op
-    tally = _Tally()
-    kernel.emit(tally, Call(inputs=("x",) * len(op.inputs), output="y", scratch="scratch"))
+    tally = _tally_of(kernel)
     common: dict[str, int] = {}
     for routine in kernel.common_routines:
         alone = _Tally()

@@ -11,6 +11,7 @@ from qonnx_tools.codegen.selection.footprint import flash_of
 from qonnx_tools.codegen.selection.options import Excess, Options, Usage
 from qonnx_tools.memory.arena import pressure
 from qonnx_tools.memory.liveness import program_points
+from qonnx_tools.program.ops.selection import ExpressionOp
 
 _LAYERS_LISTED = 3
 
@@ -47,6 +48,19 @@ def shortfall(smallest: Sized, leanest: Sized, options: Options) -> str:
     return (
         f"the model fits `flash: {options.flash}` with about {smallest.ram} bytes of RAM, and `ram: {options.ram}` "
         f"with about {leanest.flash} bytes of flash, but no build was found that keeps both limits. Raise one of them."
+    )
+
+
+def step_refusal(nearest: Build, asked: int | None) -> str:
+    """From the build with the shortest steps."""
+    assert nearest.slices
+    op = nearest.slices.slowest_op
+    ways_out = "or make that layer smaller"
+    if isinstance(op, ExpressionOp):
+        ways_out = "lower `max_detections`, or end the model before its post-processing with `outputs`"
+    return (
+        f'node "{op.name}" ({nearest.kernels[op].method.algorithm}) cannot be cut into steps of {asked} cycles on '
+        f"{nearest.core.name}. Set `step_cycles: {nearest.step_cycles}` or more, {ways_out}."
     )
 
 

@@ -121,6 +121,8 @@ class Options:
     """Whether the inputs stay in the caller's memory, which is never written and does not count as RAM."""
     flash_priority: float | None = None
     """In place of a limit on flash: one of `FLASH_PRIORITIES`, to learn what a limit would make of the model."""
+    step_cycles: int | None = None
+    """The most cycles of one step, to run in steps. A build that cannot keep that has the least that it can."""
 
     def priorities(self, interpreter_ram: int, has_narrow_weights: bool = False) -> Priorities:
         """The budget for RAM is half of what an interpreter would need.

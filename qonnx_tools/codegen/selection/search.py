@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from qonnx_tools.codegen.drivers.sparsity import with_densities
 from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.codegen.selection.epilogues import with_tables_in_epilogues
 from qonnx_tools.codegen.selection.interpreter import interpreter_ram
-from qonnx_tools.codegen.selection.limits import refusal
+from qonnx_tools.codegen.selection.limits import refusal, step_refusal
 from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES, Options, Priorities, Usage
 from qonnx_tools.codegen.selection.selector import USUAL_STACK_BYTES, LayoutPrices, ParetoFront, Selector
+from qonnx_tools.codegen.selection.slicing import in_slices
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import check_plan, plan_arena
 from qonnx_tools.memory.arena import ARENA_ALIGNMENT, allows_own_overlap, peak_pressure
@@ -43,6 +45,8 @@ def build(program: Program, core: Core, options: Options | None = None) -> Build
     best = nearest_build(program, core, options)
     if options.excess(best.usage).total:
         raise QonnxError(refusal(best, options, lambda other: nearest_build(program, core, other)))
+    if best.step_cycles != options.step_cycles:
+        raise QonnxError(step_refusal(best, options.step_cycles))
     return best
 
 
@@ -107,8 +111,9 @@ class _Search:
             dearer = dearer[middle + 1 :] if excess.flash else dearer[:middle]
         if not has_fitted:
             # The search is not exhaustive, but a limit that another goal keeps must never be refused.
-            yield from self._builds(Options("ram").priorities(self._interpreter_ram))
-            yield from self._builds(Options("size").priorities(self._interpreter_ram))
+            for other in (Options("ram"), Options("size")):
+                priorities = other.priorities(self._interpreter_ram)
+                yield from (self._sliced(each, priorities) for each in self._builds(priorities))
 
     def _within_ram(self, first: Priorities) -> tuple[Build, Priorities]:
         """If the RAM misses its limit, it gets dearer until it fits. Then the last step is bisected."""
@@ -123,7 +128,7 @@ class _Search:
         dear_enough: Priorities | None = None
         bisections = 0
         while bisections <= _BISECTIONS and priorities.over_budget < _HIGHEST_PRIORITY:
-            found = min(self._builds(priorities), key=rank)
+            found = self._sliced(min(self._builds(priorities), key=rank), priorities)
             tried.append((found, priorities))
             if self._options.excess(found.usage).ram:
                 too_cheap = priorities
@@ -137,6 +142,12 @@ class _Search:
                 priorities = too_cheap.towards(dear_enough)
                 bisections += 1
         return min(tried, key=lambda pair: rank(pair[0]))
+
+    def _sliced(self, whole: Build, priorities: Priorities) -> Build:
+        if self._options.step_cycles is None:
+            return whole
+        candidates = partial(self._selector.candidates, packs=priorities.packs)
+        return in_slices(whole, self._options.step_cycles, candidates, priorities.ram_price(whole.usage))
 
     def _builds(self, priorities: Priorities) -> Iterator[Build]:
         """The program as it is, then with the fusions that promise the most."""

@@ -68,6 +68,9 @@ class Selector:
             chosen[op] = fitting[0].kernel
         return chosen
 
+    def candidates(self, op: Op, packs: bool) -> list[Kernel[Any]]:
+        return [*self._candidates_for(op), *(self._packed_for(op) if packs else ())]
+
     def _choices(self, program: Program, points: Sequence[ProgramPoint], packs: bool) -> Choices:
         ops = list(all_ops(program.steps))
         points_of: defaultdict[Op, list[ProgramPoint]] = defaultdict(list)
@@ -89,7 +92,7 @@ class Selector:
                     flash=(kernel.cost.flash - sum(routine.size for routine in kernel.common_routines)) * share,
                     pressure=max(pressure(point, kernel.needs) for point in (first, last)) + _extra_stack(kernel),
                 )
-                for kernel in (*self._candidates_for(op), *(self._packed_for(op) if packs else ()))
+                for kernel in self.candidates(op, packs)
             ]
         return result
 
