@@ -1,5 +1,6 @@
 """The files for each value of the `firmware` key."""
 
+import re
 from collections.abc import Collection, Sequence
 from importlib import resources
 from typing import Any
@@ -7,19 +8,37 @@ from typing import Any
 from qonnx_tools.codegen import Generated
 from qonnx_tools.codegen.emit.unit import initializer, render
 from qonnx_tools.data import Samples
+from qonnx_tools.firmware.arduino import architectures, library_name, sketch_name
 from qonnx_tools.firmware.test_data import array_samples, encoded_rows, label_stream
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.program import MemorySpace, Program, Simulator
 from qonnx_tools.program.scaling import ChannelScales, output_scaling
 from qonnx_tools.verify import emulator_for
 from qonnx_tools.verify.inputs import as_bytes
-from qonnx_tools.verify.machines import SUPPORT
+from qonnx_tools.verify.machines import SUPPORT, Emulator
 
 Files = dict[str, bytes]
 """By their path below the output folder."""
 
 SELF_TEST_BYTES = 4096
 """The flash that a self-test's samples may take, unless the first alone takes more."""
+
+_CMAKE_FILES = (
+    "CMakeLists.txt",
+    *(f"cmake/qonnx_{part}.cmake" for part in ("models", "code", "flags", "examples")),
+    "idf_component.yml",
+    "zephyr/module.yml",
+    "zephyr/Kconfig",
+)
+
+
+def is_common(file: str) -> bool:
+    """Whether a file serves all models in its folder, so that any of them may renew it."""
+    return file in _CMAKE_FILES or file.startswith("qemu/")
+
+
+def _common_file(file: str) -> bytes:
+    return (resources.files(__package__) / "common" / file).read_bytes()
 
 
 def package(
@@ -103,21 +122,31 @@ class _Packager:
         name = self._name
         sources = {f"{name}.h": self._generated.header.encode(), f"{name}.c": self._generated.source.encode()}
         files = {f"src/{file}": content for file, content in (sources | self_test).items()}
-        files["library.properties"] = self.render("library.properties")
-        files["library.json"] = self.render("library.json")
-        files[f"examples/{name}_example/{name}_example.ino"] = self.render(
-            "example.ino", fill_inputs=self._fill_inputs()
-        )
-        return {f"arduino/{name}/{file}": content for file, content in files.items()}
+        library = library_name(name)
+        sketch = sketch_name(name)
+        for file in ("library.properties", "library.json", "README.md"):
+            files[file] = self.render(file, library=library, sketch=sketch, architectures=architectures(self._core))
+        files[f"examples/{sketch}/{sketch}.ino"] = self.render("example.ino", fill_inputs=self._fill_inputs())
+        return {f"arduino/{library}/{file}": content for file, content in files.items()}
 
     def cmake(self) -> Files:
-        files = {"CMakeLists.txt": self.render("CMakeLists.txt")}
+        files = {file: _common_file(file) for file in _CMAKE_FILES}
+        files[f"zephyr/{self._name}.kconfig"] = self.render("model.kconfig", has_twin=len(self._generated.builds) > 1)
         if self._emulator:
-            files["qemu/toolchain.cmake"] = self.render("toolchain.cmake")
-            files["qemu/start.c"] = self._emulator.startup.read_bytes()
-            files["qemu/exchange.h"] = (SUPPORT / "exchange.h").read_bytes()
-            files["qemu/memory.ld"] = (SUPPORT / "memory.ld").read_bytes()
+            files |= self._qemu(self._emulator)
         return files
+
+    def _qemu(self, emulator: Emulator) -> Files:
+        # As CMake's MAKE_C_IDENTIFIER spells it, by which the project finds a model's toolchain.
+        target = re.sub(rb"^(?=\d)|\W", b"_", self._core.name.encode()).decode()
+        startup = f"{target}_start.c" if emulator.board.startup else "start.c"
+        return {
+            "qemu/toolchain.cmake": _common_file("qemu/toolchain.cmake"),
+            f"qemu/{target}/toolchain.cmake": self.render("toolchain.cmake", target=target, startup=startup),
+            f"qemu/{startup}": emulator.startup.read_bytes(),
+            "qemu/exchange.h": (SUPPORT / "exchange.h").read_bytes(),
+            "qemu/memory.ld": (SUPPORT / "memory.ld").read_bytes(),
+        }
 
     def test_data(self, samples: Samples) -> Files:
         assert samples.labels is not None

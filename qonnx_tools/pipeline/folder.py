@@ -1,7 +1,7 @@
 """Writing the output folder so that nothing is lost: never over the user's own files, or over another model's."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from qonnx_tools.errors import QonnxError
@@ -10,11 +10,17 @@ from qonnx_tools.pipeline.replacing import replace_files
 
 
 def write_folder(
-    folder: Path, owner: str, files: Mapping[str, bytes], inputs: Sequence[Path] = (), origin: str | None = None
+    folder: Path,
+    owner: str,
+    files: Mapping[str, bytes],
+    inputs: Sequence[Path] = (),
+    origin: str | None = None,
+    common: Collection[str] = (),
 ) -> list[str]:
     """Puts `files` in the place of those that `owner` wrote before. Returns a warning for each file set aside.
 
     An owner's first word is the name of its model. `origin` is the name of the model's file, for `require_own_name`.
+    The `common` files serve every model, so they replace those of other models, and stay until none wants them.
     """
     try:
         require_free(folder, files, inputs)
@@ -26,7 +32,8 @@ def write_folder(
             if name not in files and not _other_models(manifest.owners_of(name, old), owner)
         }
         stale = [path for path in _unchanged_files(folder, no_longer_written) if not _is_among(path, inputs)]
-        moved, warnings = _set_aside(folder, owner, digests, manifest)
+        moved, warnings = _set_aside(folder, owner, digests, manifest, common)
+        manifest.renew({name: digests[name] for name in common})
         manifest.files[owner] = digests
         if origin is not None:
             manifest.origins[owner] = digest_of(origin.encode())
@@ -59,7 +66,7 @@ def require_own_name(folder: Path, name: str, origin: str) -> None:
 
 
 def _set_aside(
-    folder: Path, owner: str, new_digests: Mapping[str, str], manifest: Manifest
+    folder: Path, owner: str, new_digests: Mapping[str, str], manifest: Manifest, common: Collection[str]
 ) -> tuple[dict[Path, Path], list[str]]:
     """A new path and a warning for each file in the way that is the user's, or another model's, such as its report.
 
@@ -77,7 +84,7 @@ def _set_aside(
         if not writers:
             moved[path] = _unused(path.with_name(f"{path.name}.orig"))
             warnings.append(f"{path} was not as we wrote it, so it is kept as {moved[path].name}.")
-        elif others:
+        elif others and name not in common:
             model = _model_of(others[0])
             moved[path] = _unused(path.with_name(f"{model}.{path.name}"))
             listed = manifest.files[others[0]]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qonnx_tools.config import Config, Job
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.firmware import package
+from qonnx_tools.firmware import is_common, package
 from qonnx_tools.firmware.test_data import require_byte_labels
 from qonnx_tools.passes.keep_float import keeps_float
 from qonnx_tools.pipeline.assess import engine_for, evaluator, evaluator_for, findings_of, noise_of
@@ -62,7 +62,8 @@ def run_job(job: Job) -> Outcome:
     files |= _report_files(report, compiled, config.plots)
 
     folder = job.path(config.output)
-    set_aside = write_folder(folder, config.prefix, files, _input_files(job), origin=config.model_name)
+    common = list(filter(is_common, files))
+    set_aside = write_folder(folder, config.prefix, files, _input_files(job), origin=config.model_name, common=common)
     warnings = [*conversion.warnings, *unmatched_patterns(report, config.plots), *set_aside]
     return Outcome(replace(report, warnings=warnings), folder, list(files))
 

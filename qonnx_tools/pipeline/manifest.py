@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -37,6 +38,11 @@ class Manifest:
     def owners_of(self, name: str, digest: str | None) -> list[str]:
         """Those who wrote a file of this name and content."""
         return [owner for owner, digests in self.files.items() if digest and digests.get(name) == digest]
+
+    def renew(self, digests: Mapping[str, str]) -> None:
+        """For files that were replaced on behalf of all their owners."""
+        for listed in self.files.values():
+            listed.update({name: digest for name, digest in digests.items() if name in listed})
 
 
 def digest_of(content: bytes) -> str:

@@ -179,3 +179,20 @@ def test_two_models_whose_names_reduce_to_one_do_not_overwrite_each_other(tmp_pa
     assert contents(tmp_path) == before
     convert(tmp_path / "1.yaml", name=name, **quick)
     assert contents(tmp_path)[f"build/{name}.c"] != before[f"build/{name}.c"]
+
+
+def test_a_common_file_is_renewed_for_all_models_and_stays_until_none_wants_it(tmp_path):
+    common = ["CMakeLists.txt"]
+    for owner, content in (("wake", b"old"), ("net", b"old"), ("net", b"new")):
+        assert write_folder(tmp_path, owner, {"CMakeLists.txt": content}, common=common) == []
+    write_folder(tmp_path, "net", {})
+    assert (tmp_path / "CMakeLists.txt").read_bytes() == b"new"
+    write_folder(tmp_path, "wake", {})
+    assert list(tmp_path.glob("*CMake*")) == []
+
+
+def test_the_users_own_file_is_kept_from_a_common_one(tmp_path):
+    (tmp_path / "CMakeLists.txt").write_bytes(b"mine")
+    (warning,) = write_folder(tmp_path, "net", {"CMakeLists.txt": b"ours"}, common=["CMakeLists.txt"])
+    assert "kept as CMakeLists.txt.orig" in warning
+    assert (tmp_path / "CMakeLists.txt.orig").read_bytes() == b"mine"
