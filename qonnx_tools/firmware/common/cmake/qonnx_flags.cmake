@@ -9,8 +9,11 @@ string(JOIN "|" pattern
 set_property(GLOBAL PROPERTY QONNX_MACHINE_FLAGS "(${pattern})")
 
 function(qonnx_follow_firmware library)
+  get_directory_property(options COMPILE_OPTIONS)
   if(NOT CMAKE_VERSION VERSION_LESS 3.19)
     qonnx_call_last(qonnx_take_flags ${library})
+  elseif(NOT CMAKE_C_PLATFORM_ID AND NOT "${CMAKE_C_FLAGS};${options}" MATCHES "-m(cpu|arch)=")
+    message(STATUS "CMake before 3.19 cannot take -mcpu from the firmware. Give ${library} the same options")
   endif()
 endfunction()
 
