@@ -1,8 +1,12 @@
 """CMake builds the tuned kernels, however a project tells the compiler its processor."""
 
+import shutil
+
 import pytest
 
-from tests.firmware.cmake_projects import ARM_GCC, BARE_LINK, M4, Project, main_for, must
+from qonnx_tools.codegen import generate
+from tests.firmware.cmake_projects import ARM_GCC, BARE_LINK, M4, Project, attempt, main_for, must
+from tests.projects import compiled
 
 pytestmark = pytest.mark.cross
 
@@ -111,3 +115,17 @@ def test_the_default_that_an_earlier_version_cached_is_dropped(tmp_path, models)
     project = Project.write(tmp_path, models, BOARD, before=before)
     assert TUNED in project.configure()
     assert "-DNET_PORTABLE" not in project.options_of("main.c")
+
+
+def test_a_model_without_portable_c_says_so_on_a_pc(tmp_path, models):
+    folder = shutil.copytree(models, tmp_path / "models")
+    generated = generate("net", compiled(target="cortex-m4").build)
+    (folder / "net.h").write_text(generated.header, "ascii")
+    (folder / "net.c").write_text(generated.source, "ascii")
+    project = Project.write(tmp_path, folder, FIRMWARE)
+    cause = "net.c has only the kernels for cortex-m4. Convert it without `portable_twin: false`."
+    assert f"The compiler builds for a PC, but {cause}" in project.configure()
+    assert "#error" in project.build_error()
+    succeeded, printed = attempt(tmp_path, "cmake", "-DNET_PORTABLE=ON", "out")
+    assert not succeeded
+    assert f"NET_PORTABLE is set, but {cause}" in printed
