@@ -11,7 +11,7 @@ from typing import Self
 
 from qonnx_tools.codegen.build import Build
 from qonnx_tools.codegen.emit.body import Body
-from qonnx_tools.codegen.emit.unit import NAKED, TranslationUnit
+from qonnx_tools.codegen.emit.unit import ASSEMBLY, TranslationUnit
 from qonnx_tools.codegen.selection.footprint import CALL_BYTES, pieces_of
 from qonnx_tools.fixedpoint import Array
 from qonnx_tools.targets import Core
@@ -51,7 +51,7 @@ class _Functions(TranslationUnit):
         self.in_c: set[str] = set()
 
     def function(self, hint: str, text: str, inline: bool = False, condition: str = "") -> str:
-        if not text.startswith(NAKED):
+        if not text.startswith(ASSEMBLY):
             self.in_c.add(_COMMENT.sub("", text))
         return super().function(hint, text, inline, condition)
 
@@ -79,7 +79,7 @@ class CodeSize:
     @classmethod
     def of(cls, build: Build) -> Self:
         pieces = {key: size for kernel in build.kernels.values() for key, size in pieces_of(kernel).items()}
-        compiled = sum(size for key, size in pieces.items() if isinstance(key, str) and not key.startswith(NAKED))
+        compiled = sum(size for key, size in pieces.items() if isinstance(key, str) and not key.startswith(ASSEMBLY))
         unit = _Functions()
         calls = _COMMENT.sub("", "\n".join(Body(build, unit).lines(build.program.steps)))
         code = "\n".join(unit.in_c)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from qonnx_tools.targets import guards
 from qonnx_tools.targets.core import Board, Core, Toolchain
 from qonnx_tools.targets.memory import MemoryModel
 from qonnx_tools.targets.timing import CORTEX_M0PLUS, CORTEX_M3, CORTEX_M4, CORTEX_M55, RV32
@@ -44,10 +45,6 @@ _AN500 = _arm_board("mps2-an500", entry=0, code=0x100, data=0x60000000)
 _AN505 = _arm_board("mps2-an505", entry=0x10000000, code=0x10000100, data=0x80000000)
 _AN547 = _arm_board("mps3-an547", entry=0, code=0x60000000, data=0x64000000, code_bytes=64 << 20)
 
-_HAS_DSP = (
-    "defined(__thumb2__) && defined(__ARM_FEATURE_DSP) && defined(__ARM_FEATURE_UNALIGNED)"
-    " && !defined(__ARM_BIG_ENDIAN)"
-)
 _FPV5 = ("-mfloat-abi=hard", "-mfpu=fpv5-sp-d16")
 
 ORDINARY_FLASH = MemoryModel(wait_states=5, read_width=8, code_cache=1024, data_cache=256)
@@ -58,7 +55,7 @@ CACHED_FLASH = MemoryModel(wait_states=14, read_width=32, code_cache=16 * 1024, 
 _M0PLUS = Core(
     name="cortex-m0plus",
     isas=("armv6m", "scalar"),
-    guard="defined(__thumb__) && !defined(__ARM_BIG_ENDIAN)",
+    guard=guards.THUMB,
     activation_dtype=np.uint8,
     timing=CORTEX_M0PLUS,
     toolchain=_arm_gcc("cortex-m0plus"),
@@ -67,7 +64,7 @@ _M0PLUS = Core(
 _M4 = Core(
     name="cortex-m4",
     isas=("armv7em",),
-    guard=_HAS_DSP,
+    guard=guards.DSP,
     activation_dtype=np.uint8,
     timing=CORTEX_M4,
     memory=ORDINARY_FLASH,
@@ -77,7 +74,7 @@ _M4 = Core(
 _M55 = Core(
     name="cortex-m55",
     isas=("helium", "armv7em"),
-    guard=f"defined(__ARM_FEATURE_MVE) && {_HAS_DSP}",
+    guard=guards.HELIUM,
     timing=CORTEX_M55,
     # The libraries' attributes hide from objdump that the program has Helium in it.
     toolchain=replace(_arm_gcc("cortex-m55", "-mfloat-abi=hard"), objdump_flags=("-m", "armv8.1-m.main")),
@@ -86,7 +83,7 @@ _M55 = Core(
 _RV32 = Core(
     name="rv32",
     isas=("rv32", "scalar"),
-    guard="defined(__riscv) && __riscv_xlen == 32 && defined(__riscv_mul) && !defined(__riscv_32e)",
+    guard=guards.RV32IM,
     activation_dtype=np.uint8,
     timing=RV32,
     toolchain=Toolchain(

@@ -1,7 +1,7 @@
 """The deepest stack of a linked program, over every path through its call graph.
 
-gcc states the frames of the functions that it compiles. Those of naked functions and of library routines are read
-from their instructions, which are Thumb or RISC-V.
+gcc states the frames of the functions that it compiles. Those of our routines in assembly and of libraries are
+read from their instructions, which are Thumb or RISC-V.
 """
 
 import re
@@ -64,7 +64,7 @@ def _functions(disassembly: str, stated_frames: Mapping[int, int]) -> list[_Func
     for start, name, body in _FUNCTION.findall(disassembly):
         address = int(start, 16)
         instructions = [" ".join(parts) for parts in _INSTRUCTION.findall(body) if parts[0] not in _PADDING]
-        frame = stated_frames.get(address) or sum(map(_bytes_taken, instructions))  # gcc states 0 for a naked function.
+        frame = stated_frames.get(address) or sum(map(_bytes_taken, instructions))
         functions.append(_Function(name, address, instructions, address in stated_frames, frame))
     return functions
 

@@ -66,7 +66,7 @@ def test_an_unknown_chip_gets_the_nearest_name_and_a_way_out():
 
 
 def test_the_wrong_compiler_is_told_the_core_of_a_chip():
-    assert "needs gcc or clang building for cortex-m33," in compiled(target="rp2350").source
+    assert "net.c is for cortex-m33, but" in compiled(target="rp2350").source
 
 
 @pytest.mark.cross
@@ -82,7 +82,7 @@ def test_an_xtensa_chip_gets_portable_c_and_no_emulator(tmp_path, capsys):
     result = answer(capsys, "run", config)
     assert result["resources"]["stalls"] > 0
     assert not any(file.startswith("qemu") for file in result["files"])
-    assert "NAKED" not in (tmp_path / "build/net.c").read_text("ascii")
+    assert "QONNX_ROUTINE" not in (tmp_path / "build/net.c").read_text("ascii")
     assert answer(capsys, "verify", config)["verified"] == ["portable C on this machine"]
     status, _, err = command(capsys, "profile", config)
     assert status == 1

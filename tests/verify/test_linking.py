@@ -44,9 +44,9 @@ def stack_of(disassembly, **frames):
     return deepest_stack(disassembly, usage, ["run", "reset"])
 
 
-def test_a_naked_function_takes_what_it_pushes():
-    naked = ["stmdb\tsp!, {r4, r5, lr}", "vpush\t{d8-d11}", "sub\tsp, #20\t@ 0x14", "pop\t{r4, r5, pc}"]
-    assert stack_of(listing(run=["bl\t200 <naked>"], naked=naked), run=8, naked=0) == 8 + 12 + 32 + 20
+def test_a_routine_in_assembly_takes_what_it_pushes():
+    routine = ["stmdb\tsp!, {r4, r5, lr}", "vpush\t{d8-d11}", "sub\tsp, #20\t@ 0x14", "pop\t{r4, r5, pc}"]
+    assert stack_of(listing(run=["bl\t200 <routine>"], routine=routine), run=8) == 8 + 12 + 32 + 20
 
 
 def test_a_tail_call_leaves_its_frame_first():

@@ -9,17 +9,14 @@ from typing import ClassVar, NamedTuple
 
 from qonnx_tools.codegen.asm.allocation import allocate_registers
 from qonnx_tools.codegen.asm.routine import PARTIAL_LINES, Routine
-from qonnx_tools.codegen.emit.unit import NAKED
+from qonnx_tools.codegen.asm.unwinding import Unwinding
+from qonnx_tools.codegen.emit.unit import ASSEMBLY
 from qonnx_tools.targets import Work
 from qonnx_tools.targets.instructions import Instruction, Operand, Reg, op
 from qonnx_tools.targets.work import BasicBlock, Listing
 
-_LONGEST_STRING = 4095  # That C99 promises to take.
-_LONG_STRINGS = """#pragma GCC diagnostic push
-#pragma GCC diagnostic ignored "-Woverlength-strings"
-{}
-#pragma GCC diagnostic pop"""
 _ALIGN = ".p2align 2"
+_DIRECTIVES_IN_A_LINE = 4
 
 
 class _Times(NamedTuple):
@@ -50,7 +47,8 @@ class Assembler(ABC):
     """The body of one function. A subclass gives the syntax and the calling convention of an instruction set."""
 
     isa: ClassVar[str]
-    preamble: ClassVar[tuple[str, ...]] = ()
+    preserved: ClassVar[frozenset[Reg]] = frozenset()
+    """The registers that a debugger must find again in the caller: the callee-saved ones and the return address."""
 
     def __init__(self) -> None:
         self._blocks = [_Block()]
@@ -140,14 +138,14 @@ class Assembler(ABC):
             self._note_refetches(self._blocks[first:], _Times(outer.times, outer.is_counted))
 
     def finish(self, hint: str, parameters: Sequence[str]) -> Routine:
-        """A naked function, so that no compiler option changes its registers or its frame."""
+        """The whole function in assembly, so that no compiler changes its registers or its frame."""
         used = {register for block in self._blocks for line in block.code for register in line.registers}
         entry, leave, stack = self.enclose(used)
-        blocks = [self._block_of(entry, self.preamble), *self._blocks, self._block_of(leave)]
+        blocks = [self._block_of(entry), *self._blocks, self._block_of(leave)]
         calling = Work(operations=len(parameters) + 1, jumps=2)
         return Routine(
             hint=hint,
-            text=self._definition(blocks, parameters),
+            text=self._definition(entry, leave, parameters),
             size=sum(block.size for block in blocks),
             per_call=calling + self._work(blocks, is_counted=False),
             per_count=self._work(blocks, is_counted=True),
@@ -177,8 +175,8 @@ class Assembler(ABC):
         block.code.append(line)
         block.size += self.size_of(line)
 
-    def _block_of(self, code: Iterable[Instruction], directives: Sequence[str] = ()) -> _Block:
-        block = _Block(directives=list(directives))
+    def _block_of(self, code: Iterable[Instruction]) -> _Block:
+        block = _Block()
         for line in code:
             self._append(block, line)
         return block
@@ -195,14 +193,22 @@ class Assembler(ABC):
         charged = Work.total(work * block.times for block, work in self._charges if block.is_counted == is_counted)
         return charged + Work(listings=((listing, 1),))
 
-    def _definition(self, blocks: Sequence[_Block], parameters: Sequence[str]) -> str:
-        lines = [text for block in blocks for text in (*block.directives, *map(self._text, block.code))]
-        strings = "\n".join(f'        "{line}\\n"' for line in lines)
-        statement = f"    __asm__(\n{strings});"
-        if len(strings) > _LONGEST_STRING:
-            statement = _LONG_STRINGS.format(statement)
-        declared = ", ".join(f"{parameter} __attribute__((unused))" for parameter in parameters)
-        return f"{NAKED} void NAME({declared}) {{\n{statement}\n}}"
+    def _definition(self, entry: list[Instruction], leave: list[Instruction], parameters: Sequence[str]) -> str:
+        unwinding = Unwinding(self.preserved)
+        body = (text for block in self._blocks for text in (*block.directives, *map(self._text, block.code)))
+        lines = [*self._with_unwinding(entry, unwinding), *map(_quoted, body), *self._with_unwinding(leave, unwinding)]
+        return "\n        ".join([f"{ASSEMBLY} void NAME({', '.join(parameters)})", *lines])
+
+    def _with_unwinding(self, code: list[Instruction], unwinding: Unwinding) -> Iterator[str]:
+        for line in code:
+            yield _quoted(self._text(line))
+            directives = unwinding.after(line)
+            for first in range(0, len(directives), _DIRECTIVES_IN_A_LINE):
+                yield f'QONNX_UNWIND("{"; ".join(directives[first : first + _DIRECTIVES_IN_A_LINE])}")'
 
     def _text(self, line: Instruction) -> str:
         return f"{line.name} {', '.join(map(self.format, line.operands))}".rstrip()
+
+
+def _quoted(line: str) -> str:
+    return f'"{line}\\n"'

@@ -22,6 +22,7 @@ WIDTH_SUFFIXES = {1: "b", 2: "h", 4: ""}
 """Of a load or a store, by the bytes that it moves."""
 
 _LOW_REGISTERS = frozenset(R[:8])
+_PRESERVED_FLOATS = (*(Reg(f"d{number}") for number in range(8, 16)), *(Reg(f"s{number}") for number in range(16, 32)))
 _NARROW = {"adds", "subs", "movs", "lsls", "lsrs", "asrs", "cmp", "push", "pop", "ldm", "stm"}
 """These have 16-bit forms for low registers."""
 _NARROW_OFFSETS = {"ldr": 124, "str": 124, "ldrh": 62, "strh": 62, "ldrb": 31, "strb": 31}
@@ -117,7 +118,7 @@ def _format_address(address: Mem) -> str:
 class Thumb(Assembler):
     """For cores with the 32-bit instructions. Armv6-M shares only the syntax."""
 
-    preamble = (".syntax unified",)
+    preserved = frozenset({*R[4:12], LR, *_PRESERVED_FLOATS})
     pointer_granule = 256
 
     def format(self, operand: Operand) -> str:

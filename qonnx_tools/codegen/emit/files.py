@@ -1,7 +1,9 @@
 """The header and the source file that firmware gets."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from qonnx_tools.codegen.emit.unit import (
 from qonnx_tools.memory.arena import INPUT_ALIGNMENT
 from qonnx_tools.program import Buffer, all_ops
 from qonnx_tools.program.cadence import Cadence
+from qonnx_tools.targets.guards import MISMATCHES
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes:
         "name": name,
         "NAME": name.upper(),
         "core": builds[0].core,
+        "mismatches": MISMATCHES.get(builds[0].core.guard, ()),
+        "advice": partial(_advice, name, has_twin=len(builds) > 1),
         "cadence": cadence,
         "classes": list(map(string_literal, classes)),
         "variants": [_variant(name, build) for build in builds],
@@ -55,12 +60,22 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes:
     return Generated(name, header, source, builds, cadence)
 
 
+def _advice(name: str, target: str, *, has_twin: bool) -> str:
+    """For a build that cannot run the tuned code."""
+    advice = f"The fastest that runs in this build is `target: {target}`"
+    return f"{advice}, or define {name.upper()}_PORTABLE." if has_twin and target == "portable" else f"{advice}."
+
+
 def _variant(name: str, build: Build) -> dict[str, Any]:
     unit = TranslationUnit(name)
     program = build.program
     writer = Body(build, unit)
     body = list(case_lines(build.slices, writer) if build.slices else writer.lines(program.steps))
+    routines = [function.text for function in unit.functions if "QONNX_END_ROUTINE" in function.text]
+    unit.comment = ""
     return {
+        "has_assembly": bool(routines),
+        "uses_r9": any(re.search(r"\br9\b", text) for text in routines),
         "arena_bytes": build.arena.size,
         "working_bytes": build.arena.working_size,
         "body": body,

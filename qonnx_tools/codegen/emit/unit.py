@@ -4,19 +4,21 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qonnx_tools.codegen.emit.purposes import purpose_of
 from qonnx_tools.fixedpoint import Array
 
 if TYPE_CHECKING:
     import jinja2
 
 
-NAKED = "NAKED"
-"""Starts the text of a function that is nothing but assembly."""
+ASSEMBLY = "ASSEMBLY"
+"""Starts the text of a routine in assembly. Its first line declares it, and the others are its code as C strings."""
 
 
 def c_type(dtype: np.dtype[Any]) -> str:
@@ -68,16 +70,37 @@ def _environment() -> "jinja2.Environment":
     return jinja2.Environment(loader=loader, line_statement_prefix="%", undefined=jinja2.StrictUndefined)
 
 
+@dataclass
+class Definition:
+    """Of a function or a table."""
+
+    name: str
+    text: str
+    purpose: str = ""
+    condition: str = ""
+    layers: dict[str, None] = field(default_factory=dict)
+    """The descriptions of those that use it, in order."""
+
+    def __str__(self) -> str:
+        text = self.text
+        if self.purpose and self.layers:
+            layers = "".join(f"\n *     {layer}" for layer in self.layers)
+            text = f"/* {self.purpose}, for:{layers} */\n{text}"
+        return f"#if {self.condition}\n{text}\n#endif" if self.condition else text
+
+
 class TranslationUnit:
     """Names start with `prefix`, so that several models can be built as one translation unit."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.constants: list[str] = []
-        self.functions: list[str] = []
+        self.constants: list[Definition] = []
+        self.functions: list[Definition] = []
+        self.tables: dict[str, Array] = {}
+        """The values of each constant, by its name."""
         self.comment = ""
-        """Describes the layer being emitted. It goes above each function that this layer is the first to need."""
-        self._names: dict[object, str] = {}
+        """Describes the layer being emitted. It goes above each function and table that this layer needs."""
+        self._definitions: dict[object, Definition] = {}
         self._counts: Counter[str] = Counter()
 
     def constant(self, hint: str, values: Array, alignment: int | None = None) -> str:
@@ -86,14 +109,15 @@ class TranslationUnit:
         Only a kernel that needs gcc or clang anyway may ask for a greater `alignment`.
         """
         key = values.dtype, values.tobytes(), alignment
-        if key not in self._names:
-            name = self._name(hint, key)
-            macro = self.prefix.upper()
-            head = f"static const {c_type(values.dtype)} {name}[{values.size}] {macro}_TABLE"
+        if key not in self._definitions:
+            name = self._new_name(hint)
+            head = f"static const {c_type(values.dtype)} {name}[{values.size}] {self.prefix.upper()}_TABLE"
             if alignment:
                 head += f" __attribute__((aligned({alignment})))"
-            self.constants.append(f"{head} = {{\n{initializer(values.ravel())}\n}};")
-        return self._names[key]
+            self._definitions[key] = Definition(name, f"{head} = {{\n{initializer(values.ravel())}\n}};", "Constants")
+            self.constants.append(self._definitions[key])
+            self.tables[name] = values
+        return self._use(key)
 
     def function(self, hint: str, text: str, inline: bool = False, condition: str = "") -> str:
         """A C function, whose definition `text` calls it NAME and has no storage class. Returns its name.
@@ -101,23 +125,37 @@ class TranslationUnit:
         With a `condition`, it is defined only where the preprocessor finds that true.
         """
         key = text, condition
-        if key not in self._names:
-            name = self._name(hint, key)
-            head = "static inline" if inline else f"/* {self.comment} */\n{self.prefix.upper()}_KERNEL"
-            definition = text.replace("NAME", name, 1)
-            if text.startswith(NAKED):
-                definition = f"{self.prefix.upper()}_{definition}"
-            elif text.startswith("void") and not inline:
-                definition = definition.replace("{", "{\n    QONNX_HAS_EFFECTS;", 1)
-            self.functions.append(
-                f"#if {condition}\n{head} {definition}\n#endif" if condition else f"{head} {definition}"
-            )
-        return self._names[key]
+        if key not in self._definitions:
+            name = self._new_name(hint)
+            purpose = "" if inline else purpose_of(hint)
+            self._definitions[key] = Definition(name, self._function_text(name, text, inline), purpose, condition)
+            self.functions.append(self._definitions[key])
+        return self._use(key)
 
-    def _name(self, hint: str, key: object) -> str:
-        self._names[key] = f"{self.prefix}_{hint}_{self._counts[hint]}"
+    def _function_text(self, name: str, text: str, inline: bool) -> str:
+        macro = self.prefix.upper()
+        text = text.replace("NAME", name, 1)
+        if inline:
+            return f"static inline {text}"
+        if text.startswith(ASSEMBLY):
+            declaration, code = text.removeprefix(ASSEMBLY).split("\n", 1)
+            return (
+                f'extern{declaration} QONNX_DECLARE("{name}");\n'
+                f'__asm__({macro}_ROUTINE("{name}")\n{code}\n        QONNX_END_ROUTINE("{name}"));'
+            )
+        if text.startswith("void"):
+            text = text.replace("{", "{\n    QONNX_HAS_EFFECTS;", 1)
+        return f"{macro}_KERNEL {text}"
+
+    def _new_name(self, hint: str) -> str:
         self._counts[hint] += 1
-        return self._names[key]
+        return f"{self.prefix}_{hint}_{self._counts[hint] - 1}"
+
+    def _use(self, key: object) -> str:
+        definition = self._definitions[key]
+        if self.comment:
+            definition.layers[self.comment] = None
+        return definition.name
 
 
 def initializer(values: Array) -> str:

@@ -53,7 +53,7 @@ def _is_imm8(source: Source) -> bool:
 @scalar_assembler
 class Armv6m(Scalar):
     isa = "armv6m"
-    preamble = Thumb.preamble
+    preserved = Thumb.preserved
     general_registers = R[:8]
     high_registers = (R[12], *_SAVED_HIGH, LR)
     has_few_registers = True

@@ -38,6 +38,7 @@ _COMPRESSED_OFFSETS = range(128)
 @scalar_assembler
 class Rv32(Scalar):
     isa = "rv32"
+    preserved = frozenset({*_S, _RA})
     general_registers = (*_COMPRESSED_REGISTERS, *_A[6:], *_T, *_S[2:], _RA)
     has_few_registers = False
     branch_range = 2040  # Half of what a branch spans: without the C extension, the code may be twice as long.
