@@ -60,6 +60,7 @@ def installed_passes() -> dict[str, str]:
     return {entry.name: entry.value for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
+@cache
 def recipes() -> dict[str, Path]:
     package = Path(passes.__file__).parents[1]
     # A wheel holds them inside the package, and a checkout beside it.
@@ -92,7 +93,12 @@ def load_passes(listed: str | Sequence[PassEntry]) -> list[Pass]:
         return [step for index, entry in enumerate(listed) for step in _load_entry(entry, index)]
     if listed.lower() not in recipes():
         raise PassListError(f'unknown recipe "{listed}". {did_you_mean(listed, recipes())}')
-    return load_passes(YAML(typ="safe").load(recipes()[listed.lower()].read_bytes()))
+    return load_passes(_recipe_entries(listed.lower()))
+
+
+@cache
+def _recipe_entries(name: str) -> tuple[PassEntry, ...]:
+    return tuple(YAML(typ="safe").load(recipes()[name].read_bytes()))
 
 
 def _load_entry(entry: PassEntry, index: int) -> list[Pass]:

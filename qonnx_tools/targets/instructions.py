@@ -55,10 +55,16 @@ class Instruction(NamedTuple):
         for operand in self.operands:
             if isinstance(operand, Reg):
                 yield operand
-            elif isinstance(operand, Mem | list):
-                yield from (part for part in operand if isinstance(part, Reg))
+            elif isinstance(operand, Mem):
+                yield operand.base
+                if isinstance(operand.offset, Reg):
+                    yield operand.offset
+            elif isinstance(operand, list):
+                yield from operand
 
 
 def op(name: str, *operands: Operand) -> Instruction:
     """Leaves out shifts by nothing."""
-    return Instruction(name, tuple(item for item in operands if not isinstance(item, Shift) or item.amount))
+    if Shift in map(type, operands):
+        operands = tuple(item for item in operands if not isinstance(item, Shift) or item.amount)
+    return Instruction(name, operands)
