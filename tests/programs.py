@@ -18,15 +18,19 @@ from qonnx_tools.verify.compare import run_arenas
 from qonnx_tools.verify.machines import call
 
 WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror")
-SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+SANITIZERS = ("-fsanitize=address,undefined", "-fsanitize-undefined-trap-on-error")
+"""Traps compile in half the time. To see where one is hit, put `-fno-sanitize-recover=all` in their place."""
 
 
 def machine_for(target, *flags, clang=None):
-    """Where a target's code runs, with every warning an error. Skips the test if a tool is missing."""
+    """Where a target's code runs, with every warning an error. Skips the test if a tool is missing.
+
+    The cores run it optimized. This machine does not, unless the flags say so: it is there for the sanitizers.
+    """
     if emulator := emulator_for(CORES[target]):
         machine = replace(emulator, flags=("-O2", *WARNINGS, *flags), clang=clang)
     else:
-        machine = Host(flags=("-O1", "-std=c99", "-pedantic", *WARNINGS, *SANITIZERS, *flags))
+        machine = Host(flags=("-O0", "-std=c99", "-pedantic", *WARNINGS, *SANITIZERS, *flags))
     try:
         machine.check_tools()
     except MissingToolError as error:
@@ -123,11 +127,7 @@ def check_kernels(ops, target, machine=None, seed=0, kinds=(Kernel,), offered=ke
     `kinds` are the classes of kernel to take, of those that `offered` gives for an op and a core.
     """
     random = np.random.default_rng(seed)
-    kernels = [
-        own_kernels(with_own_buffers(op), target, kinds, offered)[number]
-        for op in ops
-        for number in range(len(own_kernels(op, target, kinds, offered)))
-    ]
+    kernels = [apart(kernel) for op in ops for kernel in own_kernels(op, target, kinds, offered)]
     offsets, scratch, end = {}, {}, 0
     for kernel in kernels:
         op, overlap = kernel.op, kernel.overlap_offset(0)
@@ -172,6 +172,11 @@ def check_kernels(ops, target, machine=None, seed=0, kinds=(Kernel,), offered=ke
 
 def _words(size):
     return -(-size // 4) * 4
+
+
+def apart(kernel):
+    """The same kernel on buffers of its own, so that one program can hold all the kernels of an op."""
+    return replace(kernel, op=with_own_buffers(kernel.op))
 
 
 def with_own_buffers(op):

@@ -12,7 +12,7 @@ from qonnx_tools.codegen.drivers.bit_packing import _FORMS, LANES_MARK, Packing,
 from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.targets import CORES
 from tests.codegen.test_estimates import assert_estimates_hold
-from tests.programs import check_kernels, own_kernels, program_of, random_conv, with_own_buffers
+from tests.programs import apart, check_kernels, own_kernels, program_of, random_conv, with_own_buffers
 
 TARGETS = ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32", "portable"]
 
@@ -137,12 +137,7 @@ def test_packed_kernels_take_about_the_cycles_that_they_estimate(target):
     dtypes = (CORES[target].activation_dtype,) * 2
     random = np.random.default_rng(0)
     ops = [random_conv(random, shape, 32, dtypes=dtypes, weight_bits=5) for shape in ((1, 1, 192), (6, 6, 48))]
-    counts = [len(own_kernels(op, target, offered=packed_kernels)) for op in ops]
-    kernels = [
-        own_kernels(with_own_buffers(op), target, offered=packed_kernels)[number]
-        for op, count in zip(ops, counts, strict=True)
-        for number in range(count)
-    ]
+    kernels = [apart(kernel) for op in ops for kernel in own_kernels(op, target, offered=packed_kernels)]
     assert_estimates_hold(kernels, CORES[target])
 
 

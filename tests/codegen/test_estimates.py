@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -15,11 +16,11 @@ from qonnx_tools.codegen.drivers.gemm_lookup import GemmWithLookup
 from qonnx_tools.codegen.drivers.strips import ColumnStripGemm, RowStripGemm, RowStripMicrokernel, StripMicrokernel
 from qonnx_tools.codegen.kernel import kernel_classes, kernels_for
 from qonnx_tools.codegen.portable.selection import ExpressionKernel
-from qonnx_tools.fixedpoint import Encoding, Multipliers
-from qonnx_tools.memory import plan_arena
+from qonnx_tools.fixedpoint import Encoding, Multipliers, round_up
+from qonnx_tools.memory import Arena, plan_arena
 from qonnx_tools.ops.lowering.requantize import affine_op
 from qonnx_tools.ops.lowering.tables import table_op
-from qonnx_tools.program import Float, Tensor, Window, all_ops
+from qonnx_tools.program import Float, MemorySpace, Tensor, Window, all_ops
 from qonnx_tools.program.ops import (
     Advance,
     ConvLookup,
@@ -40,7 +41,7 @@ from tests.codegen.logarithms import logarithm_ops
 from tests.codegen.ops import after_relu, product_by_words
 from tests.floats import one_of_each
 from tests.integers import integer_ops
-from tests.programs import machine_for, program_of, random_conv, with_own_buffers
+from tests.programs import apart, machine_for, program_of, random_conv, with_own_buffers
 from tests.spectra import forward_op, framing_of, inverse_op, log_mel
 from tests.trees import LEAVES, random_ensemble
 
@@ -146,12 +147,21 @@ def one_of_each_kind(core):
     program = side_by_side(layers(), signed=core.activation_dtype is np.int8)
     found = {}
     for op in [*(op for op, _ in all_ops(program.steps)), *other_ops(core.activation_dtype)]:
-        for number, kernel in enumerate(kernels_for(op, core)):
+        for kernel in kernels_for(op, core):
             key = type(kernel), kernel.method, op.inputs[0].dtype.itemsize, getattr(op, "weight_bits", 0) > 8
             key += (getattr(op, "stages", 1),)
             if key not in found:
-                found[key] = kernels_for(with_own_buffers(op), core)[number]
+                found[key] = apart(kernel)
     return list(found.values())
+
+
+def end_to_end(program, kernels):
+    """An arena with the scratch at its start. The planner would search long among so many buffers, to no purpose."""
+    buffers = program.buffers(MemorySpace.ARENA)
+    sizes = [max(kernel.cost.scratch for kernel in kernels), *(buffer.size for buffer in buffers)]
+    *starts, end = accumulate(round_up(size, 4) for size in sizes)
+    scratch = {kernel.op: 0 for kernel in kernels}
+    return Arena(round_up(end, 16), dict(zip(buffers, starts, strict=True)), scratch)
 
 
 def counted_from_cold(kernels, core):
@@ -164,7 +174,10 @@ def counted_from_cold(kernels, core):
         steps = [step for kernel in kernels for step in (kernels_for(replace(evict), core)[-1], kernel)]
     program = program_of(*(step.op for step in steps))
     program = replace(program, outputs=tuple({port.tensor: port for port in program.outputs}.values()))
-    arena = plan_arena(program, {step.op: step.needs for step in steps})
+    if core.memory.is_unified:  # Loading the larger offsets of a careless layout would show among its stalls.
+        arena = plan_arena(program, {step.op: step.needs for step in steps})
+    else:
+        arena = end_to_end(program, steps)
     built = Build(core, program, {step.op: step for step in steps}, arena)
     counted = profile(generate("net", built), machine_for(core.name), random_inputs(program, 1))
     return [layer for layer in counted.layers if layer.name != "evict"]

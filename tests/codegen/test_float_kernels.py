@@ -58,7 +58,7 @@ def everything(target):
 @pytest.mark.parametrize("target", ["portable", *CROSS])
 def test_every_core_gives_the_same_bytes(target):
     program, generated, inputs = everything(target)
-    compare(program, generated, machine_for(target, "-ffp-contract=fast"), inputs)
+    compare(program, generated, machine_for(target, "-O2", "-ffp-contract=fast"), inputs)
 
 
 @pytest.mark.cross

@@ -10,6 +10,7 @@ import pytest
 
 import qonnx_tools
 from qonnx_tools import QonnxError
+from qonnx_tools.pipeline.measuring import measure
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.verify import compare
 from tests.builder import Builder, random_data, run_onnx, sqnr
@@ -34,6 +35,23 @@ TEST = random_data(MODEL, 16, seed=1)
 LIMIT = 9_500
 """The weights alone take 13,920 bytes in int8."""
 AMPLE = 30_000
+
+
+_costs = {}
+
+
+@pytest.fixture(autouse=True)
+def shared_measurements(monkeypatch):
+    """Searches under different limits try many of the same designs, and each is measured with no limit on flash."""
+
+    def measure_once(model, settings, thrift=None):
+        chip = settings.core.name, settings.ram, settings.optimize, bool(settings.flash)
+        key = model.whole().to_proto().SerializeToString(), chip, thrift
+        if key not in _costs:
+            _costs[key] = measure(model, settings, thrift)
+        return _costs[key]
+
+    monkeypatch.setattr("qonnx_tools.pipeline.convert.measure", measure_once)
 
 
 def level(quantized, model=MODEL, data=TEST):

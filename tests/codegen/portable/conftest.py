@@ -11,4 +11,4 @@ PROCESSORS = {
 @pytest.fixture(params=PROCESSORS)
 def machine(request):
     """This one, under the sanitizers, with each form of the loops that the preprocessor may choose."""
-    return machine_for("portable", "-O0", *PROCESSORS[request.param])
+    return machine_for("portable", *PROCESSORS[request.param])

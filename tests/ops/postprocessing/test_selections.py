@@ -22,9 +22,10 @@ from tests.detectors import (
     selecting,
     where,
 )
+from tests.programs import SANITIZERS
 
 DATA = candidates(6)
-SANITIZED = Host(flags=("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"))
+SANITIZED = Host(flags=("-O0", *SANITIZERS))
 
 
 def check_c(program, data):
