@@ -86,6 +86,10 @@ class Program:
         """Whether the inputs stay in the caller's memory. Either all do, or none."""
         return any(port.tensor.buffer.space is MemorySpace.INPUT for port in self.inputs)
 
+    @property
+    def kept_input_bytes(self) -> int:
+        return sum(buffer.size for buffer in self.buffers(MemorySpace.INPUT))
+
     def buffers(self, space: MemorySpace | None = None) -> list[Buffer]:
         """In order of first use."""
         tensors = [port.tensor for port in self.inputs]

@@ -69,7 +69,7 @@ class Resources:
             arena=build.arena.working_size,
             state=state_bytes(build.program),
             stack=build.stack,
-            kept_inputs=sum(buffer.size for buffer in build.program.buffers(MemorySpace.INPUT)),
+            kept_inputs=build.program.kept_input_bytes,
             steps=build.slices.count if build.slices else None,
             step_cycles=build.slices.longest if build.slices else None,
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from qonnx_tools.codegen.build import state_bytes
 from qonnx_tools.memory.liveness import ProgramPoint
-from qonnx_tools.program import Program, all_ops
+from qonnx_tools.program import MemorySpace, Program, all_ops
 from qonnx_tools.program.ops import Conv
 
 # What it keeps beside the tensors. These are fitted to TensorFlow Lite Micro: see docs/memory.md.
@@ -27,5 +27,11 @@ def interpreter_ram(program: Program, points: Sequence[ProgramPoint]) -> int:
 def _peak_in_int8(program: Program, points: Sequence[ProgramPoint]) -> int:
     """Of tensors that do not overlap, at a byte a value. A few wide ones do not raise the budget."""
     widths = {tensor.buffer: tensor.dtype.itemsize for op, _ in all_ops(program.steps) for tensor in op.operands}
-    in_use = (point.in_use.items() for point in points)
-    return max((sum(extent.size // widths.get(buffer, 1) for buffer, extent in each) for each in in_use), default=0)
+    last_reads = {x.buffer: time for time, point in enumerate(points) for x in point.op.inputs}
+    kept_inputs = program.buffers(MemorySpace.INPUT)  # An interpreter has them in its arena.
+    peak = 0
+    for time, point in enumerate(points):
+        sizes = {buffer: extent.size for buffer, extent in point.in_use.items()}
+        sizes |= {buffer: buffer.size for buffer in kept_inputs if time <= last_reads.get(buffer, -1)}
+        peak = max(peak, sum(size // widths.get(buffer, 1) for buffer, size in sizes.items()))
+    return peak
