@@ -12,7 +12,7 @@ from qonnx_tools.verify.compare import write_sources
 from qonnx_tools.verify.inputs import as_bytes
 from qonnx_tools.verify.machines import build_folder
 
-# The calls take turns to have each input at the end of its window, at the start, and on an odd word.
+# The calls take turns to have each input at the end of its window, at the start, and aligned no more than it must be.
 _MAIN = """
     #include "exchange.h"
     #include "fence.h"
@@ -20,10 +20,10 @@ _MAIN = """
 
     static uint8_t memory[{{guard}} + NET_RUN_FROM_ARENA_BYTES + {{guard}}] __attribute__((aligned(16)));
 
-    static void *received(int number, uint32_t bytes, int call) {
-        const uint32_t last = (WINDOW_BYTES - bytes) / NET_INPUT_ALIGNMENT * NET_INPUT_ALIGNMENT;
-        const uint32_t offsets[] = {last, 0, NET_INPUT_ALIGNMENT};
-        uint8_t *const place = window(number) + offsets[call % 3];
+    static void *received(int number, uint32_t bytes, uint32_t alignment, int call) {
+        const uint32_t last = (WINDOW_BYTES - bytes) / alignment * alignment;
+        const uint32_t offsets[] = {last, 0, alignment, 2 * alignment, 3 * alignment};
+        uint8_t *const place = window(number) + offsets[call % 5];
         receive(place, bytes);
         return place;
     }
@@ -36,7 +36,7 @@ _MAIN = """
     % endif
         for (int call = 0; call < {{calls}}; call++) {
     % for n in range(inputs)
-            net_input_{{n}}_t *const input_{{n}} = received({{n}}, NET_INPUT_{{n}}_BYTES, call);
+            net_input_{{n}}_t *const input_{{n}} = received({{n}}, NET_INPUT_{{n}}_BYTES, NET_INPUT_{{n}}_ALIGNMENT, call);
     % endfor
             for (uint32_t i = 0; i < sizeof memory; i++) memory[i] = (uint8_t)(7 * i);
             lock();

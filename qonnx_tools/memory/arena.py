@@ -11,8 +11,6 @@ from qonnx_tools.program import Buffer, MemorySpace, Op, Program
 from qonnx_tools.program.optimize.ports import may_feed_back
 
 ARENA_ALIGNMENT = 16
-INPUT_ALIGNMENT = 4
-"""Of an input that stays the caller's. Kernels count on every buffer starting on a word boundary, and on no more."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def _with_room_for(inputs: Sequence[Buffer], arena: Arena) -> Arena:
     end = arena.size
     for buffer in inputs:
         offsets[buffer] = end
-        end += round_up(buffer.size, INPUT_ALIGNMENT)
+        end += round_up(buffer.size, 4)
     size = round_up(end, ARENA_ALIGNMENT)
     return replace(arena, size=size, offsets=offsets, spare_for_inputs=size - arena.size)
 

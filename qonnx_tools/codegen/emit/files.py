@@ -20,7 +20,7 @@ from qonnx_tools.codegen.emit.unit import (
     render_file,
     string_literal,
 )
-from qonnx_tools.memory.arena import INPUT_ALIGNMENT
+from qonnx_tools.codegen.input_alignment import input_alignments
 from qonnx_tools.program import Buffer, all_ops
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.targets.guards import MISMATCHES
@@ -50,7 +50,7 @@ def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes:
         "classes": list(map(string_literal, classes)),
         "variants": [_variant(name, build) for build in builds],
         "state_bytes": max(state_bytes(build.program) for build in builds),
-        "input_alignment": INPUT_ALIGNMENT,
+        "input_alignments": input_alignments(builds),
         "has_floats": any(op.computes_in_float for op, _ in all_ops(program.steps)),
         "float_literal": float_literal,
         "initializer": initializer,
