@@ -50,6 +50,7 @@ def quantize(
     flash: int | str | None = None,
     ram: int | str | None = None,
     max_detections: int | None = None,
+    keep_inputs: bool = False,
     step_cycles: int | None = None,
     example_inputs: Any = None,
 ) -> onnx.ModelProto:
@@ -72,6 +73,7 @@ def quantize(
         "flash": flash,
         "ram": ram,
         "max_detections": max_detections,
+        "keep_inputs": keep_inputs,
         "step_cycles": step_cycles,
     }
     settings, steps = make_settings(keys)

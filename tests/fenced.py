@@ -36,7 +36,7 @@ _MAIN = """
     % endif
         for (int call = 0; call < {{calls}}; call++) {
     % for n in range(inputs)
-            net_input_{{n}}_t *const input_{{n}} = received({{n}}, NET_INPUT_{{n}}_BYTES, NET_INPUT_{{n}}_ALIGNMENT, call);
+            void *const input_{{n}} = received({{n}}, NET_INPUT_{{n}}_BYTES, NET_INPUT_{{n}}_ALIGNMENT, call);
     % endfor
             for (uint32_t i = 0; i < sizeof memory; i++) memory[i] = (uint8_t)(7 * i);
             lock();

@@ -5,6 +5,8 @@ from collections.abc import Collection, Sequence
 from importlib import resources
 from typing import Any
 
+import numpy as np
+
 from qonnx_tools.codegen import Generated
 from qonnx_tools.codegen.emit.unit import initializer, render
 from qonnx_tools.data import Samples
@@ -107,8 +109,11 @@ class _Packager:
         calls = max(SELF_TEST_BYTES // call_bytes, self._min_self_test_calls())
         stored = [codes[:calls] for codes in inputs]
         outputs = Simulator(self._program).run(stored)
+        rows = [as_bytes(codes) for codes in stored]
+        if keeps_inputs := self._generated.builds[0].program.keeps_inputs:  # Each sample then starts on a word.
+            rows = [np.pad(each, ((0, 0), (0, -each.shape[1] % 4))) for each in rows]
         return self._header_and_source(
-            "self_test", inputs=[as_bytes(codes) for codes in stored], outputs=[as_bytes(codes) for codes in outputs]
+            "self_test", inputs=rows, outputs=[as_bytes(codes) for codes in outputs], keeps_inputs=keeps_inputs
         )
 
     def _min_self_test_calls(self) -> int:

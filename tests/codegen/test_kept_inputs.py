@@ -1,5 +1,6 @@
 """Inputs that stay the caller's: `keep_inputs` and `net_run_from`."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from qonnx_tools.targets import CORES, PORTABLE
 from qonnx_tools.verify import compare
 from tests.fenced import compare_fenced, run_fenced
 from tests.networks import Network, assert_same_outputs, hard_inputs, needs_of, planned, random_program
-from tests.programs import machine_for
+from tests.programs import machine_for, random_tensor
 
 KEPT = Options(keep_inputs=True)
 CROSS = [pytest.param(core, marks=pytest.mark.cross) for core in ("cortex-m0plus", "cortex-m4", "cortex-m55", "rv32")]
@@ -94,6 +95,37 @@ def test_an_input_that_nothing_reads_draws_no_warning():
     program = net.program(net.table(net.input(1, 1, 4)))
     generated = generate("net", build(program, PORTABLE, KEPT))
     compare_fenced(program, generated, machine_for("portable", "-O0"), hard_inputs(program))
+
+
+@pytest.mark.cross
+def test_steps_run_from_the_callers_memory():
+    program = camera_model()
+    built = build(program, CORES["cortex-m0plus"], replace(KEPT, step_cycles=60_000))
+    assert built.slices.count > 4
+    stepping = "net_cursor cursor; net_start(&cursor); while (!net_step_from(ARGUMENTS, &cursor)) {}"
+    machine = machine_for("cortex-m0plus")
+    compare_fenced(program, generate("net", built), machine, hard_inputs(program), statement=stepping)
+
+
+def test_each_input_needs_no_more_alignment_than_its_kernels_use():
+    net = Network()
+    looked_up = net.table(net.input(1, 1, 3))
+    net.inputs.append(random_tensor(net.random, (1, 1, 3), np.int16))
+    pooled = net.pool(net.inputs[-1])
+    copied_by_words = net.input(1, 1, 64)
+    program = net.program(looked_up, pooled, copied_by_words)
+    header = generate("net", build(program, CORES["cortex-m0plus"], KEPT)).header
+    assert re.findall(r"#define NET_INPUT_\d_ALIGNMENT (\d)", header) == ["1", "2", "4"]
+
+
+def test_a_large_input_that_leaves_the_arena_does_not_slow_the_other_layers():
+    net = Network()
+    program = net.program(
+        net.conv(net.conv(net.pool(net.input(120, 160, 3), 8, stride=8), 16, size=3), 32, 3, stride=2)
+    )
+    plain, kept = (build(program, CORES["cortex-m4"], options) for options in (Options(), KEPT))
+    assert kept.cycles < 1.01 * plain.cycles
+    assert kept.ram < plain.ram / 2
 
 
 class TestTheCheckOfThePlan:
