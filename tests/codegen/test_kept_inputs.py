@@ -82,6 +82,32 @@ def test_a_limit_on_ram_leaves_out_the_input_which_row_tiles_read_in_place():
     compare_fenced(program, generated, machine_for("portable", "-O0"), hard_inputs(program))
 
 
+def test_a_missed_limit_names_the_key_if_the_input_takes_most_of_the_ram():
+    net = Network()
+    program = net.program(net.pool(net.input(64, 16, 4), 4, stride=4))
+    with pytest.raises(QonnxError, match="The inputs take 4096 bytes, which `keep_inputs: true`"):
+        build(program, PORTABLE, Options(ram=1000))
+    assert build(program, PORTABLE, replace(KEPT, ram=1000)).ram <= 1000
+
+
+def test_hooks_see_each_layer():
+    net = Network()
+    x = net.input(1, 1, 8)
+    program = net.program(net.add(x, net.table(x)))
+    generated = generate("net", build(program, PORTABLE, KEPT))
+    hooks = """
+        void net_before_layer(int32_t layer) { (void)layer; }
+        void net_after_layer(int32_t layer, const void *output, int32_t bytes) {
+            void send(const void *data, uint32_t size);
+            if (layer == 1) send(output, (uint32_t)bytes);
+        }
+    """
+    hooked = replace(generated, source=generated.source + hooks)
+    sent = run_fenced(hooked, machine_for("portable", "-O0", "-DNET_HOOKS"), hard_inputs(program))
+    from_hook, from_arena = np.hsplit(sent, 2)
+    np.testing.assert_array_equal(from_hook, from_arena)
+
+
 def test_net_run_takes_the_inputs_from_the_end_of_the_arena():
     net = Network()
     program = net.program(net.remember(net.add(net.input(1, 1, 5), net.input(1, 1, 5))))

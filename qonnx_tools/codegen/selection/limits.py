@@ -91,4 +91,7 @@ def _ram_miss(leanest: Sized, options: Options) -> str:
         size, name = max((pressure(point, build.kernels[point.op].needs), point.op.name) for point in points)
         sentences.append(f'The peak is at "{name}", where {size} bytes are in use.')
     sentences.append("Raise the limit, or make the tensors there smaller.")
+    input_bytes = sum(port.tensor.nbytes for port in build.program.inputs)
+    if not options.keep_inputs and input_bytes > leanest.ram / 2:
+        sentences.append(f"The inputs take {input_bytes} bytes, which `keep_inputs: true` leaves in your own buffers.")
     return " ".join(sentences)
