@@ -34,7 +34,8 @@ _FOR_DSP = (
     ),
     Mismatch(
         f"defined(__thumb2__) && !({_ALLOWS_UNALIGNED})",
-        "it reads unaligned words, which the build forbids by -mno-unaligned-access or CONFIG_TRAP_UNALIGNED_ACCESS",
+        "it reads unaligned words, which the build forbids by -mno-unaligned-access or CONFIG_TRAP_UNALIGNED_ACCESS."
+        " Older versions of clang forbid it by default: add -munaligned-access",
         "cortex-m3",
     ),
 )
