@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import cache
+from typing import TYPE_CHECKING
 
 from qonnx_tools.codegen import Build
 from qonnx_tools.report import charts, text
 from qonnx_tools.report.noise import LayerNoise
 from qonnx_tools.report.report import Report
+
+if TYPE_CHECKING:
+    import jinja2
 
 NOISIEST_PLOTTED = 4
 """How many layers the page plots if the config names none."""
@@ -26,6 +31,17 @@ def unmatched_patterns(report: Report, patterns: Sequence[str]) -> list[str]:
 
 
 def render_page(report: Report, build: Build | None, plotted: Sequence[LayerNoise]) -> str:
+    return _template().render(
+        report=report,
+        summary=list(text.summary(report)),
+        blocks=charts.arena_blocks(build) if build else [],
+        plotted=plotted,
+        charts=charts,
+    )
+
+
+@cache
+def _template() -> "jinja2.Template":
     import jinja2
 
     environment = jinja2.Environment(
@@ -36,10 +52,4 @@ def render_page(report: Report, build: Build | None, plotted: Sequence[LayerNois
         keep_trailing_newline=True,
     )
     environment.filters |= {"size": text.size, "count": "{:,}".format, "percent": "{:.1%}".format}
-    return environment.get_template("report.html.j2").render(
-        report=report,
-        summary=list(text.summary(report)),
-        blocks=charts.arena_blocks(build) if build else [],
-        plotted=plotted,
-        charts=charts,
-    )
+    return environment.get_template("report.html.j2")

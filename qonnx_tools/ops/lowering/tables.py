@@ -5,7 +5,7 @@ result is within one step of the exact one if it has 8 bits, and within two if i
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -98,7 +98,11 @@ class _Curve:
 
     def knots_at(self, places: Array) -> Integers:
         """A place may lie between two codes."""
-        return _as_knots(np.interp(places, np.arange(len(self.levels)), self.levels))
+        return _as_knots(np.interp(places, self._places, self.levels))
+
+    @cached_property
+    def _places(self) -> Array:
+        return np.arange(len(self.levels), dtype=np.float64)
 
     def is_met(self, places: Integers, lines: Integers, spacing: int) -> Array:
         """For each place, whether what `between_knots` gave for it is near enough."""
@@ -108,9 +112,10 @@ class _Curve:
 def _even_knots(curve: _Curve) -> tuple[int, Integers]:
     """The widest spacing that is accurate, and its knots. A knot at every code always is."""
     places = np.arange(curve.codes)
+    spread = places[::61]  # These few rule out most spacings. A prime step avoids the knots.
     for spacing in range(_WIDEST_SPACING, -1, -1):
         knots = curve.knots_at(np.arange(curve.blocks(spacing) + 1) << spacing)
-        if curve.is_met(places, between_knots(knots, places, spacing), spacing).all():
+        if all(curve.is_met(some, between_knots(knots, some, spacing), spacing).all() for some in (spread, places)):
             break
     return spacing, knots
 

@@ -33,8 +33,8 @@ class Lookup(Op):
 def between_knots(knots: Integers, places: Integers, spacing: int) -> Integers:
     """Straight lines through a knot at every 2**spacing-th place, with `spacing` more fractional bits than they."""
     segment = places >> spacing
-    left = knots[..., segment]
-    right = knots[..., segment + 1]
+    left = knots.take(segment, axis=-1)
+    right = knots.take(segment + 1, axis=-1)
     return np.asarray((left << spacing) + (right - left) * (places - (segment << spacing)))
 
 
