@@ -6,12 +6,20 @@ import pytest
 # Tests run side by side, so each keeps to one thread. This must come before numpy is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
 
 
-def pytest_collection_finish():
-    """The frameworks leave millions of objects, which every full collection would go through."""
-    gc.freeze()
-    gc.set_threshold(100_000)
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks leave millions of objects, which the garbage collector would go through again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(100_000)
+        gc.enable()
 
 
 def _fail_if_skipped(report):
