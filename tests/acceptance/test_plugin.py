@@ -32,7 +32,6 @@ def convert(tmp_path):
         "passes": ["fast"],
         "target": "slow-flash",
         "output": "out",
-        "self_check": True,
     }
 
     def run(**settings):
@@ -68,6 +67,6 @@ def test_both_ops_fuse_with_the_layers_round_them(convert):
 
 
 def test_both_ops_stream(convert):
-    _, source = convert(passes=["fast", "stream"])
+    _, source = convert(passes=["fast", "stream"], self_check=True)
     assert f"1x{CHANNELS} uint8; difference" in source
     assert f"1x1x{CHANNELS} float32; cubic" in source

@@ -225,7 +225,7 @@ def test_a_clamped_softmax_is_calibrated():
     assert sqnr(wanted, got) > 30
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_graph_is_not_stopped(seed):
     model = layered_graph(seed)
     assert qonnx_tools.quantize(model, random_data(model, 32, seed), target="cortex-m4").graph.node

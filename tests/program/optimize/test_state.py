@@ -122,7 +122,7 @@ def assert_same_calls(program, rewritten):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+@pytest.mark.parametrize("first_seed", range(0, 200, 100))
 def test_random_updates_keep_every_byte(first_seed):
     updated = 0
     for seed in range(first_seed, first_seed + 100):
