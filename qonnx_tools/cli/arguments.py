@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from qonnx_tools.version import VERSION
+
 CONFIG = Path("passes.yaml")
 
 _STATUSES = """exit status: 0 done; 1 bad input, or the model cannot be converted; 2 wrong arguments;
@@ -22,21 +24,12 @@ COMMANDS = {
 }
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import PackageNotFoundError, version
-
-        try:
-            print(f"qonnx-tools {version('qonnx-tools')}")
-        except PackageNotFoundError:
-            print("qonnx-tools, from a checkout")
-        parser.exit()
-
-
 def make_parser() -> argparse.ArgumentParser:
     about = "Rewrite and quantize ONNX models, and compile them to integer C for microcontrollers."
     parser = argparse.ArgumentParser("qonnx-tools", description=about, epilog=_STATUSES)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument(
+        "--version", action="version", version=f"qonnx-tools {VERSION}", help="show the version and exit"
+    )
     group = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     commands = {}
     for name, summary in COMMANDS.items():

@@ -21,6 +21,8 @@ from qonnx_tools.program import Buffer, MemorySpace, Op, Program, all_ops
 from qonnx_tools.targets import Core
 
 _FRAME_BYTES = 80  # The stack of `net_run` itself.
+_MOST_STACK_ERROR = 160
+"""In bytes. Under gcc 12.2 at -O2, the estimate has been up to 110 too low."""
 
 
 class Time(NamedTuple):
@@ -89,6 +91,10 @@ class Build:
         """Estimated, in bytes."""
         frames = _FRAME_BYTES + (STACK_BYTES if self.step_cycles else 0)
         return frames + max((kernel.cost.stack for kernel in self.kernels.values()), default=0)
+
+    @property
+    def most_stack(self) -> int:
+        return self.stack + _MOST_STACK_ERROR
 
     @property
     def ram(self) -> int:

@@ -81,6 +81,8 @@ class Settings(BaseModel):
     """A limit on the arena, the state and the stack together, written likewise."""
     skip_zeros: bool = True
     """Let kernels skip zero activations where that is faster. Their time then depends on the data."""
+    portable_twin: bool = True
+    """Beside the tuned code, the C file holds portable C for a PC, with its own copy of the weights."""
     keep_inputs: bool = False
     """Add `net_run_from`, which reads inputs from your own buffers and never writes them. `ram` leaves them out."""
     step_cycles: Annotated[int, Field(gt=0, lt=2**31, strict=True)] | None = None

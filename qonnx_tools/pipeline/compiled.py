@@ -1,7 +1,9 @@
 """From a QDQ model to C."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -16,7 +18,7 @@ from qonnx_tools.config import Settings
 from qonnx_tools.data import Feed
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
-from qonnx_tools.graph.classes import recorded_classes
+from qonnx_tools.graph.classes import class_names
 from qonnx_tools.graph.reader import metadata_of
 from qonnx_tools.lower import lower
 from qonnx_tools.pipeline.fitting import fit
@@ -43,6 +45,8 @@ class Compiled:
     """What it was made from."""
     footprint: Footprint | None = None
     """What was held to the limits, if there are any."""
+    twin_apart: Generated | None = None
+    """The portable C, if `generated` leaves it out."""
 
     @property
     def header(self) -> str:
@@ -59,7 +63,7 @@ class Compiled:
     @property
     def for_host(self) -> Generated:
         """The C that this machine builds, whose last build is portable."""
-        return self.generated
+        return self.twin_apart or self.generated
 
     @property
     def resources(self) -> Resources:
@@ -116,13 +120,21 @@ def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     settings.require_c()
     program = lower(proto)
     built, taken = fit(program, settings, metadata_of(proto))
-    builds = [built]
-    if built.core.isas:  # The file also holds a portable build, for NET_PORTABLE.
-        twin = Options(settings.optimize, keep_inputs=settings.keep_inputs, step_cycles=settings.step_cycles)
-        builds.append(nearest_build(program, PORTABLE, twin))  # Its steps are longer, if they have to be.
-    cadence = Cadence.of(metadata_of(proto))
-    classes = recorded_classes(metadata_of(proto))
-    return Compiled(program, generate(settings.prefix, *builds, cadence=cadence, classes=classes), proto, taken)
+    metadata = metadata_of(proto)
+    generated = partial(
+        generate,
+        settings.prefix,
+        cadence=Cadence.of(metadata),
+        classes=class_names(metadata),
+        model_hash=hashlib.sha256(proto.SerializeToString()).hexdigest(),
+    )
+    if not built.core.isas:
+        return Compiled(program, generated(built), proto, taken)
+    options = Options(settings.optimize, keep_inputs=settings.keep_inputs, step_cycles=settings.step_cycles)
+    twin = nearest_build(program, PORTABLE, options)  # Its steps are longer, if they have to be.
+    if settings.portable_twin:
+        return Compiled(program, generated(built, twin), proto, taken)
+    return Compiled(program, generated(built), proto, taken, twin_apart=generated(twin))
 
 
 def portable_c(program: Program) -> Generated:

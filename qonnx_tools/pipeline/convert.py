@@ -18,6 +18,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.frontends.usage import WARNING_KEY
 from qonnx_tools.graph import Model, has_shape, shape_of
 from qonnx_tools.graph.checks import check_structure
+from qonnx_tools.graph.classes import NAMES_KEY, record_classes
 from qonnx_tools.graph.functions import inline_functions
 from qonnx_tools.graph.limits import MAX_ACTIVATION
 from qonnx_tools.graph.postprocessing import MAX_DETECTIONS_KEY
@@ -47,6 +48,7 @@ from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.quality.meaning import shown_outputs
 from qonnx_tools.quality.probe import Probe, calibration_probe
 from qonnx_tools.report.answers import check_answers
+from qonnx_tools.report.classes import named_classes
 from qonnx_tools.verify.streaming import compare_streamed
 
 
@@ -214,9 +216,12 @@ def prepare(
         _require_measurable_ports(model)
     for samples in given:
         require_known_scales(model, samples)
+    results = [value for value in model.outputs if value.name not in state.values()]
     if evaluation_samples:
-        results = [value for value in model.outputs if value.name not in state.values()]
         warnings += check_answers(results, evaluation_samples, calibration_samples)
+    for samples in given:  # Those of the evaluation data come last.
+        if names := named_classes(results, samples):
+            record_classes(model.metadata, names, NAMES_KEY)
 
     original = model.copy()
     context = Context(

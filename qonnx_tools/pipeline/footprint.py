@@ -14,8 +14,6 @@ from qonnx_tools.verify.linking import link
 
 _STAND_INS = ("cortex-m0plus", "cortex-m4", "rv32")
 """Portable C takes three forms, by the processor's registers. It is held to the largest."""
-_MOST_STACK_ERROR = 160
-"""In bytes. Under gcc 12.2 at -O2, the estimate has been up to 110 too low."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ def footprint(built: Build, settings: Settings) -> Footprint:
 
 
 def bound(built: Build) -> Footprint:
-    return Footprint(CodeSize.of(built).bound, built.ram + _MOST_STACK_ERROR, is_linked=False)
+    return Footprint(CodeSize.of(built).bound, built.ram - built.stack + built.most_stack, is_linked=False)
 
 
 def _toolchains(core: Core) -> list[Toolchain]:

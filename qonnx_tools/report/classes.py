@@ -83,6 +83,14 @@ def class_output(outputs: Sequence[Value], samples: Samples) -> Value | None:
     return next(iter(labelled + evident), None)
 
 
+def named_classes(outputs: Sequence[Value], samples: Samples) -> tuple[str, ...]:
+    """The data's names, if it has one for each class of an output."""
+    names = samples.class_names
+    if names and any(_class_count(value) == len(names) for value in outputs if _suits_labels(value, samples)):
+        return names
+    return ()
+
+
 def require_suitable_labels(outputs: Sequence[Value], samples: Samples) -> None:
     labels = samples.labels
     if labels is None or any(_suits_labels(value, samples) for value in outputs):

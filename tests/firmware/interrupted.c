@@ -50,7 +50,23 @@ static void start_timer(void) {
 }
 #endif
 
+static __attribute__((noinline)) int stays_within_its_stack(void) {
+    volatile uint8_t *top;
+#ifdef __riscv
+    __asm__ volatile("mv %0, sp" : "=r"(top));
+#else
+    __asm__ volatile("mov %0, sp" : "=r"(top));
+#endif
+    volatile uint8_t *const beyond = top - NET_STACK_BYTES - 1;
+    for (int i = 0; i < 256; i++) beyond[-i] = 0xa5;
+    net_run(arena);
+    for (int i = 0; i < 256; i++)
+        if (beyond[-i] != 0xa5) return 0;
+    return 1;
+}
+
 int main(void) {
+    if (!stays_within_its_stack()) return 1;
     start_timer();
     return net_self_test(arena) != 0 || interrupts < 100;
 }

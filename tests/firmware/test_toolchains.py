@@ -27,6 +27,8 @@ BUILDS = {
     "clang": "clang -O0 -g -std=c99 -pedantic -finstrument-functions",
     "clang, link-time optimized": "clang -Os -flto",
 }
+IN_STEPS = {"position-independent", "link-time optimized", "old", "clang"}
+"""These builds run in steps, from an input that is kept."""
 
 
 @cache
@@ -40,12 +42,12 @@ def quantized():
 
 
 @cache
-def compiled(target):
-    return qonnx_tools.compile(quantized(), target=target, name="net", self_check=False)
+def compiled(target, is_in_steps=False):
+    keys = {"step_cycles": 20_000, "keep_inputs": True} if is_in_steps else {}
+    return qonnx_tools.compile(quantized(), target=target, name="net", self_check=False, portable_twin=False, **keys)
 
 
-def write_model(folder, target):
-    model = compiled(target)
+def write_model(folder, model):
     inputs = model.test_inputs(None, real=0)
     files = model.files | package(
         ["self_test"], model.generated, model.program, self_test_inputs=inputs, test_data=None
@@ -71,10 +73,10 @@ def projects(tmp_path_factory):
     """For each target, a folder with the model, and the objects that no build's flags apply to."""
 
     @cache
-    def project(target):
+    def project(target, is_in_steps):
         emulator = machine_for(target)
         folder = tmp_path_factory.mktemp(target)
-        write_model(folder, target)
+        write_model(folder, compiled(target, is_in_steps))
         sources = [Path(__file__).with_name("interrupted.c"), emulator.startup]
         call([*emulator.compiler, "-O1", "-I.", "-I", SUPPORT, "-c", *sources], folder)
         return folder
@@ -86,7 +88,7 @@ def projects(tmp_path_factory):
 @pytest.mark.parametrize("target", TARGETS)
 def test_any_build_gives_the_simulators_bytes_under_interrupts(projects, target, build):
     emulator = machine_for(target)
-    folder = projects(target)
+    folder = projects(target, build in IN_STEPS)
     family, *flags = BUILDS[build].split()
     objects = ["net.o", "net_self_test.o"]
     call([*compiler_for(target, family), *WARNINGS, *flags, "-c", "net.c", "net_self_test.c"], folder)

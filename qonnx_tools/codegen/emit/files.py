@@ -10,10 +10,12 @@ import numpy as np
 
 from qonnx_tools.codegen.build import Build, state_bytes, state_offsets
 from qonnx_tools.codegen.emit.body import Body
+from qonnx_tools.codegen.emit.checksum import crc32_of, crc_of_nibble
 from qonnx_tools.codegen.emit.entry import Entry
 from qonnx_tools.codegen.emit.ports import port_values
 from qonnx_tools.codegen.emit.steps import case_lines
 from qonnx_tools.codegen.emit.unit import (
+    Table,
     TranslationUnit,
     float_literal,
     initializer,
@@ -21,9 +23,13 @@ from qonnx_tools.codegen.emit.unit import (
     string_literal,
 )
 from qonnx_tools.codegen.input_alignment import input_alignments
+from qonnx_tools.fixedpoint import round_up
 from qonnx_tools.program import Buffer, all_ops
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.targets.guards import MISMATCHES
+from qonnx_tools.version import VERSION
+
+_STACK_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -37,24 +43,31 @@ class Generated:
     """If the model takes a frame a call."""
 
 
-def generate(name: str, *builds: Build, cadence: Cadence | None = None, classes: Sequence[str] = ()) -> Generated:
+def generate(
+    name: str, *builds: Build, cadence: Cadence | None = None, classes: Sequence[str] = (), model_hash: str = ""
+) -> Generated:
     """`name` is a C identifier. Takes the core's build and, optionally, a portable one of the same program."""
     program = builds[0].program
+    ports = port_values(name, program)
     values = {
         "name": name,
         "NAME": name.upper(),
         "core": builds[0].core,
         "mismatches": MISMATCHES.get(builds[0].core.guard, ()),
         "advice": partial(_advice, name, has_twin=len(builds) > 1),
+        "version": VERSION,
+        "model_hash": model_hash,
+        "crc_of_nibble": crc_of_nibble(),
         "cadence": cadence,
         "classes": list(map(string_literal, classes)),
-        "variants": [_variant(name, build) for build in builds],
+        "variants": [_variant(name, build, ports["conversion_tables"]) for build in builds],
         "state_bytes": max(state_bytes(build.program) for build in builds),
         "input_alignments": input_alignments(builds),
         "has_floats": any(op.computes_in_float for op, _ in all_ops(program.steps)),
         "float_literal": float_literal,
         "initializer": initializer,
-        **port_values(name, program),
+        "string_literal": string_literal,
+        **ports,
     }
     header, source = (render_file(file, **values) + "\n" for file in ("net.h.j2", "net.c.j2"))
     return Generated(name, header, source, builds, cadence)
@@ -66,13 +79,15 @@ def _advice(name: str, target: str, *, has_twin: bool) -> str:
     return f"{advice}, or define {name.upper()}_PORTABLE." if has_twin and target == "portable" else f"{advice}."
 
 
-def _variant(name: str, build: Build) -> dict[str, Any]:
+def _variant(name: str, build: Build, conversion_tables: Sequence[Table]) -> dict[str, Any]:
     unit = TranslationUnit(name)
     program = build.program
     writer = Body(build, unit)
     body = list(case_lines(build.slices, writer) if build.slices else writer.lines(program.steps))
     routines = [function.text for function in unit.functions if "QONNX_END_ROUTINE" in function.text]
-    unit.comment = ""
+    unit.comment = "the state's initial values"
+    resets = [_reset(buffer, offset, unit) for buffer, offset in state_offsets(program).items()]
+    tables = [*unit.constants, *conversion_tables]
     return {
         "has_assembly": bool(routines),
         "uses_r9": any(re.search(r"\br9\b", text) for text in routines),
@@ -81,7 +96,10 @@ def _variant(name: str, build: Build) -> dict[str, Any]:
         "body": body,
         "entry": Entry(name, program),
         "layers": [string_literal(op.name) for op, _ in all_ops(program.steps)],
-        "resets": [_reset(buffer, offset, unit) for buffer, offset in state_offsets(program).items()],
+        "resets": resets,
+        "stack_bytes": round_up(build.most_stack, _STACK_ALIGNMENT),
+        "tables": tables,
+        "crc32": crc32_of(table.values for table in tables),
         "slices": build.slices,
         "charges": np.array(build.slices.charges if build.slices else ()),
         "unit": unit,

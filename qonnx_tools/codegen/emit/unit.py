@@ -72,7 +72,7 @@ def _environment() -> "jinja2.Environment":
 
 @dataclass
 class Definition:
-    """Of a function or a table."""
+    """Of a function or a table, with the comment that goes above it."""
 
     name: str
     text: str
@@ -89,15 +89,18 @@ class Definition:
         return f"#if {self.condition}\n{text}\n#endif" if self.condition else text
 
 
+@dataclass(kw_only=True)
+class Table(Definition):
+    values: Array
+
+
 class TranslationUnit:
     """Names start with `prefix`, so that several models can be built as one translation unit."""
 
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
-        self.constants: list[Definition] = []
+        self.constants: list[Table] = []
         self.functions: list[Definition] = []
-        self.tables: dict[str, Array] = {}
-        """The values of each constant, by its name."""
         self.comment = ""
         """Describes the layer being emitted. It goes above each function and table that this layer needs."""
         self._definitions: dict[object, Definition] = {}
@@ -114,9 +117,9 @@ class TranslationUnit:
             head = f"static const {c_type(values.dtype)} {name}[{values.size}] {self.prefix.upper()}_TABLE"
             if alignment:
                 head += f" __attribute__((aligned({alignment})))"
-            self._definitions[key] = Definition(name, f"{head} = {{\n{initializer(values.ravel())}\n}};", "Constants")
-            self.constants.append(self._definitions[key])
-            self.tables[name] = values
+            table = Table(name, f"{head} = {{\n{initializer(values.ravel())}\n}};", "Constants", values=values)
+            self._definitions[key] = table
+            self.constants.append(table)
         return self._use(key)
 
     def function(self, hint: str, text: str, inline: bool = False, condition: str = "") -> str:

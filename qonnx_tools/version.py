@@ -1,0 +1,3 @@
+"""The version of the package, which generated files state too."""
+
+VERSION = "0.2.0.dev0"
