@@ -45,7 +45,7 @@ def pictures(folder, names):
         (folder / name).mkdir(parents=True)
         for number in range(6):
             Image.fromarray(random.integers(0, 256, (4, 4), np.uint8)).save(folder / name / f"{number}.png")
-    return {"path": folder.name, "scale": 0.01, "layout": "NCHW"}
+    return {"path": folder.name, "scale": 0.01, "layout": "channels_first"}
 
 
 def picture_model():
