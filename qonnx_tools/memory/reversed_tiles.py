@@ -11,7 +11,7 @@ from qonnx_tools.fixedpoint import divide_up, round_up
 from qonnx_tools.memory.arena import Needs
 from qonnx_tools.memory.liveness import ProgramPoint
 from qonnx_tools.memory.loops import roll_loops
-from qonnx_tools.program import MemorySpace, Op, Program, Step
+from qonnx_tools.program import Buffer, MemorySpace, Op, Program, Step, all_ops
 
 _MOST_TILES = 16
 
@@ -47,6 +47,21 @@ def with_reversed_tiles(
                 extent = max(output_bytes, input_bytes + max(overlap_offset, 0))
                 highest = min(highest, max(room - scratch - extent, 0))
     return replace(program, steps=tuple(steps))
+
+
+def reversed_tiles_of(program: Program) -> set[Op]:
+    """The row tiles of the layers that fill their output from its end."""
+    layers: dict[tuple[Buffer, str], list[Op]] = {}
+    for op, _ in all_ops(program.steps):
+        layers.setdefault((op.output.buffer, op.name), []).append(op)
+    return {op for tiles in layers.values() if _are_reversed(tiles) for op in tiles}
+
+
+def _are_reversed(tiles: list[Op]) -> bool:
+    first, last = tiles[0].output, tiles[-1].output
+    is_update = any(x.buffer is first.buffer for op in tiles for x in op.inputs)
+    accumulates = not all(tiling.row_bytes for op in tiles if (tiling := op.row_tiling()))
+    return (first.step < 0 or last.offset < first.offset) and not is_update and not accumulates
 
 
 def _overlap_offset_in_chain(point: ProgramPoint, need: Needs) -> int | None:

@@ -31,9 +31,13 @@ def has_channel_groups(op: Op) -> bool:
 class Cutter:
     """For the ops of one layer. Their pieces share temporary buffers, and the weights of each group of channels."""
 
-    def __init__(self, channels: int | None = None) -> None:
-        """`channels` is the most output channels of a piece, for ops that have channel groups."""
+    def __init__(self, channels: int | None = None, is_reversed: bool = False) -> None:
+        """`channels` is the most output channels of a piece, for ops that have channel groups.
+
+        If the layer's row tiles run from the last to the first, so must their pieces, or no input is freed early.
+        """
         self._channels = channels
+        self._order = -1 if is_reversed else 1
         self._temporaries: dict[tuple[str, int], Tensor] = {}
         self._groups: dict[int, Array] = {}
 
@@ -71,7 +75,7 @@ class Cutter:
         height = _height(tiling.rows, tiles)
         tiles_in_row = divide_up(tiles, tiling.rows)
         bands = []
-        for start in range(0, tiling.rows, height):
+        for start in range(0, tiling.rows, height)[:: self._order]:
             band = []
             for tile in tiling.slice_rows(start, min(start + height, tiling.rows)):
                 is_helper = type(tile) is not type(op)
@@ -115,7 +119,7 @@ class Cutter:
             pieces.append(with_fields(piece, multipliers=op.multipliers[group]) if isinstance(op, Conv) else piece)
             positions.append(pixels * start + np.arange(output.size, dtype=np.int32).reshape(output.shape))
         if pixels == 1:
-            return pieces
+            return pieces[:: self._order]
         # A narrower last group is an input of its own, so that each input is copied by regular loops.
         regular = pixels * (y.channels - y.channels % self._channels)
         sources = planes.part(0, (regular,)), planes.part(regular, (y.size - regular,))

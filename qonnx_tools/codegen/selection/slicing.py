@@ -17,6 +17,7 @@ from qonnx_tools.memory import plan_arena
 from qonnx_tools.memory.arena import pressure
 from qonnx_tools.memory.liveness import program_points
 from qonnx_tools.memory.loops import roll_loops
+from qonnx_tools.memory.reversed_tiles import reversed_tiles_of
 from qonnx_tools.program import If, Loop, Op, Step, all_ops, map_ops
 from qonnx_tools.program.cutting import Cutter, has_channel_groups
 
@@ -61,6 +62,7 @@ def _layers(build: Build, candidates: Candidates, ram_price: float) -> "list[_La
     """The row tiles of a fused layer count as one, since they must go on sharing their weights."""
     runs = dict(all_ops(build.program.steps))
     looped = set(_looped_ops(build.program.steps))
+    reversed_ops = reversed_tiles_of(build.program)
     rooms: dict[Op, int] = {}
     for point in program_points(build.program):
         kernel = build.kernels[point.op]
@@ -71,6 +73,7 @@ def _layers(build: Build, candidates: Candidates, ram_price: float) -> "list[_La
             kernels={op: build.kernels[op] for op in ops},
             runs=runs,
             looped=looped,
+            is_reversed=reversed_ops.issuperset(ops),
             candidates=candidates,
             prices=Prices(build.flash_price, ram_price, room=min(rooms[op] for op in ops)),
         )
@@ -112,6 +115,7 @@ class _Layer:
     """Its ops as they are."""
     runs: Mapping[Op, int]
     looped: set[Op]
+    is_reversed: bool
     candidates: Candidates
     prices: Prices
 
@@ -218,7 +222,7 @@ class _Layer:
 
     def _cut(self, channels: int | None, tiles: int) -> _Cut:
         """`tiles` are those of the largest op."""
-        cutter = Cutter(channels)
+        cutter = Cutter(channels, self.is_reversed)
         steps: dict[Op, Sequence[Step]] = {}
         for op in self.kernels:
             bands = cutter.bands(op, divide_up(tiles * op.macs, self._largest.macs) if op.macs else tiles)
