@@ -1,0 +1,223 @@
+"""Inference in steps: `step_cycles` and `net_step`."""
+
+import re
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+import qonnx_tools
+from qonnx_tools.codegen import Options, build, generate
+from qonnx_tools.codegen.code_size import CodeSize
+from qonnx_tools.codegen.selection.footprint import pieces_of
+from qonnx_tools.codegen.selection.search import nearest_build
+from qonnx_tools.errors import QonnxError
+from qonnx_tools.fixedpoint import Encoding
+from qonnx_tools.program import If, Loop
+from qonnx_tools.program.ops import Lookup
+from qonnx_tools.targets import CORES, PORTABLE
+from qonnx_tools.verify import compare
+from qonnx_tools.verify.compare import write_sources
+from qonnx_tools.verify.linking import link
+from qonnx_tools.verify.profile import profile
+from tests.builder import random_data
+from tests.detectors import plain, selecting
+from tests.fenced import compare_fenced
+from tests.networks import Network, assert_same_outputs, hard_inputs, random_program
+from tests.programs import lint, machine_for
+from tests.projects import answer, classifier, command, write_project
+from tests.stepping import compare_in_steps, counted_steps
+
+M4 = CORES["cortex-m4"]
+BOUNDS = {"cortex-m0plus": 16_000, "cortex-m4": 8000, "cortex-m55": 2000, "rv32": 14_000}
+"""Each is less than a row of the first layer takes."""
+CROSS = [pytest.param(target, marks=pytest.mark.cross) for target in BOUNDS]
+
+
+@cache
+def every_structure():
+    """Large layers, small ones, a loop, a branch and state."""
+    net = Network()
+    x = net.pool(net.conv(net.input(4, 8, 8), 16, size=3), 2)
+    x = net.remember(net.sometimes(net.recur(x)))
+    return net.program(net.table(net.dense(x, 48)), x)
+
+
+@cache
+def in_steps(target):
+    return generate("net", build(every_structure(), CORES[target], Options(step_cycles=BOUNDS[target])))
+
+
+@cache
+def qdq():
+    return qonnx_tools.quantize(classifier(), random_data(classifier()), passes="fast")
+
+
+def one_layer(*shape, channels, size=3):
+    net = Network()
+    return net.program(net.conv(net.input(*shape), channels, size=size))
+
+
+def table_bytes(built):
+    pieces = {key: size for kernel in built.kernels.values() for key, size in pieces_of(kernel).items()}
+    return sum(size for key, size in pieces.items() if not isinstance(key, str))
+
+
+@pytest.mark.parametrize("target", CROSS)
+def test_steps_keep_nothing_in_registers_or_on_the_stack(target):
+    program = every_structure()
+    steps = compare_in_steps(program, in_steps(target), machine_for(target), hard_inputs(program))
+    assert min(steps) > 8
+
+
+@pytest.mark.parametrize("target", CROSS)
+def test_no_step_executes_more_than_its_bound_and_the_header_is_near_the_longest(target):
+    generated = in_steps(target)
+    longest = max(counted_steps(generated, machine_for(target), [x[:3] for x in hard_inputs(every_structure())]))
+    stated = int(re.search(r"NET_STEP_CYCLES (\d+)", generated.header)[1])
+    assert 0.7 * stated < longest < 1.1 * stated
+    assert max(longest, stated) <= BOUNDS[target]
+
+
+@pytest.mark.cross
+def test_the_bound_holds_for_an_input_without_zeros():
+    net = Network()
+    x = net.table(net.input(6, 4, 32))
+    relu = Encoding.of(x.encoding.scale, 0, np.uint8)
+    rectified = net.op(Lookup, (x,), x.shape, np.full(256, 200), output_type=relu)
+    net.conv(rectified, 32)
+    net.steps[-1] = replace(net.steps[-1], density=0.1)
+    program = net.program(net.steps[-1].output)
+    built = build(program, M4, Options(step_cycles=20_000))
+    assert built.worst_cycles > 1.3 * built.cycles
+    inputs = [x[:1] for x in hard_inputs(program)]
+    assert max(counted_steps(generate("net", built), machine_for("cortex-m4"), inputs)) <= 20_000
+
+
+@pytest.mark.parametrize(("seed", "goal", "bound"), [(0, "speed", 20_000), (1, "ram", 3000), (10, "size", 1500)])
+def test_random_programs_give_the_same_bytes_in_steps(seed, goal, bound):
+    program = random_program(seed, layers=5, floats=seed == 0)
+    generated = generate("net", build(program, PORTABLE, Options(goal, step_cycles=bound)))
+    assert min(compare_in_steps(program, generated, machine_for("portable", "-O0"), hard_inputs(program))) > 1
+
+
+def test_a_branch_in_a_loop_and_a_loop_in_a_branch_resume():
+    net = Network()
+    x = net.input(5, 4, 8)
+    result = net.table(x)
+    outer, net.steps = net.steps, []
+    row, result_row = (replace(each.rows(0, 1), step=32) for each in (x, result))
+    net.copy(net.like(net.table(net.sometimes(row)), result), result_row)
+    loop = Loop("rows", 5, tuple(net.steps))
+    net.steps = outer
+    flag = net.op(Lookup, (x.part(7, (1,)),), (1,), np.arange(256) % 4, output_type=Encoding.of(1, 0, np.int8))
+    net.steps.append(If("mostly", flag, (loop,)))
+    program = net.program(result)
+    built = nearest_build(program, PORTABLE, Options(step_cycles=1200))
+    assert sorted(type(part.jump).__name__ for part in built.slices.parts if part.jump) == ["If", "If", "Loop"]
+    inputs = [np.random.default_rng(0).integers(-128, 128, (24, *x.shape), np.int8)]
+    steps = compare_in_steps(program, generate("net", built), machine_for("portable", "-O0"), inputs)
+    assert len(set(steps)) > 2
+
+
+def test_small_layers_share_a_step_and_a_small_model_is_one():
+    net = Network()
+    x = net.input(1, 1, 16)
+    for _ in range(24):
+        x = net.dense(x, 16)
+    program = net.program(x)
+    whole = build(program, PORTABLE, Options(step_cycles=10**9))
+    assert (whole.slices.count, len(whole.slices.parts)) == (1, 1)
+    assert build(program, PORTABLE, Options(step_cycles=whole.cycles // 2)).slices.count == 4
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 32), (1, 1, 512)])
+def test_pieces_hold_the_weights_once(shape):
+    program = one_layer(*shape, channels=32, size=3 if shape[0] > 1 else 1)
+    built = build(program, CORES["cortex-m55"], Options("size", step_cycles=3000))
+    assert built.slices.count > 2
+    assert table_bytes(built) < 1.1 * table_bytes(built.uncut)
+
+
+def test_reversed_row_tiles_keep_their_small_arena():
+    net = Network()
+    x = net.input(24, 4, 16)
+    for _ in range(6):
+        x = net.conv(x, 16, size=3)
+    program = net.program(x)
+    built = build(program, PORTABLE, Options("ram", step_cycles=20_000))
+    assert any(kernel.op.output.step < 0 for kernel in built.uncut.kernels.values())
+    assert_same_outputs(program, built.program)
+    assert built.arena.size < 1.25 * built.uncut.arena.size
+
+
+def test_a_refusal_names_the_node_and_the_least_bound_that_works():
+    def compiled(bound):
+        return qonnx_tools.compile(qdq(), step_cycles=bound, self_check=False)
+
+    with pytest.raises(QonnxError, match=r'node "softmax" .* steps of 100 cycles on portable') as refusal:
+        compiled(100)
+    least = int(re.search(r"`step_cycles: (\d+)`", str(refusal.value))[1])
+    assert compiled(least).resources.step_cycles <= least
+    with pytest.raises(QonnxError, match=f"`step_cycles: {least}`"):
+        compiled(least - 1)
+
+
+def test_a_refusal_of_post_processing_says_how_to_shorten_it():
+    with pytest.raises(QonnxError, match=r"non-maximum suppression.*`max_detections`"):
+        qonnx_tools.compile(selecting(plain), step_cycles=5000, self_check=False)
+
+
+@pytest.mark.parametrize("value", [0, -1, 1.5, True, "soon", 2**31])
+def test_the_bound_is_a_positive_count(value):
+    with pytest.raises(QonnxError, match="step_cycles"):
+        qonnx_tools.compile(qdq(), step_cycles=value)
+
+
+def test_without_the_key_there_is_nothing_of_it():
+    generated = generate("net", build(one_layer(2, 2, 4, channels=4), PORTABLE))
+    assert not re.search("cursor|step", generated.header + generated.source, re.IGNORECASE)
+
+
+def test_steps_read_inputs_that_stay_the_callers():
+    program = every_structure()
+    generated = generate("net", build(program, PORTABLE, Options(keep_inputs=True, step_cycles=10_000)))
+    assert "net_step_from(void *arena, const net_input_0_t *input_0, net_state *state, net_cursor" in generated.header
+    compare_fenced(program, generated, machine_for("portable", "-O0"), hard_inputs(program))
+
+
+def test_the_c_is_clean_with_hooks(tmp_path):
+    write_sources(tmp_path, generate("net", build(every_structure(), PORTABLE, Options(step_cycles=20_000))), "")
+    lint(tmp_path, "model.c", "-DNET_HOOKS")
+
+
+def test_the_portable_twin_has_longer_steps_where_it_must():
+    compiled = qonnx_tools.compile(qdq(), target="cortex-m55", step_cycles=900, self_check=False)
+    tuned, twin = compiled.generated.builds
+    assert tuned.step_cycles == 900 < twin.step_cycles
+    compare_in_steps(compiled.program, compiled.generated, machine_for("portable", "-O0"), compiled.test_inputs(None))
+
+
+@pytest.mark.cross
+def test_limits_count_the_steps():
+    (built,) = in_steps("rv32").builds
+    linked = link(in_steps("rv32"), built.core.toolchain)
+    assert 0.85 * linked.flash < CodeSize.of(built).estimate < 1.15 * linked.flash < 1.15 * CodeSize.of(built).bound
+    assert profile(in_steps("rv32"), machine_for("rv32"), hard_inputs(every_structure())).stack <= linked.stack
+
+
+def test_a_limit_on_ram_is_kept_by_the_pieces():
+    program = one_layer(8, 8, 16, channels=16)
+    free = build(program, M4, Options(step_cycles=20_000))
+    limited = build(program, M4, Options(step_cycles=20_000, ram=free.ram - 200))
+    assert limited.ram <= free.ram - 200
+    assert limited.slices.longest <= 20_000
+
+
+def test_the_summary_and_the_report_give_the_steps(tmp_path, capsys):
+    config = write_project(tmp_path, step_cycles=3000)
+    used = answer(capsys, "run", config)["resources"]
+    header = (tmp_path / "build/net.h").read_text()
+    assert f"NET_STEPS {used['steps']}\n#define NET_STEP_CYCLES {used['step_cycles']}\n" in header
+    assert f"at most {used['steps']}, the longest of about {used['step_cycles']:,}" in command(capsys, "run", config)[1]
