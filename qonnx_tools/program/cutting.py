@@ -4,7 +4,7 @@ A piece is an ordinary smaller op. Where its operands are no single run of bytes
 """
 
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,8 +24,15 @@ _LEAST_FILL = 0.6
 
 
 def has_channel_groups(op: Op) -> bool:
-    """Whether it can be cut by output channels, each of which has weights of its own."""
-    return isinstance(op, Conv | FloatConv) and op.groups == 1
+    """Whether it can be cut by output channels."""
+    return is_per_channel(op) or (isinstance(op, Conv | FloatConv) and op.groups == 1)
+
+
+def is_per_channel(op: Op) -> bool:
+    """Whether it is a window over each channel alone. A group of those needs a copy of its input channels."""
+    if isinstance(op, Conv | FloatConv):
+        return 1 < op.groups == op.output.channels == op.inputs[0].channels
+    return isinstance(access := op.checked_access, Windowed) and access.per_channel
 
 
 class Cutter:
@@ -68,6 +75,14 @@ class Cutter:
         known = self._temporaries.setdefault((role, like.nbytes), Tensor.new(role, like.shape, like.type))
         return Tensor(known.buffer, like.shape, like.type)
 
+    def cropping(self, role: str, op: Op, axis: int, kept: range) -> Op:
+        """The copy of some columns or channels of the op's input to a temporary buffer."""
+        (x,) = op.inputs
+        index = np.arange(x.size, dtype=np.int32).reshape(x.shape).take(kept, axis)
+        first = int(index.min())  # With the index counted from there, copies from different places share their code.
+        source = x.part(first, (int(index.max()) + 1 - first,))
+        return Rearrange(op.name, (source,), self.temporary(role, x.part(0, index.shape)), index - first)
+
     def _tiled(self, op: Op, tiles: int) -> Bands:
         tiling = self._tiling(op) if tiles > 1 else None
         if tiling is None:
@@ -105,25 +120,42 @@ class Cutter:
     def _grouped(self, op: Op) -> list[Op]:
         """The groups of one pixel lie side by side in the output. Those of several are interleaved afterwards."""
         y = op.output
-        if not self._channels or not isinstance(op, Conv | FloatConv):
+        if not self._channels or not has_channel_groups(op):
             return [op]
         pixels = y.size // y.channels
         planes = y if pixels == 1 else self.temporary("channel groups", y)
         pieces: list[Op] = []
         positions = []
-        for start in range(0, y.channels, self._channels):
-            group = slice(start, min(start + self._channels, y.channels))
-            output = planes.part(pixels * start, (*y.shape[:2], group.stop - start))
-            weights = self._groups.setdefault(start, op.weights[group])
-            piece = replace(op, output=output, weights=weights, bias=op.bias[group])
-            pieces.append(with_fields(piece, multipliers=op.multipliers[group]) if isinstance(op, Conv) else piece)
+        for start in range(0, y.channels, self._channels)[:: self._order]:
+            group = range(start, min(start + self._channels, y.channels))
+            output = planes.part(pixels * start, (*y.shape[:2], len(group)))
+            pieces += self._group(op, group, output)
             positions.append(pixels * start + np.arange(output.size, dtype=np.int32).reshape(output.shape))
         if pixels == 1:
-            return pieces[:: self._order]
+            return pieces
         # A narrower last group is an input of its own, so that each input is copied by regular loops.
         regular = pixels * (y.channels - y.channels % self._channels)
         sources = planes.part(0, (regular,)), planes.part(regular, (y.size - regular,))
-        return [*pieces, Rearrange(op.name, tuple(x for x in sources if x.size), y, np.concatenate(positions, axis=2))]
+        index = np.concatenate(positions[:: self._order], axis=2)
+        return [*pieces, Rearrange(op.name, tuple(x for x in sources if x.size), y, index)]
+
+    def _group(self, op: Op, group: range, output: Tensor) -> list[Op]:
+        (x,) = op.inputs
+        copies = []
+        own: dict[str, Any] = {}
+        if is_per_channel(op):
+            copies.append(self.cropping("channels", op, 2, group))
+            x = copies[0].output
+        if isinstance(op, Conv | FloatConv):
+            own["weights"] = self._groups.setdefault(group.start, op.weights[group])
+            own["bias"] = op.bias[group]
+            own["groups"] = len(group) if copies else 1
+        else:
+            op = take_constants(op, op.access.per_position, 2, np.array(group))
+        if isinstance(op, Conv):
+            own["multipliers"] = op.multipliers[group]
+            own["fill"] = op.fill[group] if copies else op.fill
+        return [*copies, with_fields(op, inputs=(x,), output=output, **own)]
 
 
 def _height(rows: int, tiles: int) -> int:
@@ -161,15 +193,9 @@ class _ColumnTiling(Tiling):
     def slice_rows(self, start: int, stop: int) -> list[Op]:
         op = take_constants(self.op, self._access.per_position, 1, np.arange(start, stop))
         (x,) = op.inputs
-        rows, columns, channels = x.shape
-        read, window = self._access.window.cropped(1, start, stop, columns)
-        strip = x.part(read.start * channels, (rows, len(read), channels))
-        copies: list[Op] = []
-        if rows > 1:
-            index = np.arange(x.size, dtype=np.int32).reshape(x.shape)[:, : len(read)]
-            source = strip.part(0, (int(index.max()) + 1,))
-            strip = self._cutter.temporary("columns", strip)
-            copies.append(Rearrange(op.name, (source,), strip, np.ascontiguousarray(index)))
+        read, window = self._access.window.cropped(1, start, stop, x.shape[1])
+        copies = [self._cutter.cropping("columns", op, 1, read)] if x.shape[0] > 1 else []
+        strip = copies[0].output if copies else x.rows(read.start, read.stop, axis=1)
         return [*copies, with_fields(op, inputs=(strip,), output=op.output.rows(start, stop, 1), window=window)]
 
 

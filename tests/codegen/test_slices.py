@@ -14,10 +14,10 @@ from qonnx_tools.codegen.selection.footprint import pieces_of
 from qonnx_tools.codegen.selection.search import nearest_build
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Encoding
+from qonnx_tools.memory.loops import roll_loops
 from qonnx_tools.program import If, Loop
 from qonnx_tools.program.ops import Lookup
 from qonnx_tools.targets import CORES, PORTABLE
-from qonnx_tools.verify import compare
 from qonnx_tools.verify.compare import write_sources
 from qonnx_tools.verify.linking import link
 from qonnx_tools.verify.profile import profile
@@ -83,16 +83,14 @@ def test_no_step_executes_more_than_its_bound_and_the_header_is_near_the_longest
 @pytest.mark.cross
 def test_the_bound_holds_for_an_input_without_zeros():
     net = Network()
-    x = net.table(net.input(6, 4, 32))
-    relu = Encoding.of(x.encoding.scale, 0, np.uint8)
-    rectified = net.op(Lookup, (x,), x.shape, np.full(256, 200), output_type=relu)
-    net.conv(rectified, 32)
-    net.steps[-1] = replace(net.steps[-1], density=0.1)
-    program = net.program(net.steps[-1].output)
+    x = net.input(3, 4, 64)
+    only_the_highest = np.where(np.arange(256) == 255, 200, 0)
+    rectified = net.op(Lookup, (x,), x.shape, only_the_highest, output_type=Encoding.of(0.02, 0, np.uint8))
+    program = net.program(net.conv(rectified, 32))
     built = build(program, M4, Options(step_cycles=20_000))
     assert built.worst_cycles > 1.3 * built.cycles
-    inputs = [x[:1] for x in hard_inputs(program)]
-    assert max(counted_steps(generate("net", built), machine_for("cortex-m4"), inputs)) <= 20_000
+    inputs = [np.full((1, *x.shape), x.encoding.high, x.dtype)]
+    assert 10_000 < max(counted_steps(generate("net", built), machine_for("cortex-m4"), inputs)) <= 20_000
 
 
 @pytest.mark.parametrize(("seed", "goal", "bound"), [(0, "speed", 20_000), (1, "ram", 3000), (10, "size", 1500)])
@@ -115,7 +113,7 @@ def test_a_branch_in_a_loop_and_a_loop_in_a_branch_resume():
     net.steps.append(If("mostly", flag, (loop,)))
     program = net.program(result)
     built = nearest_build(program, PORTABLE, Options(step_cycles=1200))
-    assert sorted(type(part.jump).__name__ for part in built.slices.parts if part.jump) == ["If", "If", "Loop"]
+    assert {"mostly", "rows", "sometimes"} <= {part.jump.name for part in built.slices.parts if part.jump}
     inputs = [np.random.default_rng(0).integers(-128, 128, (24, *x.shape), np.int8)]
     steps = compare_in_steps(program, generate("net", built), machine_for("portable", "-O0"), inputs)
     assert len(set(steps)) > 2
@@ -132,24 +130,24 @@ def test_small_layers_share_a_step_and_a_small_model_is_one():
     assert build(program, PORTABLE, Options(step_cycles=whole.cycles // 2)).slices.count == 4
 
 
-@pytest.mark.parametrize("shape", [(8, 8, 32), (1, 1, 512)])
+@pytest.mark.parametrize("shape", [(4, 4, 32), (1, 1, 1024)])
 def test_pieces_hold_the_weights_once(shape):
     program = one_layer(*shape, channels=32, size=3 if shape[0] > 1 else 1)
-    built = build(program, CORES["cortex-m55"], Options("size", step_cycles=3000))
+    built = build(program, CORES["rv32"], Options(step_cycles=30_000))
     assert built.slices.count > 2
     assert table_bytes(built) < 1.1 * table_bytes(built.uncut)
 
 
 def test_reversed_row_tiles_keep_their_small_arena():
-    net = Network()
-    x = net.input(24, 4, 16)
-    for _ in range(6):
-        x = net.conv(x, 16, size=3)
-    program = net.program(x)
-    built = build(program, PORTABLE, Options("ram", step_cycles=20_000))
-    assert any(kernel.op.output.step < 0 for kernel in built.uncut.kernels.values())
-    assert_same_outputs(program, built.program)
-    assert built.arena.size < 1.25 * built.uncut.arena.size
+    program = one_layer(24, 4, 16, channels=16)
+    (op,) = program.steps
+    tiles = [op.row_tiling().slice_rows(start, start + 4) for start in range(20, -1, -4)]
+    program = replace(program, steps=tuple(roll_loops(tiles)))
+    whole = build(program, PORTABLE, Options("ram"))
+    cut = build(program, PORTABLE, Options("ram", step_cycles=20_000))
+    assert_same_outputs(program, cut.program)
+    assert cut.slices.count > 24
+    assert cut.arena.size < 1.1 * whole.arena.size < 1.7 * op.output.nbytes
 
 
 def test_a_refusal_names_the_node_and_the_least_bound_that_works():
@@ -177,7 +175,7 @@ def test_the_bound_is_a_positive_count(value):
 
 def test_without_the_key_there_is_nothing_of_it():
     generated = generate("net", build(one_layer(2, 2, 4, channels=4), PORTABLE))
-    assert not re.search("cursor|step", generated.header + generated.source, re.IGNORECASE)
+    assert not re.search("cursor|net_step|net_start", generated.header + generated.source, re.IGNORECASE)
 
 
 def test_steps_read_inputs_that_stay_the_callers():

@@ -8,15 +8,21 @@ import pytest
 from qonnx_tools.fixedpoint import Multipliers
 from qonnx_tools.program import Float, Window, all_ops, map_ops
 from qonnx_tools.program.cutting import Cutter, has_channel_groups
-from qonnx_tools.program.ops import FloatConv, FloatMatMul, MatMul
+from qonnx_tools.program.ops import FloatConv, FloatMatMul, FloatPool, MatMul
+from qonnx_tools.program.ops.float_sums import Reduction
 from tests.memory.test_fusion import LAYERS
 from tests.networks import Network, assert_same_outputs
 
 
-def float_conv(net, x):
-    weights = net.random.normal(size=(10, 3, 3, x.channels)).astype(np.float32)
-    fields = Window((3, 3), padding=(1, 1)), 1, weights, weights[:, 0, 0, 0] + 5
-    return net.op(FloatConv, (net.to_float(x),), (*x.shape[:2], 10), *fields, output_type=Float())
+def float_conv(net, x, channels, groups):
+    weights = net.random.normal(size=(channels, 3, 3, x.channels // groups)).astype(np.float32)
+    fields = Window((3, 3), padding=(1, 1)), groups, weights, weights[:, 0, 0, 0] + 5
+    return net.op(FloatConv, (net.to_float(x),), (*x.shape[:2], channels), *fields, output_type=Float())
+
+
+def float_pool(net, x):
+    fields = Window(x.shape[:2]), Reduction.SUM
+    return net.op(FloatPool, (net.to_float(x),), (1, 1, x.channels), *fields, output_type=Float())
 
 
 def product(net, x, count):
@@ -45,7 +51,10 @@ CASES = LAYERS | {
     "global maximum": lambda net, x: net.pool(x),
     "vector": lambda net, x: net.affine(x.part(0, (1, 1, x.size))),
     "transpose": lambda net, x: net.move(x, lambda a: a.transpose(1, 2, 0)),
-    "float": float_conv,
+    "depthwise": lambda net, x: net.conv(x, size=3, fill=True),
+    "float": lambda net, x: float_conv(net, x, 10, groups=1),
+    "float depthwise": lambda net, x: float_conv(net, x, 5, groups=5),
+    "float pool": float_pool,
     "products": lambda net, x: product(net, x, x.shape[0]),
     "products with one matrix": lambda net, x: product(net, x, 1),
     "float products": float_product,

@@ -19,7 +19,7 @@ from qonnx_tools.memory.liveness import program_points
 from qonnx_tools.memory.loops import roll_loops
 from qonnx_tools.memory.reversed_tiles import reversed_tiles_of
 from qonnx_tools.program import If, Loop, Op, Step, all_ops, map_ops
-from qonnx_tools.program.cutting import Cutter, has_channel_groups
+from qonnx_tools.program.cutting import Cutter, has_channel_groups, is_per_channel
 
 _CHANNEL_MULTIPLE = 4
 _MOST_CALLS = 256
@@ -160,14 +160,15 @@ class _Layer:
                     price = min(price, estimate[0])
                     yield estimate[0], cut, estimate[1]
             has_whole_rows = tiles <= y.shape[0] // 2
-            if price < math.inf and (pixels == 1 or pixels >= _MANY_PIXELS * tiles):
+            can_gain = 1 < pixels < _MANY_PIXELS * tiles and not is_per_channel(self._largest)
+            if price < math.inf and not can_gain:
                 return
             if price > lowest_price * (1 if has_whole_rows else _DETOUR):
                 return
             lowest_price = min(lowest_price, price)
 
     def _channel_counts(self, least_groups: float) -> Iterator[int | None]:
-        if least_groups <= 1 or not has_channel_groups(self._largest):
+        if least_groups <= 1 or is_per_channel(self._largest) or not has_channel_groups(self._largest):
             yield None
         if not has_channel_groups(self._largest):
             return
