@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from qonnx_tools.codegen.asm.routine import Routine
 from qonnx_tools.codegen.emit.unit import TranslationUnit
@@ -91,6 +91,16 @@ class Call:
     inputs: tuple[str, ...]
     output: str
     scratch: str
+    phase: str = "phase"
+    """Only for a kernel that has `phases`: a variable that is 0 before its first call, and again after its last."""
+
+
+class Phases(NamedTuple):
+    """Of a kernel that does its work in several calls, between which its scratch is left alone."""
+
+    most_calls: int
+    most_cycles: int
+    """Of one call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +142,11 @@ class Kernel(ABC, Generic[OpType]):
     def packed(self) -> Iterator["Kernel[OpType]"]:
         """The variants of it whose constants are bit-packed in flash. Only builds that are short of flash ask."""
         yield from ()
+
+    @property
+    def phases(self) -> Phases | None:
+        """None if one call does it all."""
+        return None
 
     @property
     def routines(self) -> Sequence[Routine]:

@@ -34,8 +34,8 @@ class Part:
     """Steps of the program that always run in one go, and then at most one jump."""
 
     steps: list[Step] = field(default_factory=list)
-    jump: Loop | If | None = None
-    """A loop that it ends, or a branch that it opens."""
+    jump: Step | None = None
+    """A loop that it ends, a branch that it opens, or its one op if that is resumed until it is done."""
     target: int = 0
     """The first part of that loop, or the first after that branch."""
 
@@ -52,7 +52,7 @@ class Charges:
 
     def of_call(self, kernel: Kernel[Any]) -> int:
         margin = _ASSEMBLY_MARGIN if kernel.method.isa else _C_MARGIN
-        return math.ceil(margin * kernel.cost.worst_cycles) + self.call
+        return math.ceil(margin * _longest_call(kernel)) + self.call
 
     def least_bound(self, kernel: Kernel[Any]) -> int:
         """What a step that only calls this kernel is charged."""
@@ -72,6 +72,10 @@ class Charges:
 
     def _cycles(self, work: Work, code_bytes: int) -> int:
         return Cost.of(self.core, work, Traffic(code=(Reads(code_bytes),)), flash=code_bytes).cycles
+
+
+def _longest_call(kernel: Kernel[Any]) -> int:
+    return kernel.phases.most_cycles if kernel.phases else kernel.cost.worst_cycles
 
 
 class Slices:
@@ -104,16 +108,17 @@ class Slices:
     def longest(self) -> int:
         """The estimated cycles of the longest step: for the slowest input and from empty caches, with no margin."""
         calls = [list(all_ops(part.steps)) for part in self.parts]
-        cycles = [sum(self._kernels[op].cost.worst_cycles * runs for op, runs in each) for each in calls]
+        cycles = [sum(_longest_call(self._kernels[op]) * runs for op, runs in each) for each in calls]
         longest = max(sum(self._charges.part + cycles[number] for number in step) for step in self._steps)
-        if any(isinstance(part.jump, If) for part in self.parts):  # Parts then meet in other steps, and may fill one.
+        if any(isinstance(part.jump, If | Op) for part in self.parts):  # Other parts may then meet, and fill a step.
             longest = max(longest, round(self.budget / _ASSEMBLY_MARGIN))
         return self._charges.step + longest
 
     @property
     def cycles(self) -> int:
-        """What stepping adds to an inference."""
-        return sum(self._charges.step + self._charges.part * len(step) for step in self._steps)
+        """What stepping adds to an inference. A kernel that is resumed counts its usual calls itself."""
+        steps = ([number for number in step if not isinstance(self.parts[number].jump, Op)] for step in self._steps)
+        return sum(self._charges.step + self._charges.part * len(step) for step in steps if step)
 
     @property
     def flash(self) -> int:
@@ -130,7 +135,12 @@ class Slices:
     def _divide(self, steps: Iterable[Step]) -> None:
         """Adds to the last part, which never has a jump yet."""
         for step in steps:
-            if isinstance(step, Op) or self._charge([step]) <= self._grain:
+            is_resumed = any(self._kernels[op].phases for op, _ in all_ops([step]))
+            if isinstance(step, Op) and is_resumed:
+                number = self._start_part()
+                self.parts[number] = Part([step], jump=step, target=number)
+                self._start_part()
+            elif isinstance(step, Op) or (self._charge([step]) <= self._grain and not is_resumed):
                 if self._charge([*self.parts[-1].steps, step]) > self._grain:
                     self._start_part()
                 self.parts[-1].steps.append(step)
@@ -171,3 +181,5 @@ class Slices:
             yield number
             if isinstance(part.jump, Loop):
                 yield from list(range(part.target, number + 1)) * (part.jump.count - 1)
+            elif isinstance(part.jump, Op) and (phases := self._kernels[part.jump].phases):
+                yield from [number] * (phases.most_calls - 1)

@@ -14,6 +14,7 @@ from qonnx_tools.codegen.selection.footprint import pieces_of
 from qonnx_tools.codegen.selection.search import nearest_build
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Encoding
+from qonnx_tools.lower import lower
 from qonnx_tools.memory.loops import roll_loops
 from qonnx_tools.program import If, Loop
 from qonnx_tools.program.ops import Lookup
@@ -22,7 +23,7 @@ from qonnx_tools.verify.compare import write_sources
 from qonnx_tools.verify.linking import link
 from qonnx_tools.verify.profile import profile
 from tests.builder import random_data
-from tests.detectors import plain, selecting
+from tests.detectors import candidates, plain, selecting, ultralytics
 from tests.fenced import compare_fenced
 from tests.networks import Network, assert_same_outputs, hard_inputs, random_program
 from tests.programs import lint, machine_for
@@ -162,9 +163,20 @@ def test_a_refusal_names_the_node_and_the_least_bound_that_works():
         compiled(least - 1)
 
 
+@pytest.mark.parametrize(("spelling", "dtype"), [(plain, None), (ultralytics, np.int8)])
+def test_selections_resume_even_if_every_box_is_a_candidate(spelling, dtype):
+    program = lower(selecting(spelling, dtype, max_detections=10))
+    built = nearest_build(program, PORTABLE, Options(step_cycles=3000))
+    assert built.step_cycles < build(program, PORTABLE).worst_cycles / 5
+    data = candidates(4)
+    inputs = [port.encode(data[port.name].reshape(-1, *port.tensor.shape)) for port in program.inputs]
+    none, all_, *_ = compare_in_steps(program, generate("net", built), machine_for("portable", "-O0"), inputs)
+    assert none < all_
+
+
 def test_a_refusal_of_post_processing_says_how_to_shorten_it():
     with pytest.raises(QonnxError, match=r"non-maximum suppression.*`max_detections`"):
-        qonnx_tools.compile(selecting(plain), step_cycles=5000, self_check=False)
+        qonnx_tools.compile(selecting(plain), step_cycles=2000, self_check=False)
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, True, "soon", 2**31])
@@ -206,10 +218,10 @@ def test_limits_count_the_steps():
 
 
 def test_a_limit_on_ram_is_kept_by_the_pieces():
-    program = one_layer(8, 8, 16, channels=16)
-    free = build(program, M4, Options(step_cycles=20_000))
-    limited = build(program, M4, Options(step_cycles=20_000, ram=free.ram - 200))
-    assert limited.ram <= free.ram - 200
+    program = one_layer(6, 8, 16, channels=16)
+    free = build(program, PORTABLE, Options(step_cycles=20_000, ram=100_000))
+    limited = build(program, PORTABLE, Options(step_cycles=20_000, ram=free.ram - 100))
+    assert limited.ram <= free.ram - 100
     assert limited.slices.longest <= 20_000
 
 

@@ -1,12 +1,16 @@
 """The body of `net_run`, which reads as the list of layers."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from qonnx_tools.codegen.build import Build, state_offsets
 from qonnx_tools.codegen.emit.entry import input_names
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text
-from qonnx_tools.codegen.kernel import Call
+from qonnx_tools.codegen.kernel import Call, Kernel
 from qonnx_tools.program import If, Loop, MemorySpace, Op, Step, Tensor, all_ops
+
+PHASE = "cursor->iteration"
+"""Only a build in steps has kernels with phases."""
 
 
 class Body:
@@ -44,9 +48,9 @@ class Body:
         output = self._pointer(op.output, "")
         macro = self._unit.prefix.upper()
         number = self._numbers[op]
-        yield f"{macro}_BEGIN({number}); /* {self._unit.comment} */"
-        yield from kernel.emit(self._unit, Call(inputs, output, scratch)).splitlines()
-        yield f"{macro}_END({number}, {output}, {op.output.nbytes});"
+        yield from _hook(f"{macro}_BEGIN({number}); /* {self._unit.comment} */", kernel)
+        yield from kernel.emit(self._unit, Call(inputs, output, scratch, PHASE)).splitlines()
+        yield from _hook(f"{macro}_END({number}, {output}, {op.output.nbytes});", kernel)
 
     def _pointer(self, tensor: Tensor, qualifier: str) -> str:
         address = self._first_address(tensor)
@@ -66,6 +70,11 @@ class Body:
             return f"(const uint8_t *){self._inputs[buffer]} + {tensor.offset}"
         assert buffer.data is not None
         return f"(const uint8_t *){self._unit.constant('constant', buffer.data)} + {tensor.offset}"
+
+
+def _hook(line: str, kernel: Kernel[Any]) -> list[str]:
+    """A kernel with phases calls the hooks only before its first and after its last."""
+    return [f"if ({PHASE} == 0) {{", f"    {line}", "}"] if kernel.phases else [line]
 
 
 def _shape(tensor: Tensor) -> str:

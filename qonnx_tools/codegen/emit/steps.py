@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from qonnx_tools.codegen.emit.body import Body
+from qonnx_tools.codegen.emit.body import PHASE, Body
 from qonnx_tools.codegen.emit.unit import comment_text
 from qonnx_tools.codegen.slices import Part, Slices
-from qonnx_tools.program import If, Loop, Step
+from qonnx_tools.program import If, Loop, Op, Step
 
 
 def case_lines(slices: Slices, body: Body) -> Iterator[str]:
@@ -23,6 +23,9 @@ def _part_lines(part: Part, body: Body) -> Iterator[str]:
         yield "const int32_t iteration = cursor->iteration;"
     yield from body.lines(part.steps)
     if jump is None:
+        return
+    if isinstance(jump, Op):
+        yield f"if ({PHASE} != 0) cursor->part = {part.target};"
         return
     yield f"/* {comment_text(jump.name)} */"
     if isinstance(jump, Loop):

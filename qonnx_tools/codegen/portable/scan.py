@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from qonnx_tools.codegen.emit.unit import c_type
 from qonnx_tools.codegen.portable.counts import CALL
 from qonnx_tools.codegen.portable.expressions import plus
-from qonnx_tools.codegen.portable.writer import BRANCH, Writer
+from qonnx_tools.codegen.portable.writer import BRANCH, Span, Writer
 from qonnx_tools.program.expressions import integers
 from qonnx_tools.program.expressions.nodes import Expression, Kind
 from qonnx_tools.program.ops.selection import Range
@@ -32,13 +32,13 @@ _TESTS_AT_A_STOP = 2 * _UNROLLED
 
 @contextmanager
 def scan(
-    c: Writer, over: Range, needed: Iterable[Expression], value: Expression, bar: str, passing: float
+    c: Writer, over: Range, needed: Iterable[Expression], value: Expression, bar: str, passing: float, span: Span | None
 ) -> Iterator[str]:
     """Its body runs for the positions that pass, of which `passing` are expected. It may raise the bar."""
-    positions = max(c.trips(over.size), 1)
+    positions = max(span.trips if span else c.trips(over.size), 1)
     stride = _stride(value, over.counter)
     if stride is None or over.size.high < _LEAST_SKIPPED:
-        with c.loop(over, needed) as position:
+        with c.loop(over, needed, span) as position:
             c.line("", BRANCH + Work(operations=1))
             with c.block(f"if ({c(value)} > {bar})", runs=passing / positions):
                 yield position
@@ -47,12 +47,12 @@ def scan(
     start = c(integers.linear([(value.operands[0], 1), (over.counter, -stride)]))
     any_above = " || ".join(f"next[{step * stride}] > bar" for step in range(_UNROLLED))
     text = _SKIP.format(code=c_type(x.dtype), unrolled=_UNROLLED, stride=stride, any_above=any_above)
-    end = c(over.size)
+    first, end, _ = span or c.whole(over)
     c.hoist(needed)
     call = f"{c.unit.function('skip', text)}({name} + {start}, at, {end}, {bar}{plus(x.encoding.zero_point)})"
     test = Work(operations=1 if "rv32" in c.core.isas else 2)  # RISC-V compares and branches in one instruction.
     c.line("", (_EACH_SKIPPED + test) * _UNROLLED, positions / _UNROLLED)
-    with c.block(f"for (int32_t at = 0; (at = {call}) < {end}; at++)", runs=passing):
+    with c.block(f"for (int32_t at = {first}; (at = {call}) < {end}; at++)", runs=passing):
         c.line("", _EACH_STOP + test * _TESTS_AT_A_STOP)
         c.bind(over.counter, "at")
         yield "at"

@@ -12,7 +12,7 @@ from qonnx_tools.codegen.portable.expressions import float_product, plus
 from qonnx_tools.codegen.portable.formulas import code_bytes_of
 from qonnx_tools.codegen.portable.heap import Heap
 from qonnx_tools.codegen.portable.scan import scan
-from qonnx_tools.codegen.portable.writer import BRANCH, Writer, c_type_of
+from qonnx_tools.codegen.portable.writer import BRANCH, Span, Writer, c_type_of
 from qonnx_tools.fixedpoint import Encoding
 from qonnx_tools.program import Float
 from qonnx_tools.program.expressions.nodes import Expression, Kind, integer
@@ -61,14 +61,24 @@ class ExpressionKernel(Kernel[OpType]):
     @cached_property
     def cost(self) -> Cost:
         typical, worst = (self._written(TranslationUnit("net"), is_worst) for is_worst in (False, True))
-        code = 24 + round(typical.once.compiled_bytes) + (heap.CODE_BYTES if self.scratch else 0)
-        code += sum(code_bytes_of(formula, self.core) for formula in typical.formulas)
+        code = self.code_bytes(typical)
         traffic = Traffic(code=passes_over(code, 1), constants=passes_over(0, 1))
         cost = Cost.of(self.core, typical.work + CALL, traffic, flash=code, scratch=self.scratch, stack=128)
         most = Cost.of(self.core, worst.work + CALL, traffic, flash=code).cycles
         return Cost(cost.cycles, cost.flash, cost.scratch, cost.stack, max(most, cost.cycles), cost.stalls)
 
+    def code_bytes(self, written: Writer) -> int:
+        code = 24 + round(written.once.compiled_bytes) + (heap.CODE_BYTES if self.scratch else 0)
+        return code + sum(code_bytes_of(formula, self.core) for formula in written.formulas)
+
     def emit(self, unit: TranslationUnit, call: Call) -> str:
+        parameters, arguments = self.operands(call)
+        body = "\n".join(self._written(unit, is_worst=False).lines)
+        function = unit.function(c_hint(self.title), f"void NAME({parameters}) {{\n{body}\n}}")
+        return f"{function}({arguments});"
+
+    def operands(self, call: Call) -> tuple[str, str]:
+        """The parameters of its function, and the arguments for those."""
         op = self.op
         parameters = [f"const {c_type(x.dtype)} *x{number}" for number, x in enumerate(op.inputs)]
         parameters.append(f"{c_type(op.output.dtype)} *y")
@@ -76,9 +86,7 @@ class ExpressionKernel(Kernel[OpType]):
         if self.scratch:
             parameters.append("void *scratch")
             arguments.append(call.scratch)
-        body = "\n".join(self._written(unit, is_worst=False).lines)
-        function = unit.function(c_hint(self.title), f"void NAME({', '.join(parameters)}) {{\n{body}\n}}")
-        return f"{function}({', '.join(arguments)});"
+        return ", ".join(parameters), ", ".join(arguments)
 
     def _written(self, unit: TranslationUnit, is_worst: bool) -> Writer:
         c = Writer(unit, self.core, self.op, None if is_worst else self.typical_length)
@@ -160,17 +168,27 @@ class PortableFilter(ExpressionKernel[Filter]):
         if best:
             best.declare(c)
             best.empty(c)
+        self.write_scan(c, passing)
+        self.write_list(c, min(passing, op.capacity))
+
+    def write_scan(self, c: Writer, passing: float, span: Span | None = None) -> None:
+        op = self.op
+        best = self.heap
         least, value = _as_threshold(op.condition)
-        with scan(c, op.positions, [value, *([op.rank] if op.rank else [])], value, c(least), passing) as position:
+        needed = [value, *([op.rank] if op.rank else [])]
+        with scan(c, op.positions, needed, value, c(least), passing, span) as position:
             if best:
                 c.line("found++;")
-                with c.block(f"if ({c(best.rank)} > bar)", runs=best.admissions(passing) / passing):
+                with c.block(f"if ({c(best.rank)} > bar)", runs=1 if span else best.admissions(passing) / passing):
                     best.admit(c, position)
             else:
                 c.line(f"y[{HEADER} + found++] = {self.element(position)};", _STORE + Work(operations=2))
-        if best:
+
+    def write_list(self, c: Writer, size: float) -> None:
+        """`size` is the expected one."""
+        if best := self.heap:
             best.rerank(c)
-            best.sort(c, min(passing, op.capacity))
+            best.sort(c, size)
             c.line(f"for (int32_t i = 0; i < size; i++) y[{HEADER} + i] = {self.element(best.position('heap[i]'))};")
         self.end_list(c, "size" if best else "found", "found > size" if best else "0")
 
@@ -194,13 +212,21 @@ class PortableTopK(ExpressionKernel[TopK]):
         best.declare(c)
         with c.loop(op.rows, op.expressions):
             best.empty(c)
-            passing = positions if is_worst else best.admissions(positions)
-            with scan(c, op.positions, [op.rank], op.rank, "bar", passing) as position:
-                best.admit(c, position)
-            best.sort(c, min(positions, best.capacity))
-            taken = self.element(f"i < size ? {best.position('heap[i]')} : 0")
-            work = Work(loads=1, operations=3, stores=1) + ITERATION
-            c.line(f"for (int32_t i = 0; i < {best.capacity}; i++) *y++ = {taken};", work, best.capacity)
+            self.write_scan(c, positions if is_worst else best.admissions(positions))
+            self.write_row(c, min(positions, best.capacity))
+
+    def write_scan(self, c: Writer, passing: float, span: Span | None = None) -> None:
+        op = self.op
+        with scan(c, op.positions, [op.rank], op.rank, "bar", passing, span) as position:
+            self.heap.admit(c, position)
+
+    def write_row(self, c: Writer, size: float) -> None:
+        """`size` is the expected one."""
+        best = self.heap
+        best.sort(c, size)
+        taken = self.element(f"i < size ? {best.position('heap[i]')} : 0")
+        work = Work(loads=1, operations=3, stores=1) + ITERATION
+        c.line(f"for (int32_t i = 0; i < {best.capacity}; i++) *y++ = {taken};", work, best.capacity)
 
 
 _IS_SUPPRESSED = """int32_t NAME(const float *box, const float *kept, float most) {{
@@ -215,6 +241,7 @@ _IS_SUPPRESSED = """int32_t NAME(const float *box, const float *kept, float most
 _PAIR = Work(loads=6, float_comparisons=4, operations=4, selects=2, jumps=1, iterations=1)
 """Most pairs of boxes are apart along the first axis."""
 _OVERLAP = Work(loads=6, float_operations=4, float_multiplies=1, float_comparisons=4, float_divisions=1, operations=4)
+CROWDED_PAIR = _PAIR + _OVERLAP
 
 
 @implements(Suppress)
@@ -249,29 +276,43 @@ class PortableSuppress(ExpressionKernel[Suppress]):
         pairs = max(groups * c.trips(op.positions.size), 1)
         candidates = pairs if is_worst else min(pairs, TYPICAL_CANDIDATES)
         at_once = min(candidates, best.capacity)
-        best.declare(c)
-        c.line(f"float (*const boxes)[5] = (float (*)[5])(void *)(heap + {best.capacity});")
-        c.line(f"int32_t *const places = (int32_t *)(void *)(boxes + {op.capacity});")
-        c.line(f"int32_t *const taken = places + {op.capacity};")
-        c.line(f"for (int32_t i = 0; i < {groups}; i++) taken[i] = 0;", _STORE + ITERATION, groups)
+        self.declare(c)
+        self.clear_counts(c)
         c.line(f"{best.entry_type} ceiling = ~({best.entry_type})0; /* Better entries have had their turn. */")
         c.line("int32_t count = 0, is_truncated = 0;")
         c.hoist(op.expressions)
         with c.block("while (ceiling && !is_truncated)", runs=-(-candidates // best.capacity)):
             best.empty(c, c(op.floor))
-            with (
-                c.loop(op.groups, [op.rank]) as group,
-                c.block(f"if (taken[{group}] < {c(op.most_in_group)})"),
-                scan(c, op.positions, [op.rank], op.rank, "bar", best.admissions(candidates) / groups) as position,
-            ):
-                best.admit(c, f"{group} << {self.position_bits} | {position}" if groups > 1 else position, "ceiling")
+            with c.loop(op.groups, [op.rank]) as group:
+                self.write_scan(c, group, best.admissions(candidates) / groups)
             best.sort(c, at_once)
             c.line(f"ceiling = size == {best.capacity} ? heap[size - 1] - 1 : 0;")
             with c.block("for (int32_t next = 0; next < size; next++)", runs=at_once):
-                self._write_candidate(c, op.capacity if is_worst else min(op.capacity, TYPICAL_DETECTIONS) / 2)
-        self._write_list(c)
+                self.write_candidate(c, op.capacity if is_worst else min(op.capacity, TYPICAL_DETECTIONS) / 2)
+        self.write_list(c, min(op.capacity, TYPICAL_DETECTIONS))
 
-    def _write_candidate(self, c: Writer, kept: float) -> None:
+    def declare(self, c: Writer) -> None:
+        op = self.op
+        best = self.heap
+        best.declare(c)
+        c.line(f"float (*const boxes)[5] = (float (*)[5])(void *)(heap + {best.capacity});")
+        c.line(f"int32_t *const places = (int32_t *)(void *)(boxes + {op.capacity});")
+        c.line(f"int32_t *const taken = places + {op.capacity};")
+
+    def clear_counts(self, c: Writer) -> None:
+        groups = self.op.groups.size.high
+        c.line(f"for (int32_t i = 0; i < {groups}; i++) taken[i] = 0;", _STORE + ITERATION, groups)
+
+    def write_scan(self, c: Writer, group: str, passing: float, span: Span | None = None) -> None:
+        op = self.op
+        with (
+            c.block(f"if (taken[{group}] < {c(op.most_in_group)})"),
+            scan(c, op.positions, [op.rank], op.rank, "bar", passing, span) as position,
+        ):
+            place = f"{group} << {self.position_bits} | {position}" if op.groups.size.high > 1 else position
+            self.heap.admit(c, place, "ceiling")
+
+    def write_candidate(self, c: Writer, kept: float, pair: Work = _PAIR) -> None:
         op = self.op
         bits = self.position_bits
         c.line(f"const int32_t place = {self.heap.position('heap[next]')}, group = place >> {bits};")
@@ -285,14 +326,14 @@ class PortableSuppress(ExpressionKernel[Suppress]):
         text = _IS_SUPPRESSED.format(shared=float_product("right - left", "bottom - top"))
         overlaps = f"{c.unit.function('is_suppressed', text, inline=True)}(box, boxes[rival], {c(op.most_overlap)})"
         c.line("int32_t rival = 0;", _OVERLAP)
-        c.line(f"while (rival < count && !(places[rival] >> {bits} == group && {overlaps})) rival++;", _PAIR, kept)
+        c.line(f"while (rival < count && !(places[rival] >> {bits} == group && {overlaps})) rival++;", pair, kept)
         c.line("if (rival < count) continue;", BRANCH)
         with c.block(f"if (count == {op.capacity})"):
             c.line("is_truncated = 1;\nbreak;")
         c.line("for (int32_t i = 0; i < 5; i++) boxes[count][i] = box[i];")
         c.line("places[count++] = place;\ntaken[group]++;", Work(loads=2, stores=7, operations=5), share=0.25)
 
-    def _write_list(self, c: Writer) -> None:
+    def write_list(self, c: Writer, count: float) -> None:
         bits = self.position_bits
         groups = self.op.groups.size.high
         self.clear(c)
@@ -300,7 +341,7 @@ class PortableSuppress(ExpressionKernel[Suppress]):
         c.line("/* Each group's count becomes the end of its pairs, which are then filled from the back. */")
         work = Work(loads=1, operations=1, stores=1) + ITERATION
         c.line(f"for (int32_t i = 1; i < {groups}; i++) taken[i] += taken[i - 1];", work, groups)
-        with c.block("while (count--)", runs=min(self.op.capacity, TYPICAL_DETECTIONS)):
+        with c.block("while (count--)", runs=count):
             c.line(f"const int32_t group = places[count] >> {bits}, at = {HEADER} + 2 * --taken[group];")
             c.line(f"y[at] = {self.element('group')};", Work(loads=2, operations=5, stores=3) + ITERATION)
             c.line(f"y[at + 1] = {self.element(f'places[count] & {(1 << bits) - 1}')};")

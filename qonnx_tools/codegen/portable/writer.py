@@ -3,6 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,6 +44,14 @@ BRANCH = Work(operations=1, jumps=0.5)
 """Beyond the comparison that it tests."""
 
 
+class Span(NamedTuple):
+    """A part of a loop: C for its first index and for the one past its last, and the most trips between those."""
+
+    first: str
+    end: str
+    trips: int
+
+
 class Writer:
     """Collects the statements of one function. An expression is computed where it is first needed, once in a scope."""
 
@@ -81,18 +90,21 @@ class Writer:
         self.line(footer)
 
     @contextmanager
-    def loop(self, over: Range, needed: Iterable[Expression]) -> Iterator[str]:
+    def loop(self, over: Range, needed: Iterable[Expression], span: Span | None = None) -> Iterator[str]:
         """Gives the name of the counter. Those parts of `needed` that do not change in the loop come before it."""
         if over.size.limits == (1, 1):
             yield "0"
             return
-        size = self(over.size)
+        first, end, trips = span or self.whole(over)
         self.hoist(needed)
         name = self._variable("i")
-        with self.block(f"for (int32_t {name} = 0; {name} < {size}; {name}++)", self.trips(over.size)):
+        with self.block(f"for (int32_t {name} = {first}; {name} < {end}; {name}++)", trips):
             self.bind(over.counter, name)
             self.line("", ITERATION)
             yield name
+
+    def whole(self, over: Range) -> Span:
+        return Span("0", self(over.size), self.trips(over.size))
 
     def trips(self, size: Expression) -> int:
         return size.high if self._typical is None else min(max(size.low, self._typical), size.high)

@@ -14,7 +14,7 @@ from qonnx_tools.codegen.selection.interpreter import interpreter_ram
 from qonnx_tools.codegen.selection.limits import refusal, step_refusal
 from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES, Options, Priorities, Usage
 from qonnx_tools.codegen.selection.selector import USUAL_STACK_BYTES, LayoutPrices, ParetoFront, Selector
-from qonnx_tools.codegen.selection.slicing import in_slices
+from qonnx_tools.codegen.selection.slicing import Catalogue, in_slices
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import check_plan, plan_arena
 from qonnx_tools.memory.arena import ARENA_ALIGNMENT, allows_own_overlap, peak_pressure
@@ -81,6 +81,7 @@ class _Search:
         self._core = core
         self._options = options
         self._selector = Selector(core, state_bytes(program) + USUAL_STACK_BYTES, options.skip_zeros)
+        self._catalogues = [Catalogue(partial(self._selector.candidates, packs=packs)) for packs in (False, True)]
         self._points = program_points(program)
         self._interpreter_ram = interpreter_ram(program, self._points)
         self._priorities = options.priorities(self._interpreter_ram, _has_narrow_weights(program))
@@ -146,8 +147,8 @@ class _Search:
     def _sliced(self, whole: Build, priorities: Priorities) -> Build:
         if self._options.step_cycles is None:
             return whole
-        candidates = partial(self._selector.candidates, packs=priorities.packs)
-        return in_slices(whole, self._options.step_cycles, candidates, priorities.ram_price(whole.usage))
+        catalogue = self._catalogues[priorities.packs]
+        return in_slices(whole, self._options.step_cycles, catalogue, priorities.ram_price(whole.usage))
 
     def _builds(self, priorities: Priorities) -> Iterator[Build]:
         """The program as it is, then with the fusions that promise the most."""

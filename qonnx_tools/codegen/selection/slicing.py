@@ -3,12 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from qonnx_tools.codegen.build import Build
 from qonnx_tools.codegen.kernel import Kernel
+from qonnx_tools.codegen.portable.resumable import resumable_kernels
 from qonnx_tools.codegen.selection.footprint import CALL_BYTES
 from qonnx_tools.codegen.selection.offers import Demand, Offer, Prices, best_deal, by_weights, least_bound, likeness
 from qonnx_tools.codegen.slices import Charges
@@ -20,6 +21,7 @@ from qonnx_tools.memory.loops import roll_loops
 from qonnx_tools.memory.reversed_tiles import reversed_tiles_of
 from qonnx_tools.program import If, Loop, Op, Step, all_ops, map_ops
 from qonnx_tools.program.cutting import Cutter, has_channel_groups, is_per_channel
+from qonnx_tools.program.ops import Conv, FloatConv
 
 _CHANNEL_MULTIPLE = 4
 _MOST_CALLS = 256
@@ -33,12 +35,20 @@ _FINER = 1.15
 """The least factor by which the number of tiles rises, each time that they are too slow."""
 
 Kernels = Mapping[Op, Kernel[Any]]
-Candidates = Callable[[Op], Sequence[Kernel[Any]]]
 
 
-def in_slices(build: Build, bound: int, candidates: Candidates, ram_price: float) -> Build:
+@dataclass(frozen=True, eq=False)
+class Catalogue:
+    """The kernels that pieces can have. A search for a build keeps it, as it cuts the same layers many times."""
+
+    candidates: Callable[[Op], Sequence[Kernel[Any]]]
+    examples: dict[Hashable, list[Offer]] = field(default_factory=dict)
+    """For one piece of each kind, of each layer."""
+
+
+def in_slices(build: Build, bound: int, catalogue: Catalogue, ram_price: float) -> Build:
     """If some layer cannot be cut finely enough, the result's `step_cycles` is the least above `bound` that works."""
-    layers = _layers(build, candidates, ram_price)
+    layers = _layers(build, catalogue, ram_price)
     cuts: dict[_Layer, tuple[_Cut, Kernels]] = {}
     # Those that cannot be cut at all come first, as the rest would be cut again if they raised the bound.
     waiting = sorted(layers, key=lambda layer: layer.uncut_bound > bound and layer.can_be_cut)
@@ -58,7 +68,7 @@ def in_slices(build: Build, bound: int, candidates: Candidates, ram_price: float
     return replace(build, program=program, kernels=kernels, arena=arena, step_cycles=bound, uncut=build)
 
 
-def _layers(build: Build, candidates: Candidates, ram_price: float) -> "list[_Layer]":
+def _layers(build: Build, catalogue: Catalogue, ram_price: float) -> "list[_Layer]":
     """The row tiles of a fused layer count as one, since they must go on sharing their weights."""
     runs = dict(all_ops(build.program.steps))
     looped = set(_looped_ops(build.program.steps))
@@ -74,11 +84,15 @@ def _layers(build: Build, candidates: Candidates, ram_price: float) -> "list[_La
             runs=runs,
             looped=looped,
             is_reversed=reversed_ops.issuperset(ops),
-            candidates=candidates,
+            catalogue=catalogue,
             prices=Prices(build.flash_price, ram_price, room=min(rooms[op] for op in ops)),
         )
-        for ops in by_weights(runs, key=lambda op: (id(op.weights), id(op.bias)))
+        for ops in by_weights(runs, key=_weights_key)
     ]
+
+
+def _weights_key(op: Conv | FloatConv) -> Hashable:
+    return id(op.weights), id(op.bias)
 
 
 def _looped_ops(steps: Sequence[Step]) -> Iterator[Op]:
@@ -116,7 +130,7 @@ class _Layer:
     runs: Mapping[Op, int]
     looped: set[Op]
     is_reversed: bool
-    candidates: Candidates
+    catalogue: Catalogue
     prices: Prices
 
     @cached_property
@@ -273,18 +287,18 @@ class _Layer:
         return self.prices._replace(room=self.prices.room - cut.temporary_bytes)
 
     def _offers(self, op: Op, example: Kernel[Any] | None = None) -> list[Offer]:
-        kernels = self.candidates(op)
+        kernels = list(self.catalogue.candidates(op))
+        if self._largest not in self.looped:  # The cursor counts either iterations or phases.
+            kernels += resumable_kernels(op, kernels[0].core)
         if example:
             kernels = [each for each in kernels if each.method == example.method]
             kernels = [each for each in kernels if each.cost.scratch == example.cost.scratch] or kernels
         return list(map(Offer, kernels))
 
     def _example_offers(self, op: Op) -> list[Offer]:
-        key = likeness(op)
-        if key not in self._examples:
-            self._examples[key] = self._offers(op)
-        return self._examples[key]
-
-    @cached_property
-    def _examples(self) -> dict[Hashable, list[Offer]]:
-        return {}
+        layer = self._largest
+        key = _weights_key(layer) if isinstance(layer, Conv | FloatConv) else layer, likeness(op)
+        examples = self.catalogue.examples
+        if key not in examples:
+            examples[key] = self._offers(op)
+        return examples[key]
