@@ -45,6 +45,8 @@ class Build:
     """If it runs in steps: the most cycles of one."""
     uncut: "Build | None" = None
     """What it was before its layers were cut to fit those, if any were."""
+    bottleneck: Kernel[Any] | None = None
+    """That of the layer which made `step_cycles` more than was asked for, if one did."""
 
     @cached_property
     def slices(self) -> Slices | None:

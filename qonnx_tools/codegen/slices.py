@@ -125,10 +125,6 @@ class Slices:
         """What it adds to the code."""
         return _STEP_BYTES + _PART_BYTES * len(self.parts)
 
-    @property
-    def slowest_op(self) -> Op:
-        return max(self._kernels, key=lambda op: self._charges.of_call(self._kernels[op]))
-
     def _charge(self, steps: Iterable[Step]) -> int:
         return sum(self._charges.of_call(self._kernels[op]) * runs for op, runs in all_ops(steps))
 

@@ -155,7 +155,7 @@ def test_a_refusal_names_the_node_and_the_least_bound_that_works():
     def compiled(bound):
         return qonnx_tools.compile(qdq(), step_cycles=bound, self_check=False)
 
-    with pytest.raises(QonnxError, match=r'node "softmax" .* steps of 100 cycles on portable') as refusal:
+    with pytest.raises(QonnxError, match=r'node "dense" .* steps of 100 cycles on portable') as refusal:
         compiled(100)
     least = int(re.search(r"`step_cycles: (\d+)`", str(refusal.value))[1])
     assert compiled(least).resources.step_cycles <= least

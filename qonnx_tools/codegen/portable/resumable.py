@@ -79,9 +79,7 @@ class _Resumable(ExpressionKernel[OpType]):
     def cost(self) -> Cost:
         worst = sum(phase.most_calls * each for phase, each in zip(self.plan(), self._cycles_of_phases, strict=True))
         cycles = self.plain.cost.cycles + self.shares * round(self.core.timing.cycles(_RESUMING))
-        return replace(
-            self.plain.cost, cycles=cycles, worst=max(worst, cycles), flash=self._code, scratch=self.scratch
-        )
+        return replace(self.plain.cost, cycles=cycles, worst=max(worst, cycles), flash=self._code, scratch=self.scratch)
 
     def write(self, c: Writer, is_worst: bool) -> None:
         self._write_phases(c)

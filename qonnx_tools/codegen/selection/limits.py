@@ -53,13 +53,13 @@ def shortfall(smallest: Sized, leanest: Sized, options: Options) -> str:
 
 def step_refusal(nearest: Build, asked: int | None) -> str:
     """From the build with the shortest steps."""
-    assert nearest.slices
-    op = nearest.slices.slowest_op
+    assert nearest.bottleneck
+    op = nearest.bottleneck.op
     ways_out = "or make that layer smaller"
     if isinstance(op, ExpressionOp):
         ways_out = "lower `max_detections`, or end the model before its post-processing with `outputs`"
     return (
-        f'node "{op.name}" ({nearest.kernels[op].method.algorithm}) cannot be cut into steps of {asked} cycles on '
+        f'node "{op.name}" ({nearest.bottleneck.method.algorithm}) cannot be cut into steps of {asked} cycles on '
         f"{nearest.core.name}. Set `step_cycles: {nearest.step_cycles}` or more, {ways_out}."
     )
 

@@ -50,6 +50,7 @@ def in_slices(build: Build, bound: int, catalogue: Catalogue, ram_price: float) 
     """If some layer cannot be cut finely enough, the result's `step_cycles` is the least above `bound` that works."""
     layers = _layers(build, catalogue, ram_price)
     cuts: dict[_Layer, tuple[_Cut, Kernels]] = {}
+    bottleneck = None
     # Those that cannot be cut at all come first, as the rest would be cut again if they raised the bound.
     waiting = sorted(layers, key=lambda layer: layer.uncut_bound > bound and layer.can_be_cut)
     while layer := next((each for each in waiting if each not in cuts and each.uncut_bound > bound), None):
@@ -57,15 +58,17 @@ def in_slices(build: Build, bound: int, catalogue: Catalogue, ram_price: float) 
             cuts[layer] = found
         else:
             bound = layer.least_bound
+            bottleneck = layer.kernels[layer.largest]
             cuts.clear()
+    in_steps = replace(build, step_cycles=bound, bottleneck=bottleneck)
     if not cuts:
-        return replace(build, step_cycles=bound)
+        return in_steps
     pieces = {op: steps for cut, _ in cuts.values() for op, steps in cut.steps.items()}
     chosen = {**build.kernels, **{op: kernel for _, each in cuts.values() for op, kernel in each.items()}}
     program = replace(build.program, steps=map_ops(build.program.steps, lambda op: pieces.get(op, [op])))
     kernels = {op: chosen[op] for op, _ in all_ops(program.steps)}
     arena = plan_arena(program, {op: kernel.needs for op, kernel in kernels.items()})
-    return replace(build, program=program, kernels=kernels, arena=arena, step_cycles=bound, uncut=build)
+    return replace(in_steps, program=program, kernels=kernels, arena=arena, uncut=build)
 
 
 def _layers(build: Build, catalogue: Catalogue, ram_price: float) -> "list[_Layer]":
@@ -139,7 +142,7 @@ class _Layer:
 
     @property
     def can_be_cut(self) -> bool:
-        return has_channel_groups(self._largest) or Cutter().rows(self._largest) > 1
+        return has_channel_groups(self.largest) or Cutter().rows(self.largest) > 1
 
     @cached_property
     def least_bound(self) -> int:
@@ -157,14 +160,14 @@ class _Layer:
         return (self._finest, kernels) if kernels else None
 
     @cached_property
-    def _largest(self) -> Op:
+    def largest(self) -> Op:
         return max(self.kernels, key=lambda op: op.macs)
 
     def _estimates(self, bound: int) -> Iterator[tuple[float, _Cut, Kernels]]:
         """With ever fewer channels in a piece, and so more pixels, for as long as that gains."""
-        y = self._largest.output
+        y = self.largest.output
         pixels = y.size // y.channels
-        pieces = self.kernels[self._largest].cost.cycles / bound
+        pieces = self.kernels[self.largest].cost.cycles / bound
         lowest_price = math.inf
         for channels in self._channel_counts(least_groups=pieces / pixels):
             tiles = max(math.ceil(pieces * (channels or y.channels) / y.channels), 1)
@@ -174,7 +177,7 @@ class _Layer:
                     price = min(price, estimate[0])
                     yield estimate[0], cut, estimate[1]
             has_whole_rows = tiles <= y.shape[0] // 2
-            can_gain = 1 < pixels < _MANY_PIXELS * tiles and not is_per_channel(self._largest)
+            can_gain = 1 < pixels < _MANY_PIXELS * tiles and not is_per_channel(self.largest)
             if price < math.inf and not can_gain:
                 return
             if price > lowest_price * (1 if has_whole_rows else _DETOUR):
@@ -182,11 +185,11 @@ class _Layer:
             lowest_price = min(lowest_price, price)
 
     def _channel_counts(self, least_groups: float) -> Iterator[int | None]:
-        if least_groups <= 1 or is_per_channel(self._largest) or not has_channel_groups(self._largest):
+        if least_groups <= 1 or is_per_channel(self.largest) or not has_channel_groups(self.largest):
             yield None
-        if not has_channel_groups(self._largest):
+        if not has_channel_groups(self.largest):
             return
-        y = self._largest.output
+        y = self.largest.output
         growth = _FINER if y.size == y.channels else 2
         groups = max(math.ceil(least_groups), 2)
         count = y.channels
@@ -200,11 +203,11 @@ class _Layer:
 
     @cached_property
     def _fewest_channels(self) -> int:
-        return round_up(divide_up(self._largest.output.channels, _MOST_CALLS), _CHANNEL_MULTIPLE)
+        return round_up(divide_up(self.largest.output.channels, _MOST_CALLS), _CHANNEL_MULTIPLE)
 
     def _most_tiles(self, channels: int | None) -> int:
         """Loops do not nest, so the tiles of a row, and all those within a loop, are each a call in the source."""
-        op = self._largest
+        op = self.largest
         calls = _MOST_CALLS // divide_up(op.output.channels, channels or op.output.channels)
         if op in self.looped:
             return calls
@@ -230,7 +233,7 @@ class _Layer:
 
     @cached_property
     def _finest(self) -> _Cut:
-        op = self._largest
+        op = self.largest
         has_groups = has_channel_groups(op) and op.output.channels > self._fewest_channels
         channels = self._fewest_channels if has_groups else None
         return self._cut(channels, self._most_tiles(channels))
@@ -240,7 +243,7 @@ class _Layer:
         cutter = Cutter(channels, self.is_reversed)
         steps: dict[Op, Sequence[Step]] = {}
         for op in self.kernels:
-            bands = cutter.bands(op, divide_up(tiles * op.macs, self._largest.macs) if op.macs else tiles)
+            bands = cutter.bands(op, divide_up(tiles * op.macs, self.largest.macs) if op.macs else tiles)
             steps[op] = [piece for band in bands for piece in band] if op in self.looped else list(roll_loops(bands))
         runs = {piece: count for op, own in steps.items() for piece, count in all_ops(own, self.runs[op])}
         return _Cut(steps, runs, cutter.temporary_bytes)
@@ -257,7 +260,7 @@ class _Layer:
     def _estimate(self, cut: _Cut, bound: int) -> tuple[float, Kernels] | None:
         """Its price, and a kernel for each kind of piece."""
         prices = self._prices_for(cut)
-        charges = Charges(self.kernels[self._largest].core)
+        charges = Charges(self.kernels[self.largest].core)
         price = prices.flash * CALL_BYTES * len(cut.runs) + (charges.part + charges.call) * sum(cut.runs.values())
         examples: dict[Op, Kernel[Any]] = {}
         for kinds, demands in self._demands(cut):
@@ -288,7 +291,7 @@ class _Layer:
 
     def _offers(self, op: Op, example: Kernel[Any] | None = None) -> list[Offer]:
         kernels = list(self.catalogue.candidates(op))
-        if self._largest not in self.looped:  # The cursor counts either iterations or phases.
+        if self.largest not in self.looped:  # The cursor counts either iterations or phases.
             kernels += resumable_kernels(op, kernels[0].core)
         if example:
             kernels = [each for each in kernels if each.method == example.method]
@@ -296,7 +299,7 @@ class _Layer:
         return list(map(Offer, kernels))
 
     def _example_offers(self, op: Op) -> list[Offer]:
-        layer = self._largest
+        layer = self.largest
         key = _weights_key(layer) if isinstance(layer, Conv | FloatConv) else layer, likeness(op)
         examples = self.catalogue.examples
         if key not in examples:
