@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 Array = NDArray[Any]
 Integers = NDArray[np.int64]
 
+BYTE_MAX = 255
 COARSE_MULTIPLIER_BITS = 16
 """The most that the multipliers of a layer with narrow weights have."""
 SHORT_SHIFT = 24
@@ -94,6 +95,10 @@ class Encoding:
         return replace(
             self, zero_point=self.zero_point + offset, dtype=dtype, low=self.low + offset, high=self.high + offset
         )
+
+
+SIGNED_BYTES = Encoding.of(1.0, -128, np.int8)
+"""How most quantizers store the numbers from 0 to 255."""
 
 
 def rounding_term(shift: int) -> int:

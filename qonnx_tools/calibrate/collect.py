@@ -9,6 +9,7 @@ from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.bins import SIGN_KEY, Bins, edge_of, keys_of
 from qonnx_tools.calibrate.fills import Fills
 from qonnx_tools.calibrate.gradients import Gradients
+from qonnx_tools.calibrate.levels import Levels
 from qonnx_tools.calibrate.long_integers import LongIntegers
 from qonnx_tools.calibrate.network import Network
 from qonnx_tools.calibrate.statistics import Detail, Extremes, Sensitivity, Statistics, TensorStatistics, require_finite
@@ -37,6 +38,7 @@ class Collector:
 
     def collect(self, batches: Iterable[Batch]) -> Statistics:
         tensors: dict[str, TensorStatistics] = {}
+        levels: dict[str, Levels] = {}
         for batch in batches:
             values = self._runner.run(batch)
             self._long_integers.check(values)
@@ -45,7 +47,11 @@ class Collector:
             for name in self._network.observed:
                 found = self._observe(name, values[name], gradients.get(name), tensors.get(name))
                 tensors[name] = tensors[name] + found if name in tensors else found
-        return Statistics(self._network.fingerprint, tensors)
+            for name, given in batch.items():
+                if given.dtype.kind == "f" and given.size:
+                    seen = Levels.of(given)
+                    levels[name] = levels.get(name, seen) + seen
+        return Statistics(self._network.fingerprint, tensors, levels=levels)
 
     def _observe(
         self, name: str, values: Array, gradient: Array | None, earlier: TensorStatistics | None

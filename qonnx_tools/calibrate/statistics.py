@@ -4,7 +4,7 @@ An alias is a field's key in saved files.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from qonnx_tools.calibrate import tuning
 from qonnx_tools.calibrate.bins import Bins
 from qonnx_tools.calibrate.extents import Extent
+from qonnx_tools.calibrate.levels import Levels
 from qonnx_tools.calibrate.stored import StoredArray
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import Array
@@ -160,6 +161,13 @@ class Statistics:
     """In a saved file, all that those rewrites knew of the data. Files of release 0.1.0 have none."""
     open_sizes: bool = False
     """Whether the model kept its dynamic sizes, which leaves another graph than fixing them does."""
+    levels: dict[str, Levels] = field(default_factory=dict)
+    """For each float input. Earlier files have none."""
+
+    def levels_of(self, name: str) -> Levels | None:
+        if name in self.levels:
+            return self.levels[name]
+        return Levels.from_extent(self.inputs[name]) if name in self.inputs else None
 
     def of(self, names: Iterable[str]) -> list[TensorStatistics]:
         """Those of the tensors that were observed. One that is only moved was not."""
@@ -185,7 +193,12 @@ class Statistics:
         # Both led the rewrites to this model, which their union might not.
         inputs = self.inputs or other.inputs
         revision = min(self.revision, other.revision)
-        return type(self)(self.model, merged, revision=revision, inputs=inputs, open_sizes=self.open_sizes)
+        levels = {
+            name: own + others
+            for name in (*self.levels, *self.inputs)
+            if (own := self.levels_of(name)) and (others := other.levels_of(name))
+        }
+        return replace(self, tensors=merged, revision=revision, inputs=inputs, levels=levels)
 
     def save(self, path: Path) -> None:
         try:

@@ -43,13 +43,15 @@ class Threshold:
     def is_marker(self) -> bool:
         return self.is_of_input and is_op(self.node, "Equal")
 
-    def snap(self, scope: Model, encoding: Encoding) -> None:
+    def snap(self, scope: Model, encoding: Encoding, is_lossless: bool) -> None:
         """Makes the constant what the quantizer makes of it, so that a value which was equal to it still is.
 
-        A marker beyond the range becomes the code at its end.
+        A marker beyond the range becomes the code at its end. Behind a lossless quantizer, one between codes stays.
         """
         snapped = encoding.dequantize(encoding.quantize(self.values))
         tolerance = np.inf if self.is_marker else 0.5 if self.is_of_input else _ROUNDING
+        if is_lossless:
+            tolerance = _ROUNDING
         values = np.where(np.abs(snapped - self.values) <= tolerance * encoding.scale, snapped, self.values)
         if not np.array_equal(values, self.values):
             self.node.inputs[self.side] = scope.constant(values, f"{self.node.name}_threshold")

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from qonnx_tools.errors import QonnxError
-from qonnx_tools.fixedpoint import Array, Encoding
+from qonnx_tools.fixedpoint import SIGNED_BYTES, Array, Encoding
 from qonnx_tools.graph import Value, shape_of
 from qonnx_tools.graph.interface import Interface
 from qonnx_tools.lower.port_tables import with_coded_tables
@@ -23,6 +23,7 @@ from qonnx_tools.ops.quantizers import integer_encoding
 from qonnx_tools.ops.whole_inputs import read_as_whole
 from qonnx_tools.program import Buffer, Float, MemorySpace, Port, Program, Tensor
 from qonnx_tools.program.formula import equal, where
+from qonnx_tools.program.optimize.signs import store_unsigned
 
 
 def bind_input(value: Value, lowering: Lowering, as_floats: bool) -> None:
@@ -79,6 +80,14 @@ def program_of(lowering: Lowering) -> Program:
     outputs = tuple(with_coded_tables(port, is_input=False) for port in outputs)
     program = Program(inputs, outputs, tuple(lowering.steps))
     return use_rings(move_to_state(program, pairs, lowering))
+
+
+def with_byte_inputs(program: Program) -> Program:
+    """A float input whose int8 codes stand for just 0 to 255 is stored as those numbers."""
+    for index, port in enumerate(program.inputs):
+        if port.tensor.type == SIGNED_BYTES and not port.is_integer and not port.is_scaled:
+            program = store_unsigned(program, program.inputs[index])
+    return program
 
 
 def _with_empty_outputs(ports: tuple[Port, ...], interface: Interface) -> tuple[Port, ...]:

@@ -7,6 +7,7 @@ import onnx
 
 from qonnx_tools.graph import Model, Node, evaluate_node, is_op, present
 from qonnx_tools.graph.float_steps import FloatSteps
+from qonnx_tools.graph.input_ports import keeps_signs
 from qonnx_tools.graph.postprocessing import detach
 from qonnx_tools.lower.energies import lower_energy, lower_float_energy
 from qonnx_tools.lower.float_steps import (
@@ -17,7 +18,7 @@ from qonnx_tools.lower.float_steps import (
     require_exact_inputs,
 )
 from qonnx_tools.lower.histories import History, RetypedHistoryError, lower_with_histories, unquantized_histories
-from qonnx_tools.lower.ports import bind_input, program_of
+from qonnx_tools.lower.ports import bind_input, program_of, with_byte_inputs
 from qonnx_tools.lower.postprocessing import program_with_postprocessing
 from qonnx_tools.ops import Role, operator_for, traits, unsupported_error
 from qonnx_tools.ops.affine import fold_affine, is_affine
@@ -61,6 +62,8 @@ def _lower_model(model: Model, float_steps: FloatSteps, float_inputs: set[str], 
     lowering.lower_nodes(model.nodes)
     lowering.in_float = float_steps.is_all
     program = program_of(lowering) if model.postprocessing is None else program_with_postprocessing(lowering)
+    if not keeps_signs(model.metadata):
+        program = with_byte_inputs(program)
     verify(program)
     return program
 

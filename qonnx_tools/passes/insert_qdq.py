@@ -25,6 +25,8 @@ class InsertQdq(QuantizingPass, Format):
     """Other formats for some layers."""
     keep_energies: bool = True
     """Squares and what leads from them to a root or a logarithm get no quantizer. Turn it off to quantize all."""
+    byte_inputs: bool = True
+    """An input whose samples are bytes, or bytes over 255, is `uint8_t` in C, and its codes are those bytes."""
     only_faster: bool | None = None
     """For `target: onnx`: leave in float whatever onnxruntime runs faster so. On unless other formats are asked for."""
 
@@ -42,6 +44,7 @@ class InsertQdq(QuantizingPass, Format):
         context.plan.format = Format(**settings)
         context.plan.format_overrides = self.overrides
         context.plan.keep_energies = self.keep_energies
+        context.plan.byte_inputs = self.byte_inputs
         is_plain = context.plan.format.grid == Format(signed=False).grid and 4 < self.weight_bits <= 8
         by_default = is_plain and not self.overrides and not context.widens
         context.only_faster = context.float_fallback and (by_default if self.only_faster is None else self.only_faster)

@@ -22,6 +22,7 @@ from qonnx_tools.ops.embedding import is_embedding
 from qonnx_tools.ops.whole_numbers import holds_whole_numbers
 from qonnx_tools.partition import Partition
 from qonnx_tools.quantizer import tuning
+from qonnx_tools.quantizer.byte_inputs import ByteInputs
 from qonnx_tools.quantizer.energies import Energies, find_energies
 from qonnx_tools.quantizer.float_steps import FloatPart, find_float_part
 from qonnx_tools.quantizer.groups import necessary_ties
@@ -42,6 +43,10 @@ class Encodings:
     """The tensors that share each encoding."""
     dead: list[str] = field(default_factory=list)
     """Tensors that were always zero."""
+    of_bytes: set[str] = field(default_factory=set)
+    """Tensors whose codes are the bytes of an input, so that more bits would gain nothing."""
+    byte_ports: dict[str, Encoding] = field(default_factory=dict)
+    """The inputs that firmware writes as bytes, whatever encoding the first layers read them in."""
     energies: Energies = field(default_factory=Energies)
     floats: FloatPart = field(default_factory=FloatPart)
 
@@ -91,8 +96,15 @@ class _Chooser:
         self._tie_merges(self.ties)
         found = Encodings(groups=self.ties.sets(self.network.tensors), energies=self.energies)
         found.floats = find_float_part(self.network, self.plan)
+        wider = self.signals.wide | self.cut_inputs
+        inputs = ByteInputs(self.network, self.plan, self.statistics, self.thresholds, found.groups, wider)
+        found.byte_ports = inputs.ports
         for group in found.groups:
             seen = self._seen(group)
+            if of_bytes := inputs.encoding_of(group, seen):
+                found.tensors.update(dict.fromkeys(group, of_bytes))
+                found.of_bytes.update(group)
+                continue
             grid = self._grid(group)
             encoding = self._given_encoding(group, seen) or self._encoding(group, grid)
             found.tensors.update(dict.fromkeys(group, encoding))

@@ -9,6 +9,7 @@ from qonnx_tools.quantizer.formats import Format, Options, Selector
 from qonnx_tools.quantizer.plan import Plan
 
 Settings = TypeVar("Settings", bound=Options)
+_ACTIVATION_SETTINGS = {"activation_bits", "signed", "symmetric", "power_of_two"}
 
 
 def weight_format(layer: Layer, plan: Plan) -> Format:
@@ -23,6 +24,12 @@ def overridden(base: Settings, overrides: Sequence[Selector], network: Network, 
     """With every override that selects one of the tensors."""
     matching = [each for each in overrides if any(_selects(each, network, name) for name in tensors)]
     return _applied(base, matching)
+
+
+def overrides_activations(plan: Plan, network: Network, tensors: Sequence[str]) -> bool:
+    """Whether an override says how one of the tensors is to be stored."""
+    stating = [each for each in plan.format_overrides if not _ACTIVATION_SETTINGS.isdisjoint(each.settings)]
+    return any(_selects(each, network, name) for each in stating for name in tensors)
 
 
 def _applied(base: Settings, overrides: Sequence[Selector]) -> Settings:

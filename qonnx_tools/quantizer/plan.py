@@ -48,6 +48,7 @@ class Plan:
     range_overrides: tuple[RangeOverride, ...] = ()
     keep_outliers: KeepOutliers = False
     keep_energies: bool = True
+    byte_inputs: bool = True
     statistics: Statistics | None = None
     tie_merges: bool = False
     """Whether all inputs of a Concat, and those of an Add in a power-of-two format, share one encoding."""

@@ -16,6 +16,11 @@ OUTER_HEADROOM_NOISE = 0.02
 """The same for each input and output. They get no other headroom, being often the noisiest tensors."""
 COARSE_INPUT_LEVELS = 32
 """An input with fewer levels gets several codes to each of its steps."""
+FEWEST_BYTE_STEPS = 4
+"""Layers read an input of bytes that spans fewer, such as flags, with a finer scale.
+
+A bias has the step of the input times that of the weights, which cost a one-hot input 3 dB.
+"""
 STEP_SLACK = 1.001
 """Lets a scale that is a rounding error above an input's step count as that step."""
 PROBABILITY_HEADROOM = 2

@@ -65,8 +65,8 @@ class Candidates:
         return max(sum(self._growth.get(node.name, 0) for node in layer.nodes), 0)
 
     def for_tensor(self, name: str, any_width: bool = False) -> Candidate | None:
-        """None if it has 16 bits already."""
-        group = self._groups.get(name)
+        """None if it has 16 bits already, or holds bytes."""
+        group = None if name in self._encodings.of_bytes else self._groups.get(name)
         if group is None or (self._encodings.energies.unquantized | self._encodings.floats.tensors).issuperset(group):
             return None
         if self._encodings.read_as(group).bits > 8 and not any_width:

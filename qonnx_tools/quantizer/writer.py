@@ -10,10 +10,11 @@ import onnx
 from qonnx_tools.calibrate.fallback import FALLBACK_KEY
 from qonnx_tools.calibrate.network import FLOAT_ROLES, Network
 from qonnx_tools.calibrate.thresholds import find_thresholds
-from qonnx_tools.fixedpoint import Array, Encoding
+from qonnx_tools.fixedpoint import SIGNED_BYTES, Array, Encoding
 from qonnx_tools.graph import Model, Node, Value, producer, readers
 from qonnx_tools.graph.editor import redirect
 from qonnx_tools.graph.float_steps import FloatSteps
+from qonnx_tools.graph.input_ports import KEPT_SIGNS_KEY
 from qonnx_tools.graph.nodes import position_of
 from qonnx_tools.graph.quirks import resize_all_axes
 from qonnx_tools.ops import Layer, Role
@@ -57,7 +58,7 @@ def write_qdq(network: Network, plan: Plan, encodings: Encodings, fitted: Mappin
     for name, thresholds in find_thresholds(network).items():
         if has_quantizer(name, network, plan, encodings):
             for threshold in thresholds:
-                threshold.snap(network.scopes[name], encodings.tensors[name])
+                threshold.snap(network.scopes[name], encodings.tensors[name], name in encodings.of_bytes)
     for name, value in network.tensors.items():
         if not has_quantizer(name, network, plan, encodings):
             continue
@@ -69,9 +70,20 @@ def write_qdq(network: Network, plan: Plan, encodings: Encodings, fitted: Mappin
                 if layer.role is Role.LINEAR and layer.head.name not in floats.layers:
                     redirect([layer.head], real, narrowed)
             _add_pair(scope, real, narrowed, narrow, narrowed.name)
+    _write_byte_ports(network, plan, encodings)
     if is_for_runtime:
         _suit_runtime(network, with_integer_weights)
     FloatSteps(frozenset(floats.nodes)).record(network.model.metadata)
+
+
+def _write_byte_ports(network: Network, plan: Plan, encodings: Encodings) -> None:
+    """Puts their quantizers ahead of all others."""
+    for value in network.model.inputs:
+        is_done = value.name in encodings.of_bytes and has_quantizer(value.name, network, plan, encodings)
+        if value.name in encodings.byte_ports and not is_done:
+            _quantize_in_place(network.model, value, encodings.byte_ports[value.name], bypassing=[])
+        elif encodings.tensors.get(value.name) == SIGNED_BYTES:
+            network.model.metadata[KEPT_SIGNS_KEY] = "true"
 
 
 def _suit_runtime(network: Network, with_integer_weights: list[Layer]) -> None:
