@@ -51,6 +51,7 @@ def quantize(
     ram: int | str | None = None,
     max_detections: int | None = None,
     keep_inputs: bool = False,
+    interleaved: bool | Sequence[str] | None = None,
     step_cycles: int | None = None,
     example_inputs: Any = None,
 ) -> onnx.ModelProto:
@@ -74,6 +75,7 @@ def quantize(
         "ram": ram,
         "max_detections": max_detections,
         "keep_inputs": keep_inputs,
+        "interleaved": interleaved,
         "step_cycles": step_cycles,
     }
     settings, steps = make_settings(keys)
@@ -102,6 +104,7 @@ def compile(
     outputs: Sequence[str] = (),
     state: Mapping[str, str] | None = None,
     max_detections: int | None = None,
+    interleaved: bool | Sequence[str] | None = None,
     skip_zeros: bool = True,
     portable_twin: bool = True,
     keep_inputs: bool = False,
@@ -117,6 +120,7 @@ def compile(
         "flash": flash,
         "ram": ram,
         "max_detections": max_detections,
+        "interleaved": interleaved,
         "skip_zeros": skip_zeros,
         "portable_twin": portable_twin,
         "keep_inputs": keep_inputs,

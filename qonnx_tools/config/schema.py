@@ -10,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    StrictBool,
     ValidationInfo,
     WithJsonSchema,
     field_validator,
@@ -87,6 +88,8 @@ class Settings(BaseModel):
     """Add `net_run_from`, which reads inputs from your own buffers and never writes them. `ram` leaves them out."""
     step_cycles: Annotated[int, Field(gt=0, lt=2**31, strict=True)] | None = None
     """Also write `net_step`, which runs an inference in steps of at most so many cycles."""
+    interleaved: Annotated[StrictBool | tuple[str, ...] | None, ListOrSingle] = None
+    """Store inputs with their channels last, as cameras give pixels: `true` for all that have channels, or names."""
     inputs: dict[str, tuple[NonNegativeInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""
     constants: dict[str, Constant] = {}
@@ -134,7 +137,16 @@ class Settings(BaseModel):
     def _refuse_c_keys_without_c(self) -> Self:
         if self.writes_c:
             return self
-        for key in ("flash", "ram", "memory", "firmware", "max_detections", "keep_inputs", "step_cycles"):
+        for key in (
+            "flash",
+            "ram",
+            "memory",
+            "firmware",
+            "max_detections",
+            "interleaved",
+            "keep_inputs",
+            "step_cycles",
+        ):
             if getattr(self, key, None):
                 raise ValueError(f'"{key}" is about C, which `target: onnx` does not write')
         return self

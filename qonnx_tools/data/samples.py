@@ -55,6 +55,9 @@ class Samples(ABC):
     unscaled_pixels: Mapping[str, str] = MappingProxyType({})
     """The float inputs that get pixels of no stated scale, each with a sentence on how to state it."""
 
+    scalings: Mapping[str, tuple[Array, Array]] = MappingProxyType({})
+    """For the inputs whose stored values are rescaled, the gain and the offset. They broadcast to a feed."""
+
     unscaled_sound: str | None = None
     """The float input that gets sound of no stated scale."""
 

@@ -13,6 +13,7 @@ from qonnx_tools.data.part import Part
 from qonnx_tools.data.samples import Feed, Samples, Shape
 from qonnx_tools.data.source import DataSource
 from qonnx_tools.data.tables import Table
+from qonnx_tools.data.values import scaling_of
 from qonnx_tools.errors import QonnxError, some_of
 from qonnx_tools.fixedpoint import Array
 
@@ -58,6 +59,12 @@ class TableSamples(Samples):
             each.name: _how_to_scale(each, inputs, source, role)
             for each in pixels
             if not source.states_pixel_scale(each)
+        }
+        shapes = self._parts[0].shapes
+        self.scalings = {
+            each.name: scaling_of(source.preprocessing(each), shapes[each.name], place)
+            for each in self._inputs
+            if each.name in shapes and source.preprocessing(each).changes_values
         }
         self._labels: Array | None = None
         self._answers = self._consistent_answers()

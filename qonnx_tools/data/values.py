@@ -19,6 +19,12 @@ def rescale(feeds: Array, steps: Preprocessing, place: str) -> Array:
     return result
 
 
+def scaling_of(steps: Preprocessing, shape: tuple[int, ...], place: str) -> tuple[Array, Array]:
+    """The gain and the offset that `rescale` amounts to, for a feed of this shape."""
+    scale, offset, mean, std = (_along_channels(each, shape, steps.layout, place) for each in steps.factors)
+    return scale / std, (offset - mean) / std
+
+
 def cast(feeds: Array, wanted: Input, place: str, way_out: str = _SCALE_THEM) -> Array:
     """A copy in the input's type. Values too large for a float type become infinite, and are caught as such."""
     with np.errstate(all="ignore"):

@@ -28,7 +28,7 @@ def encoded_rows(program: Program, cadence: Cadence | None, samples: Samples) ->
     content = bytearray()
     for feed in feeds:
         for port in program.inputs:
-            content += port.encode(feed[port.name].reshape(port.tensor.shape)).tobytes()
+            content += port.encode(feed[port.name].reshape(port.shape)).tobytes()
     return np.frombuffer(content, np.uint8).reshape(len(samples), -1)
 
 

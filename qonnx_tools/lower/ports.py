@@ -9,6 +9,7 @@ from qonnx_tools.errors import QonnxError
 from qonnx_tools.fixedpoint import SIGNED_BYTES, Array, Encoding
 from qonnx_tools.graph import Value, shape_of
 from qonnx_tools.graph.interface import Interface
+from qonnx_tools.lower.input_forms import interleaved_axis, with_samples
 from qonnx_tools.lower.port_tables import with_coded_tables
 from qonnx_tools.lower.rings import use_rings
 from qonnx_tools.lower.state import move_to_state, state_values, write_state
@@ -28,34 +29,46 @@ from qonnx_tools.program.optimize.signs import store_unsigned
 
 def bind_input(value: Value, lowering: Lowering, as_floats: bool) -> None:
     """With `as_floats`, a float input is stored as it is. Else its first quantizer says how."""
+    order = _stored_order(value, lowering)
+    _bind_stored(value, tuple(shape_of(value)[axis] for axis in order), lowering, as_floats)
+    lowering.bind(value, lowering.view(value).untranspose(order))
+
+
+def _stored_order(value: Value, lowering: Lowering) -> list[int]:
+    """The input's axes, from the slowest in memory to the fastest."""
+    last = interleaved_axis(lowering.model.metadata, value)
+    return sorted(range(len(shape_of(value))), key=lambda axis: axis == last)
+
+
+def _bind_stored(value: Value, shape: tuple[int, ...], lowering: Lowering, as_floats: bool) -> None:
     if np.dtype(value.dtype).name in ("int8", "uint8", "int16", "uint16"):
-        _bind_codes(value, integer_encoding(value), lowering)
+        _bind_codes(value, shape, integer_encoding(value), lowering)
     elif read_as_whole(lowering.model, value):
-        _bind_codes(value, index_encoding(value) or INT32, lowering)
+        _bind_codes(value, shape, index_encoding(value) or INT32, lowering)
         lowering.ports[value.name] = replace(lowering.ports[value.name], truncates=True)
     elif is_float(value) and as_floats:
-        lowering.ports[value.name] = Port(value.name, Tensor.new(value.name, shape_of(value), Float()))
+        lowering.ports[value.name] = Port(value.name, Tensor.new(value.name, shape, Float()))
         lowering.bind(value, View.of(Stored(lowering.ports[value.name].tensor)))
     elif is_float(value):
-        lowering.bind(value, View.of(FloatInput(value.name, shape_of(value), np.ones(()), np.zeros(()))))
+        lowering.bind(value, View.of(FloatInput(value.name, shape, np.ones(()), np.zeros(()))))
     elif np.dtype(value.dtype).kind in "iu":
-        _bind_codes(value, index_encoding(value) or integer_encoding(value), lowering)
+        _bind_codes(value, shape, index_encoding(value) or integer_encoding(value), lowering)
     elif np.dtype(value.dtype).kind == "b":
-        _bind_flags(value, lowering)
+        _bind_flags(value, shape, lowering)
     else:
         kind = np.dtype(value.dtype)
         raise QonnxError(f'the input "{value.name}" has the type {kind}. Use float, bool or an integer type.')
 
 
-def _bind_flags(value: Value, lowering: Lowering) -> None:
+def _bind_flags(value: Value, shape: tuple[int, ...], lowering: Lowering) -> None:
     """Firmware may write any byte, and all but zero are true."""
-    _bind_codes(value, FLAG, lowering)
+    _bind_codes(value, shape, FLAG, lowering)
     any_byte = replace(lowering.ports[value.name].tensor, type=Encoding.of(1.0, 0, np.uint8))
     lowering.bind(value, View.of(Mapped(any_byte, np.arange(256) != 0)))
 
 
-def _bind_codes(value: Value, encoding: Encoding, lowering: Lowering) -> None:
-    tensor = Tensor.new(value.name, shape_of(value), encoding)
+def _bind_codes(value: Value, shape: tuple[int, ...], encoding: Encoding, lowering: Lowering) -> None:
+    tensor = Tensor.new(value.name, shape, encoding)
     lowering.ports[value.name] = Port(value.name, tensor, is_integer=True)
     lowering.bind(value, View.of(Stored(tensor)))
     lowering.provenance.start(lowering.view(value), value.name)
@@ -101,10 +114,11 @@ def _with_empty_outputs(ports: tuple[Port, ...], interface: Interface) -> tuple[
 
 
 def _input_port(value: Value, following: dict[str, View], lowering: Lowering) -> Port:
-    unread = Port(value.name, Tensor.new(value.name, shape_of(value), Encoding.of(1.0, 0, np.int8)))
-    return _with_real_scale(
-        lowering.ports.get(value.name, unread), lowering.provenance.input_grids(value.name, following)
-    )
+    metadata = lowering.model.metadata
+    shape = tuple(shape_of(value)[axis] for axis in _stored_order(value, lowering))
+    unread = Port(value.name, Tensor.new(value.name, shape, Encoding.of(1.0, 0, np.int8)))
+    port = replace(lowering.ports.get(value.name, unread), interleaved_axis=interleaved_axis(metadata, value))
+    return _with_real_scale(with_samples(port, metadata), lowering.provenance.input_grids(value.name, following))
 
 
 def _output_ports(

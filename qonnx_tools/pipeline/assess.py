@@ -96,7 +96,7 @@ def compare_models(conversion: Conversion, other: onnx.ModelProto | Compiled) ->
         program = other.program
         _require_interface(
             original,
-            {port.name: port.tensor.shape for port in (*program.inputs, *program.outputs)},
+            {port.name: port.shape for port in (*program.inputs, *program.outputs)},
             [port.name for port in program.inputs],
         )
         with _hosted_if_possible(other.for_host, len(conversion.probe)) as model:

@@ -87,8 +87,8 @@ class Compiled:
         for port in self.program.inputs:
             values = np.asarray(inputs.get(port.name, ()))
             is_whole_samples = values.size > 0 and values.size % port.tensor.size == 0
-            if not is_whole_samples or (port.tensor.size > 1 and values.shape[-1:] != port.tensor.shape[-1:]):
-                raise QonnxError(f'the input "{port.name}" needs samples of the shape {list(port.tensor.shape)}.')
+            if not is_whole_samples or (port.tensor.size > 1 and values.shape[-1:] != port.shape[-1:]):
+                raise QonnxError(f'the input "{port.name}" needs samples of the shape {list(port.shape)}.')
             feed[port.name] = values
         outputs = Simulator(self.program).predict(feed)
         # The axis of samples takes the place of the model's own batch axis.

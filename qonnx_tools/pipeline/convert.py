@@ -36,6 +36,7 @@ from qonnx_tools.pipeline.constants import with_constants
 from qonnx_tools.pipeline.dynamic_sizes import DynamicLoader, sizes_lost_before_loading
 from qonnx_tools.pipeline.exporting import exported
 from qonnx_tools.pipeline.fixed_batch import BatchChooser
+from qonnx_tools.pipeline.input_forms import record_input_forms
 from qonnx_tools.pipeline.measuring import measure
 from qonnx_tools.pipeline.postprocessing import confirm_postprocessing
 from qonnx_tools.pipeline.size_check import check_dynamic_sizes
@@ -216,6 +217,8 @@ def prepare(
         _require_measurable_ports(model)
     for samples in given:
         require_known_scales(model, samples)
+    if settings.writes_c:
+        record_input_forms(model, settings.interleaved, given[0] if given else None)
     results = [value for value in model.outputs if value.name not in state.values()]
     if evaluation_samples:
         warnings += check_answers(results, evaluation_samples, calibration_samples)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program.steps import Step, all_ops, map_tensors
 from qonnx_tools.program.tensor import Buffer, MemorySpace, Tensor
+
+IMAGE_RANK = 4
+MOST_COLOURS = 4
+PCM_FULL_SCALE = 2**15
 
 
 class Length(NamedTuple):
@@ -20,11 +24,20 @@ class Length(NamedTuple):
     """The number of the output that holds it."""
 
 
+class IntegerSamples(NamedTuple):
+    """An input as a sensor gives it. The model takes `sample * gain + offset`, whose arrays broadcast to the input."""
+
+    types: tuple[np.dtype[Any], ...]
+    """Those that firmware may have them in."""
+    gain: Array
+    offset: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Port:
-    """An input or output, laid out row-major in its ONNX shape.
+    """An input or output, laid out row-major in its ONNX shape unless it is interleaved.
 
-    `gain` and `offset` are float32 arrays that broadcast to that shape. They apply to an input before it is
+    `gain` and `offset` are float32 arrays that broadcast to its tensor. They apply to an input before it is
     quantized, and to an output after it is dequantized. A port of floats has neither.
     """
 
@@ -43,6 +56,27 @@ class Port:
     """Whether it is a float input that the model casts to integers, which drops any fraction."""
     length: Length | None = None
     """If the data sets one size of an output. Its tensor has the greatest shape that it can have."""
+    interleaved_axis: int | None = None
+    """An axis of an input's ONNX shape that is the last of its tensor."""
+    samples: IntegerSamples | None = None
+    """If an input's data was made from integers."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In the ONNX model."""
+        return self.in_onnx_order(np.broadcast_to(0, self.tensor.shape)).shape
+
+    def in_stored_order(self, array: Array) -> Array:
+        """Its last axes are those of the ONNX shape."""
+        if self.interleaved_axis is None:
+            return array
+        return np.moveaxis(array, self.interleaved_axis - len(self.tensor.shape), -1)
+
+    def in_onnx_order(self, array: Array) -> Array:
+        """Undoes `in_stored_order`."""
+        if self.interleaved_axis is None:
+            return array
+        return np.moveaxis(array, -1, self.interleaved_axis - len(self.tensor.shape))
 
     @property
     def is_scaled(self) -> bool:
@@ -56,8 +90,9 @@ class Port:
 
     def encode(self, values: ArrayLike) -> Array:
         """What `net_set_input` stores. Integers keep the bits that its floats lack, as when firmware writes them."""
+        values = self.in_stored_order(np.asarray(values))
         if self.is_integer:
-            return self.conversion.quantize(np.trunc(np.asarray(values)) if self.truncates else values)
+            return self.conversion.quantize(np.trunc(values) if self.truncates else values)
         if self.tensor.is_float:
             return self.tensor.type.quantize(values)
         return self.conversion.quantize(np.asarray(values, np.float32) * self.gain + self.offset)

@@ -50,7 +50,7 @@ class Simulator:
 
     def predict(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """Like the ONNX model: its input values to its output values, by name, as floats."""
-        codes = [port.encode(feed[port.name].reshape(-1, *port.tensor.shape)) for port in self.program.inputs]
+        codes = [port.encode(feed[port.name].reshape(-1, *port.shape)) for port in self.program.inputs]
         return {port.name: port.decode(y) for port, y in zip(self.program.outputs, self.run(codes), strict=True)}
 
     def _run_batch(self, inputs: Sequence[Array], observe: Observer | None) -> list[Array]:

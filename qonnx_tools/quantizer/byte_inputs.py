@@ -18,12 +18,11 @@ from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.ops import Layer, Role, is_constant
 from qonnx_tools.ops.affine import constant_terms, is_affine
 from qonnx_tools.ops.operator import evaluate_constant, is_float
+from qonnx_tools.program.program import IMAGE_RANK
 from qonnx_tools.quantizer import tuning
 from qonnx_tools.quantizer.float_steps import find_float_part
 from qonnx_tools.quantizer.overrides import overrides_activations
 from qonnx_tools.quantizer.plan import Plan
-
-_IMAGE_RANK = 4
 
 
 class _Bytes(NamedTuple):
@@ -102,7 +101,7 @@ class ByteInputs:
         if any(np.round(values, 4).min() < 0 or np.round(values, 4).max() > top for values in tested):
             return True
         # An anomaly score is there for readings far beyond the usual ones, which only pixels cannot be.
-        are_pixels = len(shape_of(value)) >= _IMAGE_RANK or np.isclose(levels.high, top)
+        are_pixels = len(shape_of(value)) >= IMAGE_RANK or np.isclose(levels.high, top)
         return not are_pixels and any(name in self._plan.spare_ranges for name in group if name not in self._state)
 
 

@@ -12,8 +12,8 @@ from qonnx_tools.graph import Value
 from qonnx_tools.ops import Layer, Role, traits
 from qonnx_tools.ops.affine import is_affine
 from qonnx_tools.ops.spectra import analysis_of, is_inverse_spectrogram, is_spectrogram
+from qonnx_tools.program.program import PCM_FULL_SCALE
 
-_FULL_SCALE = 2**15
 _ON_STEP = 0.01
 """In steps. float32 holds any 16-bit sample to a fifth of this."""
 _LEAST_WHOLE_PEAK = 256
@@ -97,14 +97,14 @@ class Signals:
             return None
         extremes = np.concatenate([ends for each in seen for ends in (each.extremes.lows, each.extremes.highs)])
         peak = float(np.abs(extremes).max())
-        steps = [1.0] if peak >= _LEAST_WHOLE_PEAK else [1 / _FULL_SCALE, 1 / (_FULL_SCALE - 1)]
+        steps = [1.0] if peak >= _LEAST_WHOLE_PEAK else [1 / PCM_FULL_SCALE, 1 / (PCM_FULL_SCALE - 1)]
         for step in steps:
             samples = np.rint(extremes / np.float64(step))
-            fits = samples.min() >= -_FULL_SCALE and samples.max() < _FULL_SCALE
+            fits = samples.min() >= -PCM_FULL_SCALE and samples.max() < PCM_FULL_SCALE
             if fits and samples.any() and np.abs(extremes / np.float64(step) - samples).max() <= _ON_STEP:
                 return Encoding.of(float(np.float32(step)), 0, np.int16)
         is_sound = any(map(self._network.is_entry, group)) and _QUIETEST_SOUND <= peak <= 1
-        return Encoding.of(1 / _FULL_SCALE, 0, np.int16) if is_sound else None
+        return Encoding.of(1 / PCM_FULL_SCALE, 0, np.int16) if is_sound else None
 
 
 def _is_filter(layer: Layer) -> bool:

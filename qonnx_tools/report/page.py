@@ -51,5 +51,10 @@ def _template() -> "jinja2.Template":
         line_statement_prefix="%",
         keep_trailing_newline=True,
     )
-    environment.filters |= {"size": text.size, "count": "{:,}".format, "percent": "{:.1%}".format}
+    environment.filters |= {
+        "size": text.size,
+        "setters": text.setters_text,
+        "count": "{:,}".format,
+        "percent": "{:.1%}".format,
+    }
     return environment.get_template("report.html.j2")

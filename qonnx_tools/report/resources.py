@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from qonnx_tools.codegen import Build
 from qonnx_tools.codegen.build import state_bytes
 from qonnx_tools.codegen.code_size import CodeSize
+from qonnx_tools.codegen.emit.setters import float_setter_work, integer_setters
 from qonnx_tools.codegen.kernel import Kernel
 from qonnx_tools.codegen.selection.footprint import flash_of
 from qonnx_tools.program import MemorySpace, Op, Tensor, all_ops
@@ -52,6 +53,8 @@ class Resources:
     """Of flash and stack. Only a build under a limit is linked, or bounded if there is no compiler for that."""
     kept_inputs: int = 0
     """The inputs that stay the caller's, which no other figure counts."""
+    setters: dict[str, int] = field(default_factory=dict)
+    """The cycles that setting all inputs takes besides: from "floats" and, where that can be, from "integers"."""
     steps: int | None = None
     """With `step_cycles`: the most calls of `net_step` that an inference takes."""
     step_cycles: int | None = None
@@ -70,6 +73,7 @@ class Resources:
             state=state_bytes(build.program),
             stack=build.stack,
             kept_inputs=build.program.kept_input_bytes,
+            setters=_setter_cycles(build),
             steps=build.slices.count if build.slices else None,
             step_cycles=build.slices.longest if build.slices else None,
         )
@@ -98,6 +102,15 @@ class FloatUse:
             return None
         share = steps.total() / max(build.cycles, 1)
         return cls(dict(steps), share, is_whole, build.core.timing.has_fpu, build.core.name)
+
+
+def _setter_cycles(build: Build) -> dict[str, int]:
+    """An input with no function for integers is set from floats either way."""
+    cycles = build.core.timing.cycles
+    floats = {port: cycles(float_setter_work(port)) for port in build.program.inputs}
+    integers = {port: cycles(setters[0].work) for port in floats if (setters := integer_setters(port))}
+    totals = {"floats": floats, "integers": floats | integers} if integers else {"floats": floats}
+    return {source: round(sum(each.values())) for source, each in totals.items()}
 
 
 def layer_costs(build: Build) -> list[LayerCost]:

@@ -18,6 +18,8 @@ from qonnx_tools.verify.profile import Profile
 
 _LABEL_WIDTH = 12
 _MAX_CELL_WIDTH = 48
+_NOTABLE_SHARE = 0.01
+"""Of a run's cycles. The summary leaves out what setting the inputs takes below it."""
 _BASES = {"estimate": ("about ", ""), "bound": ("at most ", " (estimated, not linked)"), "linked": ("", " (linked)")}
 """What goes before and after a figure for flash or stack."""
 
@@ -176,7 +178,14 @@ def resource_lines(used: Resources, target: str, memory: MemoryModel) -> Iterato
     yield from _worst_case(used)
     if used.steps:
         yield Line("steps", f"at most {used.steps:,}, the longest of about {used.step_cycles:,} cycles (modelled)")
+    if used.setters.get("floats", 0) > _NOTABLE_SHARE * used.cycles:
+        yield Line("inputs", setters_text(used))
     yield Line("memory", memory_text(memory))
+
+
+def setters_text(used: Resources) -> str:
+    integers = f", or {used.setters['integers']:,} from integers" if "integers" in used.setters else ""
+    return f"about {used.setters['floats']:,} more cycles to set them from floats{integers} (modelled)"
 
 
 def _kept_inputs(used: Resources) -> Iterator[Line]:

@@ -32,7 +32,7 @@ def padded_with_noise(program: Program, feeds: Sequence[Mapping[str, Array]], co
     """The codes of the feeds, and then random ones, for `count` calls in all."""
     inputs = []
     for port, noise in zip(program.inputs, random_inputs(program, count - len(feeds)), strict=True):
-        real = [port.encode(feed[port.name].reshape(port.tensor.shape)) for feed in feeds]
+        real = [port.encode(feed[port.name].reshape(port.shape)) for feed in feeds]
         inputs.append(np.stack([*real, *noise]))
     return inputs
 

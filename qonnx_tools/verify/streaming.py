@@ -26,7 +26,11 @@ def compare_streamed(
     first_frames = np.arange(_NOISE_PERIODS + 1) * cadence.period
     filled = FastForward(streamed, cadence.period).after([codes[: cadence.window - 1] for codes in frames])
     streamed_outputs = filled.run([codes[cadence.window - 1 :] for codes in frames])
-    windowed_outputs = Simulator(windowed).run([_windows(codes, first_frames, cadence) for codes in frames])
+    inputs = [
+        whole.in_stored_order(_windows(frame.in_onnx_order(codes), first_frames, cadence))
+        for whole, frame, codes in zip(windowed.inputs, streamed.inputs, frames, strict=True)
+    ]
+    windowed_outputs = Simulator(windowed).run(inputs)
     has_floats = any(op.has_floats for op, _ in all_ops(streamed.steps))
     for port, got, wanted in zip(streamed.outputs, streamed_outputs, windowed_outputs, strict=True):
         # Of an output with a time axis, the streamed program gives only the newest part.

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from qonnx_tools.codegen.emit.setters import Walk, integer_setters
 from qonnx_tools.codegen.emit.unit import TranslationUnit, c_type, comment_text, float_literal
-from qonnx_tools.codegen.portable.expressions import ROUND_TO_EVEN, Loops, plus
+from qonnx_tools.codegen.portable.expressions import plus
 from qonnx_tools.fixedpoint import Array, Encoding
 from qonnx_tools.program import Port, Program
 from qonnx_tools.program.scaling import ChannelScales, input_scaling, output_scaling
@@ -13,19 +14,21 @@ from qonnx_tools.program.scaling import ChannelScales, input_scaling, output_sca
 
 def port_values(name: str, program: Program) -> dict[str, Any]:
     conversions = TranslationUnit(name)
+    setters = {port: integer_setters(port) for port in program.inputs}
     return {
-        "inputs": [_port(port, input_scaling(port), conversions) for port in program.inputs],
+        "inputs": [_port(port, input_scaling(port), conversions) | {"setters": setters[port]} for port in setters],
         "outputs": [_port(port, output_scaling(port), conversions) for port in program.outputs],
         "truncation_output": program.truncation_output,
         "rounds_inputs": not all(port.tensor.is_float for port in program.inputs),
-        "round_to_even": ROUND_TO_EVEN,
+        "has_lines": any(setter.kind == "Lines" for own in setters.values() for setter in own),
         "conversion_tables": conversions.constants,
     }
 
 
 def _port(port: Port, scaling: Encoding | ChannelScales | None, unit: TranslationUnit) -> dict[str, Any]:
     tensor = port.tensor
-    loops = Loops(tensor.shape, port.gain.shape, port.offset.shape)
+    walk = Walk.of(port, False, port.gain.shape, port.offset.shape)
+    loops = walk.loops
 
     def element(hint: str, array: Array, encoding: Encoding | None) -> str:
         if array.size == 1:
@@ -44,7 +47,9 @@ def _port(port: Port, scaling: Encoding | ChannelScales | None, unit: Translatio
         "conversion": None if tensor.is_float else port.conversion,
         "truncates": port.truncates,
         "length": port.length,
-        "loops": loops,
+        "walk": walk,
+        "is_interleaved": port.interleaved_axis is not None,
+        "onnx_shape": port.shape,
         "gain": element("gain", port.gain, port.gain_encoding) if port.is_scaled else None,
         "offset": element("offset", port.offset, port.offset_encoding) if port.is_scaled else None,
         "has_coded_offset": bool(port.offset_encoding),
