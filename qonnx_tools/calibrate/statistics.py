@@ -163,6 +163,8 @@ class Statistics:
     """Whether the model kept its dynamic sizes, which leaves another graph than fixing them does."""
     levels: dict[str, Levels] = field(default_factory=dict)
     """For each float input. Earlier files have none."""
+    integer_samples: str | None = None
+    """In a saved file, what the model's metadata said of the integers that the data was made from."""
 
     def levels_of(self, name: str) -> Levels | None:
         if name in self.levels:

@@ -10,13 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, 
 
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Value, shape_of
+from qonnx_tools.graph.input_ports import INTERLEAVED_KEY, SAMPLES_KEY
 from qonnx_tools.program import Port
 from qonnx_tools.program.program import IntegerSamples
-
-INTERLEAVED_KEY = "qonnx_tools.interleaved"
-"""Metadata: a JSON object that gives, for some inputs, the axis that C stores last."""
-SAMPLES_KEY = "qonnx_tools.integer_samples"
-"""Metadata: a JSON object that gives, for some inputs, a `_StoredSamples`."""
 
 Entry = TypeVar("Entry")
 _Numbers = Annotated[list[FiniteFloat], Field(min_length=1)]

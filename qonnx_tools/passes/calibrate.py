@@ -16,6 +16,7 @@ from qonnx_tools.data.inputs import Input
 from qonnx_tools.data.samples import Shape
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.graph import Model, describe
+from qonnx_tools.graph.input_ports import SAMPLES_KEY
 from qonnx_tools.ops import Role
 from qonnx_tools.passes.base import Context, Pass
 from qonnx_tools.passes.quantizing import QuantizingPass, dataset_of, network_of
@@ -67,7 +68,12 @@ class Calibrate(QuantizingPass, RangeOptions):
         else:
             plan.statistics = replace(self._gathered(network, context), revision=context.revision)
         if self.save:
-            stored = replace(plan.statistics, inputs=context.extents, open_sizes=model.has_open_sizes)
+            stored = replace(
+                plan.statistics,
+                inputs=context.extents,
+                open_sizes=model.has_open_sizes,
+                integer_samples=model.metadata.get(SAMPLES_KEY),
+            )
             stored.save(context.folder / self.save)
         count = plan.statistics.samples
         context.log.changed(f"{len(network.tensors)} tensors", f"{plan.ranges.method} ranges from {count} samples")

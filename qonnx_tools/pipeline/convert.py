@@ -218,7 +218,7 @@ def prepare(
     for samples in given:
         require_known_scales(model, samples)
     if settings.writes_c:
-        record_input_forms(model, settings.interleaved, given[0] if given else None)
+        record_input_forms(model, settings.interleaved, given[0] if given else None, saved)
     results = [value for value in model.outputs if value.name not in state.values()]
     if evaluation_samples:
         warnings += check_answers(results, evaluation_samples, calibration_samples)

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from qonnx_tools.calibrate.statistics import Statistics
 from qonnx_tools.data import Samples
 from qonnx_tools.errors import QonnxError, did_you_mean
 from qonnx_tools.fixedpoint import BYTE_MAX, Array
 from qonnx_tools.graph import Model, Value, has_shape, readers, shape_of
+from qonnx_tools.graph.input_ports import SAMPLES_KEY
 from qonnx_tools.graph.state import state_pairs
 from qonnx_tools.lower.input_forms import record_interleaved, record_samples
 from qonnx_tools.ops import traits
@@ -24,14 +26,21 @@ _IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
 _IMAGENET_STD = np.array([0.229, 0.224, 0.225])
 
 
-def record_input_forms(model: Model, interleaved: bool | Sequence[str] | None, samples: Samples | None) -> None:
-    """What neither the config nor the data speaks of stays as the model's file has it."""
+def record_input_forms(
+    model: Model, interleaved: bool | Sequence[str] | None, samples: Samples | None, saved: Sequence[Statistics]
+) -> None:
+    """What neither the config, nor statistics, nor the data speak of stays as the model's file has it."""
     state = state_pairs(model.metadata)
     inputs = {value.name: value for value in model.inputs if value.name not in state}
     if interleaved is not None:
         record_interleaved(model.metadata, _interleaved_axes(inputs, interleaved))
-    if samples is None:
-        return
+    if remembered := next((each.integer_samples for each in saved if each.integer_samples), None):
+        model.metadata[SAMPLES_KEY] = remembered
+    elif samples is not None:
+        record_samples(model.metadata, _integer_inputs(inputs, samples))
+
+
+def _integer_inputs(inputs: dict[str, Value], samples: Samples) -> dict[str, IntegerSamples]:
     feeds = list(islice(samples, _SAMPLES_READ))
     found = {}
     for name, value in inputs.items():
@@ -41,7 +50,7 @@ def record_input_forms(model: Model, interleaved: bool | Sequence[str] | None, s
             values = np.stack([feed[name] for feed in feeds]).astype(np.float64)
             if integers := _integer_samples(values, samples.scalings.get(name)):
                 found[name] = integers
-    record_samples(model.metadata, found)
+    return found
 
 
 def _interleaved_axes(inputs: dict[str, Value], interleaved: bool | Sequence[str]) -> dict[str, int]:

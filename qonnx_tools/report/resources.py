@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from qonnx_tools.codegen import Build
@@ -53,8 +53,10 @@ class Resources:
     """Of flash and stack. Only a build under a limit is linked, or bounded if there is no compiler for that."""
     kept_inputs: int = 0
     """The inputs that stay the caller's, which no other figure counts."""
-    setters: dict[str, int] = field(default_factory=dict)
-    """The cycles that setting all inputs takes besides: from "floats" and, where that can be, from "integers"."""
+    cycles_from_floats: int = 0
+    """What setting all the inputs from floats adds to `cycles`."""
+    cycles_from_integers: int | None = None
+    """The same, with the functions for integers wherever an input has one."""
     steps: int | None = None
     """With `step_cycles`: the most calls of `net_step` that an inference takes."""
     step_cycles: int | None = None
@@ -62,6 +64,7 @@ class Resources:
 
     @classmethod
     def of(cls, build: Build) -> "Resources":
+        from_floats, from_integers = _setter_cycles(build)
         return cls(
             macs=build.program.macs,
             cycles=build.cycles,
@@ -73,7 +76,8 @@ class Resources:
             state=state_bytes(build.program),
             stack=build.stack,
             kept_inputs=build.program.kept_input_bytes,
-            setters=_setter_cycles(build),
+            cycles_from_floats=from_floats,
+            cycles_from_integers=from_integers,
             steps=build.slices.count if build.slices else None,
             step_cycles=build.slices.longest if build.slices else None,
         )
@@ -104,13 +108,11 @@ class FloatUse:
         return cls(dict(steps), share, is_whole, build.core.timing.has_fpu, build.core.name)
 
 
-def _setter_cycles(build: Build) -> dict[str, int]:
-    """An input with no function for integers is set from floats either way."""
+def _setter_cycles(build: Build) -> tuple[int, int | None]:
     cycles = build.core.timing.cycles
     floats = {port: cycles(float_setter_work(port)) for port in build.program.inputs}
     integers = {port: cycles(setters[0].work) for port in floats if (setters := integer_setters(port))}
-    totals = {"floats": floats, "integers": floats | integers} if integers else {"floats": floats}
-    return {source: round(sum(each.values())) for source, each in totals.items()}
+    return round(sum(floats.values())), round(sum((floats | integers).values())) if integers else None
 
 
 def layer_costs(build: Build) -> list[LayerCost]:

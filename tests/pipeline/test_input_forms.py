@@ -89,9 +89,9 @@ def test_pixels_are_scaled_as_the_data_was(tmp_path, is_stated):
     assert "net_set_input_0_uint8_interleaved(void *arena, const uint8_t *values)" in compiled.header
     samples = compiled.program.inputs[0].samples
     assert np.allclose(PIXELS * samples.gain + samples.offset, STANDARDIZED, atol=1e-6)
-    cycles = compiled.resources.setters
-    assert cycles["floats"] > 20 * cycles["integers"] > 0
-    assert f"{cycles['floats']:,}" in dict(resource_lines(compiled.resources, "", compiled.build.core.memory))["inputs"]
+    used = compiled.resources
+    assert used.cycles_from_floats > 20 * used.cycles_from_integers > 0
+    assert f"{used.cycles_from_floats:,}" in dict(resource_lines(used, "", compiled.build.core.memory))["inputs"]
 
 
 @pytest.mark.parametrize(

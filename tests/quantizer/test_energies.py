@@ -181,7 +181,7 @@ def test_amplitudes_get_16_bits_only_where_a_logarithm_needs_them(quietest, dtyp
 def test_counts_that_codes_hold_exactly_stay_codes():
     data = {"x": np.float32(np.random.default_rng(0).integers(0, 256, (32, BINS)))}
     program = lower(quantized(built(log, (BINS,)), data, "int8"))
-    assert program.inputs[0].tensor.dtype == np.int8
+    assert program.inputs[0].tensor.dtype == np.uint8
 
 
 def test_a_norm_is_one_exact_sum_and_one_table():
