@@ -179,13 +179,13 @@ def resource_lines(used: Resources, target: str, memory: MemoryModel) -> Iterato
     if used.steps:
         yield Line("steps", f"at most {used.steps:,}, the longest of about {used.step_cycles:,} cycles (modelled)")
     if used.cycles_from_floats > _NOTABLE_SHARE * used.cycles:
-        yield Line("inputs", setters_text(used))
+        yield Line("set inputs", setters_text(used))
     yield Line("memory", memory_text(memory))
 
 
 def setters_text(used: Resources) -> str:
     integers = f", or {used.cycles_from_integers:,} from integers" if used.cycles_from_integers else ""
-    return f"about {used.cycles_from_floats:,} more cycles to set them from floats{integers} (modelled)"
+    return f"about {used.cycles_from_floats:,} more cycles from floats{integers} (modelled)"
 
 
 def _kept_inputs(used: Resources) -> Iterator[Line]:

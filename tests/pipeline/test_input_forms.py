@@ -91,7 +91,7 @@ def test_pixels_are_scaled_as_the_data_was(tmp_path, is_stated):
     assert np.allclose(PIXELS * samples.gain + samples.offset, STANDARDIZED, atol=1e-6)
     used = compiled.resources
     assert used.cycles_from_floats > 20 * used.cycles_from_integers > 0
-    assert f"{used.cycles_from_floats:,}" in dict(resource_lines(used, "", compiled.build.core.memory))["inputs"]
+    assert f"{used.cycles_from_floats:,}" in dict(resource_lines(used, "", compiled.build.core.memory))["set inputs"]
 
 
 @pytest.mark.parametrize(
