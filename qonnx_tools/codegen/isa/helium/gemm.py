@@ -60,6 +60,8 @@ from qonnx_tools.targets.instructions import Instruction, Mem, Operand, Reg, op,
 
 _TABLE = R[1]
 _PATCHES = R[3], R[5], R[7]
+_ADDEND = _PATCHES[1]
+"""In a tile of one pixel."""
 _Y = R[11]
 _SPARE = R[0]
 """Between the loops."""
@@ -123,6 +125,9 @@ class LoopedGemm(Helium):
         spec = self._spec
         self.reserve(_TABLE, _Y, *self._patch_pointers)
         self._take_arguments()
+        if spec.patch_addend:
+            self.reserve(_ADDEND)
+            self.set(_ADDEND, spec.patch_addend)
         with self.count_down(self._tiles_left, _SPARE):
             self.emit("ldr", _TABLE, self._table_start)
             y_moved = self._all_chunks()
@@ -201,6 +206,7 @@ class LoopedGemm(Helium):
         if self._spec.predicates_patches:  # Such a patch is one vector, and so it is resident.
             self.set_tail_predicate(self._panel.kc, self._panel.lane_bits, _SPARE)
             code = [predicated(load) for load in code]
+        code += [line for register in self._resident.values() for line in self._made_signed(register)]
         code.append(op("add", _SPILL, SP, self._spilled))
         self.extend_scheduled(code, moves=dict.fromkeys(self._patch_pointers, 0))
 
@@ -252,7 +258,7 @@ class LoopedGemm(Helium):
             vector = _PatchVector(step, pair.pixel)
             patch = self._resident.get(vector) or temporary(vector)
             if pair.number == 0 and vector not in self._resident:
-                code.append(self._load_patch(patch, vector, patches_moved))
+                code += [self._load_patch(patch, vector, patches_moved), *self._made_signed(patch)]
             weights = WeightPair.temporary((step, pair.number))
             if pair.pixel == 0:
                 pair_bytes = 2 * panel.step_bytes // panel.nr
@@ -266,6 +272,9 @@ class LoopedGemm(Helium):
     def _load_patch(self, result: Operand, vector: _PatchVector, patches_moved: int = 0) -> Instruction:
         address = self._patches[vector.pixel].moved(self._spec.step_offset(vector.step) - patches_moved)
         return op(self._spec.patch_load, result, address)
+
+    def _made_signed(self, patch: Operand) -> list[Instruction]:
+        return [op("vadd.i8", patch, patch, _ADDEND)] if self._spec.patch_addend else []
 
     def _spill_address(self, pair: _Pair) -> Mem:
         return Mem(_SPILL, pair.pixel * self._row_bytes + pair.number * _PAIR_BYTES)

@@ -24,6 +24,8 @@ class GemmSpec:
     """The multiplier of all channels, if the table has none."""
     patch_load: str
     """The mnemonic that loads a vector of a patch."""
+    patch_addend: int
+    """What makes its unsigned bytes signed, if no copy has. Only for a tile of one pixel."""
     element_bytes: int
     """Of a patch in memory."""
     patch_bytes: int

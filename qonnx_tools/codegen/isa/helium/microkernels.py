@@ -23,6 +23,7 @@ from qonnx_tools.codegen.isa.helium.gemm_spec import GemmSpec
 from qonnx_tools.codegen.isa.helium.gemm_unrolled import UnrolledGemm
 from qonnx_tools.codegen.isa.helium.im2col import im2col_patches, im2col_routine
 from qonnx_tools.codegen.isa.helium.packing import ChunkedWeights, Int4Panel, Panel, UnrolledWeights
+from qonnx_tools.codegen.isa.helium.spreading import can_spread, spread_routine
 from qonnx_tools.fixedpoint import Integers, round_up
 from qonnx_tools.program.ops import Conv
 from qonnx_tools.targets import Core
@@ -74,6 +75,7 @@ class VmladavMicrokernel(RowStripMicrokernel):
                 epilogue=layout.epilogue,
                 shared_multiplier=layout.shared_multiplier,
                 patch_load=_patch_load(panel, patches, predicates_patches),
+                patch_addend=layout.origin if patches.dtype.kind == "u" else 0,
                 element_bytes=patches.dtype.itemsize,
                 patch_bytes=patches.pixel_step,
                 out_bytes=out_bytes,
@@ -101,9 +103,11 @@ class VmladavMicrokernel(RowStripMicrokernel):
     @classmethod
     def in_place(cls, op: Conv, patches: PatchSource, core: Core) -> Iterator[Self]:
         # Widening as they are loaded makes unsigned bytes signed, and costs nothing if one vector still holds a patch.
-        takes_bytes = patches.dtype == np.int8 and patches.size > HALFWORD_LANES
+        # A tile of one pixel has a register and the time to move them down as it loads them.
+        may_be_unsigned = patches.dtype == np.uint8 and op.output.size == len(op.weights)
+        takes_bytes = (patches.dtype == np.int8 or may_be_unsigned) and patches.size > HALFWORD_LANES
         layout = _layout(op, np.arange(patches.size), least_lane_bits=8 if takes_bytes else 16)
-        if layout and not layout.origin:  # Only a copy can subtract one.
+        if layout and (may_be_unsigned or not layout.origin):
             yield from cls.variants(layout, patches, Image.of(op, op.window).out_bytes, may_overread=False)
 
     @classmethod
@@ -125,6 +129,8 @@ class VmladavMicrokernel(RowStripMicrokernel):
         return im2col_routine(source, self._panel, addend=0)
 
     def copy_to_strip(self, hint: str, copy: StripCopy) -> Routine:
+        if self._panel.lane_bits == 8 and can_spread(copy):
+            return spread_routine(hint, copy, self._addend)
         run = CopyRun(
             length=copy.length,
             dtype=copy.dtype,

@@ -53,6 +53,8 @@ class _MinMax(WindowReducer):
     """Its `fill` is the code that never wins, so it starts from that and skips the padding."""
 
     is_min: bool
+    flips_sign: bool
+    """Whether the output has the other type of 8 bits."""
 
     hint = "pool"
 
@@ -76,7 +78,11 @@ class _MinMax(WindowReducer):
 
     def finish(self, outputs: Sequence[Mem], table: Mem) -> Fragment:
         store = vector_store(self.lane_bits, self.lane_bits)
-        return Fragment([op(store, result, output) for result, output in zip(_RESULTS, outputs, strict=False)])
+        code = []
+        if self.flips_sign:
+            sign_bits = temporary("sign bits")
+            code = splat(sign_bits, 0x80, 8) + [op("veor", each, each, sign_bits) for each in _RESULTS[: len(outputs)]]
+        return Fragment(code + [op(store, result, output) for result, output in zip(_RESULTS, outputs, strict=False)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +164,9 @@ class MinMaxPool(WindowKernel[MaxPool]):
     @classmethod
     def candidates(cls, op: MaxPool, core: Core) -> Iterator[Self]:
         x = op.inputs[0].encoding
-        if x == op.output.encoding and x.bits <= 16:
-            reducer = _MinMax(dtype=x.dtype, fill=x.high if op.least else x.low, is_min=op.least)
+        flips_sign = x.bits == 8 and x.with_sign(not x.signed) == op.output.encoding
+        if flips_sign or (x == op.output.encoding and x.bits <= 16):
+            reducer = _MinMax(dtype=x.dtype, fill=x.high if op.least else x.low, is_min=op.least, flips_sign=flips_sign)
             for image, spec in WindowSpec.variants(_image_of(op), reducer):
                 yield cls(op, core, image, spec)
 

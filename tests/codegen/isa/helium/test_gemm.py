@@ -47,6 +47,16 @@ def test_patches_longer_than_a_loop_body_and_than_the_largest_offset():
     check(ops)
 
 
+def test_rows_of_small_pixels_and_dense_layers_take_unsigned_bytes():
+    random = np.random.default_rng(9)
+    shapes = [(3, 16, 1), (3, 35, 1), (4, 17, 2), (3, 5, 3), (3, 14, 3)]
+    ops = [
+        random_conv(random, shape, 4, dtypes=cycled(TYPES[:2], n), fill=True, **SAME) for n, shape in enumerate(shapes)
+    ]
+    ops += [random_conv(random, (1, 1, depth), 5, dtypes=(U8, I8), extreme=True) for depth in (11, 150)]
+    check([*ops, unaligned(ops[3])])
+
+
 def test_windows_with_padding_strides_dilation_and_groups():
     random = np.random.default_rng(2)
     layers = [

@@ -79,6 +79,10 @@ def test_pools_on_every_kind_of_window():
         layer = depthwise(random, (*size, cycled((16, 5, 8, 35, 17), number)), **options)
         x = random_tensor(random, layer.inputs[0].shape, cycled((I8, U8, I16, U16), number))
         ops += pools(random, x, layer.window, layer.output.shape[:2])
+    of_bytes = [op for op in ops if isinstance(op, MaxPool) and op.output.encoding.bits == 8]
+    for op in of_bytes[:4]:
+        other_sign = op.output.encoding.with_sign(not op.output.encoding.signed)
+        ops.append(replace(op, output=Tensor.new("y", op.output.shape, other_sign)))
     check(ops)
 
 
