@@ -64,6 +64,7 @@ def test_analyze_needs_no_data_and_predicts_the_run(capsys, project):
     # Other scales may tip the choice between two kernels for a tiny layer.
     assert predicted["resources"].pop("flash") == pytest.approx(used.pop("flash"), abs=1024)
     assert predicted["resources"].pop("basis") == used.pop("basis") == "estimate"
+    del predicted["resources"]["cycles_from_integers"], used["cycles_from_integers"]  # Only data shows integers.
     assert predicted["resources"] == pytest.approx(used, rel=0.2)
 
 
