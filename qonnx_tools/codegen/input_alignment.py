@@ -50,4 +50,4 @@ def _code_of(kernel: Kernel[Any]) -> tuple[object, ...]:
     unit = TranslationUnit("net")
     inputs = tuple(f"x{index}" for index in range(len(kernel.op.inputs)))
     statement = kernel.emit(unit, Call(inputs, output="y", scratch="scratch"))
-    return statement, unit.functions, unit.constants
+    return statement, unit.functions, [(table.values.dtype, table.values.tobytes()) for table in unit.constants]

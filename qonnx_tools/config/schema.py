@@ -50,6 +50,12 @@ def _target(value: Any) -> str:
     raise ValueError(f'unknown value "{value}". {did_you_mean(str(value), names)} {advice}')
 
 
+def _all_or_names(value: Any) -> Any:
+    if not isinstance(value, bool | str | list | tuple | None):
+        raise ValueError("give true, false, or the names of inputs")
+    return [value] if isinstance(value, str) else value
+
+
 Target = Annotated[str, BeforeValidator(_target), WithJsonSchema({"enum": [*target_names()]})]
 Constant = Annotated[Any, WithJsonSchema({"type": ["number", "boolean", "array", "string"]})]
 Plugins = Annotated[tuple[str, ...], ListOrSingle]
@@ -88,7 +94,7 @@ class Settings(BaseModel):
     """Add `net_run_from`, which reads inputs from your own buffers and never writes them. `ram` leaves them out."""
     step_cycles: Annotated[int, Field(gt=0, lt=2**31, strict=True)] | None = None
     """Also write `net_step`, which runs an inference in steps of at most so many cycles."""
-    interleaved: Annotated[StrictBool | tuple[str, ...] | None, ListOrSingle] = None
+    interleaved: Annotated[StrictBool | tuple[str, ...] | None, BeforeValidator(_all_or_names)] = None
     """Store inputs with their channels last, as cameras give pixels: `true` for all that have channels, or names."""
     inputs: dict[str, tuple[NonNegativeInt, ...]] = {}
     """The shape of each input with dynamic sizes, batch axis included. By default, from the calibration data."""

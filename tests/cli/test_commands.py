@@ -65,7 +65,7 @@ def test_analyze_needs_no_data_and_predicts_the_run(capsys, project):
     assert predicted["resources"].pop("flash") == pytest.approx(used.pop("flash"), abs=1024)
     assert predicted["resources"].pop("basis") == used.pop("basis") == "estimate"
     del predicted["resources"]["cycles_from_integers"], used["cycles_from_integers"]  # Only data shows integers.
-    assert predicted["resources"] == pytest.approx(used, rel=0.2)
+    assert predicted["resources"] == {key: figure and pytest.approx(figure, rel=0.2) for key, figure in used.items()}
 
 
 def test_analyze_makes_up_data_that_suits_a_logarithm(capsys, project):
