@@ -13,6 +13,7 @@ from qonnx_tools.firmware import package
 from qonnx_tools.verify.machines import SUPPORT, call
 from tests.builder import Builder, random_data
 from tests.programs import WARNINGS, machine_for
+from tests.projects import classifier
 
 pytestmark = pytest.mark.cross
 TARGETS = ["cortex-m0plus", "cortex-m4", "cortex-m55", "rv32"]
@@ -136,6 +137,21 @@ def test_a_build_that_cannot_run_the_kernels_is_told_why_and_which_target_it_can
     assert set(re.findall(r"`target: (\S+)`", refused.stderr)) == {way_out}
     compiled(way_out).save(tmp_path)
     call(command, tmp_path)
+
+
+def test_float_routines_assemble_where_the_compiler_has_not_yet_named_the_fpu(tmp_path):
+    """gcc 8 to 11 name it only before their first function, and clang not at all under link-time optimization."""
+    model = classifier()
+    qonnx_tools.compile(qonnx_tools.quantize(model, passes="float"), target="cortex-m4", self_check=False).save(
+        tmp_path
+    )
+    call([*compiler_for("cortex-m4", "gcc"), "-O1", *AS_GCC_7.split(), "-S", "net.c"], tmp_path)
+    head, routines = (tmp_path / "net.s").read_text("ascii").split(".file", 1)
+    assert "vmul.f32" in routines
+    (tmp_path / "net.s").write_text(re.sub(r"\.fpu .*", "", head) + ".file" + routines, "ascii")
+    call(["arm-none-eabi-as", "net.s"], tmp_path)
+    call([*compiler_for("cortex-m4", "clang"), "-O1", "-flto", "-c", "net.c"], tmp_path)
+    call([installed("ld.lld-19"), "-r", "net.o", "-o", "native.o"], tmp_path)
 
 
 def test_link_time_optimization_for_size_is_not_taken_for_a_reserved_register(tmp_path):
