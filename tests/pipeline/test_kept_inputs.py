@@ -3,9 +3,16 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
+import qonnx_tools
+from qonnx_tools.program import Simulator
+from qonnx_tools.program.ops import Conv
+from qonnx_tools.verify.inputs import as_bytes
 from qonnx_tools.verify.machines import call, host_compiler
+from tests.builder import Builder
+from tests.fenced import run_fenced
 from tests.programs import SANITIZERS, WARNINGS, machine_for
 from tests.projects import accumulator, answer, command, compiled, write_project
 from tests.test_docs import blocks
@@ -50,6 +57,21 @@ def test_a_profile_counts_the_layers_of_net_run_from(tmp_path, capsys):
     assert resources["kept_inputs"] == 8
     assert counted["ram"] == resources["arena"]
     assert all(layer["instructions"] for layer in counted["layers"])
+
+
+@pytest.mark.cross
+def test_a_channels_first_model_reads_a_cameras_frames_as_they_are():
+    b = Builder()
+    model = b.model(b.Conv(b.input(1, 3, 9, 7, name="x"), b.weights(4, 3, 3, 3), strides=[2, 2], pads=[1] * 4))
+    frames = np.random.default_rng(0).integers(0, 256, (5, 9, 7, 3), np.uint8)
+    planes = {"x": frames.transpose(0, 3, 1, 2).astype(np.float32)}
+    qdq = qonnx_tools.quantize(model, planes, passes="fast")
+    plain = qonnx_tools.compile(qdq, self_check=False)
+    kept = qonnx_tools.compile(qdq, target="cortex-m0plus", keep_inputs=True, interleaved=True, self_check=False)
+    assert isinstance(kept.build.program.steps[0], Conv)
+    (wanted,) = Simulator(plain.program).run([frames.transpose(0, 3, 1, 2)])
+    got = run_fenced(kept.generated, machine_for("cortex-m0plus"), [frames])
+    np.testing.assert_array_equal(got, as_bytes(wanted))
 
 
 def test_the_key_is_refused_without_c(tmp_path, capsys):
