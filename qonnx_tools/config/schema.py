@@ -56,7 +56,13 @@ def _all_or_names(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _whole(value: Any) -> Any:
+    """YAML reads 1e6 as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 Target = Annotated[str, BeforeValidator(_target), WithJsonSchema({"enum": [*target_names()]})]
+Cycles = Annotated[int, Field(gt=0, lt=2**31, strict=True), BeforeValidator(_whole)]
 Constant = Annotated[Any, WithJsonSchema({"type": ["number", "boolean", "array", "string"]})]
 Plugins = Annotated[tuple[str, ...], ListOrSingle]
 
@@ -92,7 +98,7 @@ class Settings(BaseModel):
     """Beside the tuned code, the C file holds portable C for a PC, with its own copy of the weights."""
     keep_inputs: bool = False
     """Add `net_run_from`, which reads inputs from your own buffers and never writes them. `ram` leaves them out."""
-    step_cycles: Annotated[int, Field(gt=0, lt=2**31, strict=True)] | None = None
+    step_cycles: Cycles | None = None
     """Also write `net_step`, which runs an inference in steps of at most so many cycles."""
     interleaved: Annotated[StrictBool | tuple[str, ...] | None, BeforeValidator(_all_or_names)] = None
     """Store inputs with their channels last, as cameras give pixels: `true` for all that have channels, or names."""

@@ -226,7 +226,7 @@ def test_a_limit_on_ram_is_kept_by_the_pieces():
 
 
 def test_the_summary_and_the_report_give_the_steps(tmp_path, capsys):
-    config = write_project(tmp_path, step_cycles=3000)
+    config = write_project(tmp_path, step_cycles=3e3)
     used = answer(capsys, "run", config)["resources"]
     header = (tmp_path / "build/net.h").read_text()
     assert f"NET_STEPS {used['steps']}\n#define NET_STEP_CYCLES {used['step_cycles']}\n" in header
