@@ -74,7 +74,7 @@ def test_the_c_examples_compile(tmp_path, compiler):
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     for name in ("net", "wake"):
-        compiled(name=name).save(tmp_path)
-    for _, block in blocks("c-interface"):
+        compiled(name=name, step_cycles=10**6).save(tmp_path)
+    for _, block in [*blocks("c-interface"), *(each for each in blocks("slices") if "#include" in each[1])]:
         (tmp_path / "example.c").write_text(block, "ascii")
         subprocess.run([compiler, *WARNINGS, "-fsyntax-only", "example.c"], cwd=tmp_path, check=True)

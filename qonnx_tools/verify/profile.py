@@ -115,7 +115,9 @@ def profile(generated: Generated, emulator: Emulator, inputs: Sequence[Array]) -
     with build_folder() as folder:
         write_sources(folder, generated, _MAIN, warm_up_calls=warm_up_calls)
         filled_arenas(build, [codes[samples] for codes in inputs]).tofile(folder / "in.bin")
-        replace(emulator, flags=(*emulator.flags, "-g")).link(folder, "model.c")
+        # gcc would merge the calls that end two parts of a build in steps, and both would count to one layer.
+        apart = ("-fno-crossjumping",) if build.slices and not emulator.clang else ()
+        replace(emulator, flags=(*emulator.flags, "-g", *apart)).link(folder, "model.c")
         binary = Binary(emulator, folder)
         suffix = "_part" if build.slices else Entry(generated.name, build.program).suffix
         run = binary.function(f"{generated.name}_run{suffix}")

@@ -214,7 +214,9 @@ def test_limits_count_the_steps():
     (built,) = in_steps("rv32").builds
     linked = link(in_steps("rv32"), built.core.toolchain)
     assert 0.85 * linked.flash < CodeSize.of(built).estimate < 1.15 * linked.flash < 1.15 * CodeSize.of(built).bound
-    assert profile(in_steps("rv32"), machine_for("rv32"), hard_inputs(every_structure())).stack <= linked.stack
+    counted = profile(in_steps("rv32"), machine_for("rv32"), hard_inputs(every_structure()))
+    assert counted.stack <= linked.stack <= built.most_stack
+    assert all(layer.instructions > layer.macs / 2 for layer in counted.layers[:8])
 
 
 def test_a_limit_on_ram_is_kept_by_the_pieces():
