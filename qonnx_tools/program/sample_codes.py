@@ -18,6 +18,8 @@ _WORD = 1 << 32
 _MOST_CHANNELS = 1024
 _MOST_EXCEPTIONS = 8192
 """Beyond these, the tables would rival a model's weights."""
+_FEWEST_WHOLE_NUMBERS = 128
+"""In the range of an input that is taken to be fed whole numbers, where no data says so."""
 _COARSE_STEP = 256
 """Between the samples at which the search for where codes saturate starts."""
 
@@ -92,23 +94,23 @@ def sample_codes(port: Port) -> list[SampleCodes]:
 def _evident_samples(port: Port) -> IntegerSamples | None:
     """What the encoding alone suggests: pixels, sound, or a range so wide that whole numbers are fine enough."""
     encoding = port.tensor.encoding
-    if port.is_scaled or port.has_several_scales:
-        return None
-
-    def samples(dtype: type, gain: float, offset: float = 0) -> IntegerSamples:
-        return IntegerSamples((np.dtype(dtype),), np.array(gain), np.array(offset))
-
     is_image = len(port.shape) == IMAGE_RANK
+    is_plain = not (port.is_scaled or port.has_several_scales)
     is_255th = math.isclose(encoding.scale * BYTE_MAX, 1, rel_tol=1e-6)
-    if encoding.span == (0, BYTE_MAX) and (encoding.scale == 1 or (is_255th and is_image)):
-        if port.is_integer:
-            return samples(np.uint8, 1, encoding.low) if is_image or encoding.low else None
-        return samples(np.uint8, 1 / BYTE_MAX if is_255th else 1)
+    holds_pixels = is_plain and encoding.span == (0, BYTE_MAX) and (encoding.scale == 1 or (is_255th and is_image))
     if port.is_integer:
-        return None
-    if encoding == Encoding.of(1 / PCM_FULL_SCALE, 0, np.int16):
-        return samples(np.int16, 1 / PCM_FULL_SCALE)
-    return samples(np.int16, 1) if (encoding.high - encoding.low) * encoding.scale >= BYTE_MAX else None
+        return _samples([np.uint8], offset=encoding.low) if holds_pixels and (is_image or encoding.low) else None
+    if holds_pixels:
+        return _samples([np.uint8], gain=1 / BYTE_MAX if is_255th else 1)
+    if is_plain and encoding == Encoding.of(1 / PCM_FULL_SCALE, 0, np.int16):
+        return _samples([np.int16], gain=1 / PCM_FULL_SCALE)
+    if (encoding.high - encoding.low) * encoding.scale >= _FEWEST_WHOLE_NUMBERS * np.abs(port.gain).max():
+        return _samples([np.uint8, np.int16] if is_image else [np.int16])
+    return None
+
+
+def _samples(types: list[type], gain: float = 1, offset: float = 0) -> IntegerSamples:
+    return IntegerSamples(tuple(map(np.dtype, types)), np.array(gain), np.array(offset))
 
 
 class _Channel:

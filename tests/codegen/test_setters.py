@@ -38,6 +38,7 @@ FORMS = [
     ("Offset", port(IMAGE, (1, -128, np.int8), None, is_integer=True)),
     ("Offset", port(WORDS, (2**-15, 0, np.int16), None)),
     ("Offset", port(WORDS, (1, -100, np.int8), np.int16)),
+    ("Offset", port(WORDS, (np.float32(1 / 255), -128, np.int8), None, own=(1 / 255, 0))),
     ("Table", port(IMAGE, (np.float32(0.0186), -14, np.int8), np.uint8, STANDARDIZED)),
     ("Table", port((2, 16, 16, 3), (2**-12, 0, np.int16), np.uint8, [x.ravel() for x in STANDARDIZED], **INTERLEAVED)),
     ("Lines", port(WORDS, (2, 3, np.int8), None)),
@@ -128,5 +129,5 @@ def test_integers_link_no_library_and_only_their_own_tables(tmp_path):
     compiler = ["arm-none-eabi-gcc", "-mcpu=cortex-m0plus", "-O2", "-ffunction-sections", "-fdata-sections"]
     subprocess.run([*compiler, "-c", "model.c"], cwd=tmp_path, check=True)
     names = [f"net_set_input_{n}_{setter.suffix}" for n, each in enumerate(PORTS) for setter in integer_setters(each)]
-    assert "net_input_4_uint8_codes" in linked(*names)
+    assert "net_input_5_uint8_codes" in linked(*names)
     assert "input" not in linked()
