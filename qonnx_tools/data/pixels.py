@@ -129,6 +129,8 @@ def _fills_range(quantizer: Node, values: Array) -> bool:
     zero_point = constant_of(input_at(quantizer, 2))
     if scale is None or zero_point is None or zero_point.dtype.kind not in "iu":
         return False
+    if zero_point.dtype == np.uint8 and (scale == 1).all() and not zero_point.any():  # It is for bytes, however dark.
+        return True
     top = np.max((np.iinfo(zero_point.dtype).max - zero_point.astype(np.float64)) * scale)
     return bool(top > 0) and _is_within(values.max() / top, _QUANTIZED_PEAKS)
 
