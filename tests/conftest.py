@@ -18,8 +18,14 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(100_000)
+        gc.set_threshold(1_000_000)
         gc.enable()
+
+
+def pytest_runtest_logfinish():
+    """What outlives a test is in a cache, so the collector need see it only once."""
+    gc.collect()
+    gc.freeze()
 
 
 def _fail_if_skipped(report):

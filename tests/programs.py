@@ -156,7 +156,7 @@ def check_kernels(ops, target, machine=None, seed=0, kinds=(Kernel,), offered=ke
     before = random.integers(0, 256, (3, arena.size), np.uint8)
     for x in (x for kernel in kernels for x in kernel.op.inputs if x.buffer.space is MemorySpace.ARENA):
         before[place(x)] = random_codes(random, x).reshape(3, -1).view(np.uint8)
-    after = run_arenas(generated, machine or machine_for(target), before)
+    after = run_arenas(generated, machine or _quick_to_build_for(target), before)
     changed = before != after
     for kernel in kernels:
         op = kernel.op
@@ -168,6 +168,11 @@ def check_kernels(ops, target, machine=None, seed=0, kinds=(Kernel,), offered=ke
         culprit = next((k for k in kernels if position < scratch[k.op] + k.cost.scratch + 8), kernels[-1])
         raise AssertionError(f"{culprit.method} on {culprit.op.inputs[0].shape} wrote outside its output and scratch")
     return kernels
+
+
+def _quick_to_build_for(target):
+    """On a core the subject is assembly. The C round it still keeps its values in registers, in half the build time."""
+    return machine_for(target, "-Og") if CORES[target].isas else machine_for(target)
 
 
 def _words(size):
