@@ -227,6 +227,11 @@ def test_a_limit_on_ram_is_kept_by_the_pieces():
     assert limited.slices.longest <= 20_000
 
 
+def test_a_limit_on_flash_that_the_pieces_miss_names_the_bound():
+    with pytest.raises(QonnxError, match=r"adds about \d+ bytes, which a higher `step_cycles`"):
+        build(one_layer(2, 4, 8, channels=8), PORTABLE, Options(step_cycles=3000, flash=100))
+
+
 def test_the_summary_and_the_report_give_the_steps(tmp_path, capsys):
     config = write_project(tmp_path, step_cycles=3e3)
     used = answer(capsys, "run", config)["resources"]

@@ -75,6 +75,8 @@ def _flash_miss(smallest: Sized, options: Options) -> str:
     if excess.ram:
         sentences.append(f"That is with `ram: {smallest.ram}`.")
     sentences.append(f"The largest layers are {listed}.")
+    if (uncut := smallest.build.uncut) and (added := smallest.build.flash - uncut.flash) > 0:
+        sentences.append(f"Cutting layers for steps adds about {added} bytes, which a higher `step_cycles` would save.")
     sentences.append(
         "Raise the limit, make those layers smaller, or let `passes: auto` narrow the float model's weights."
     )
