@@ -225,6 +225,7 @@ def test_a_limit_on_ram_is_kept_by_the_pieces():
     limited = build(program, PORTABLE, Options(step_cycles=20_000, ram=free.ram - 100))
     assert limited.ram <= free.ram - 100
     assert limited.slices.longest <= 20_000
+    assert limited.cycles < 1.5 * free.cycles
 
 
 def test_a_limit_on_flash_that_the_pieces_miss_names_the_bound():

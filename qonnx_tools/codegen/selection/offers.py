@@ -35,12 +35,16 @@ class Offer:
 
     @cached_property
     def working_bytes(self) -> int:
-        """Its scratch, and the part of its output that cannot overlap its input."""
+        """What it needs beyond the larger of its input and its output: scratch, and what cannot overlap."""
+        op: Op = self.kernel.op
         needs = self.kernel.needs
-        apart: int = self.kernel.op.output.nbytes
-        if needs.overlap_offsets and (overlap_offset := needs.overlap_offsets[0]) is not None:
-            apart = min(max(overlap_offset, 0), apart)
-        return needs.scratch + apart
+        if not op.inputs:
+            return needs.scratch
+        apart = op.output.nbytes
+        if (overlap_offset := needs.overlap_offsets[0]) is not None:
+            apart = min(overlap_offset, apart)
+        growth = max(op.output.nbytes - op.inputs[0].nbytes, 0)
+        return needs.scratch + max(apart - growth, 0)
 
 
 class Prices(NamedTuple):

@@ -12,9 +12,11 @@ from qonnx_tools.codegen.kernel import kernels_for
 from qonnx_tools.codegen.selection.epilogues import with_tables_in_epilogues
 from qonnx_tools.codegen.selection.interpreter import interpreter_ram
 from qonnx_tools.codegen.selection.limits import refusal, step_refusal
+from qonnx_tools.codegen.selection.offers import Prices
 from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES, Options, Priorities, Usage
 from qonnx_tools.codegen.selection.selector import USUAL_STACK_BYTES, LayoutPrices, ParetoFront, Selector
 from qonnx_tools.codegen.selection.slicing import Catalogue, in_slices
+from qonnx_tools.codegen.slices import STACK_BYTES
 from qonnx_tools.errors import QonnxError
 from qonnx_tools.memory import check_plan, plan_arena
 from qonnx_tools.memory.arena import ARENA_ALIGNMENT, allows_own_overlap, peak_pressure
@@ -148,7 +150,14 @@ class _Search:
         if self._options.step_cycles is None:
             return whole
         catalogue = self._catalogues[priorities.packs]
-        return in_slices(whole, self._options.step_cycles, catalogue, priorities.ram_price(whole.usage))
+        usage = whole.usage
+        spare = 0
+        # What a limit leaves is free, and the price is that of RAM beyond it.
+        if self._options.ram is not None and self._options.optimize != "ram":
+            spare = max(self._options.ram - whole.ram - STACK_BYTES, 0)
+            usage = usage._replace(ram=max(whole.ram, self._options.ram + 1))
+        prices = Prices(whole.flash_price, priorities.ram_price(usage), room=spare)
+        return in_slices(whole, self._options.step_cycles, catalogue, prices)
 
     def _builds(self, priorities: Priorities) -> Iterator[Build]:
         """The program as it is, then with the fusions that promise the most."""

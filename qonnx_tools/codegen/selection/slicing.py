@@ -46,9 +46,12 @@ class Catalogue:
     """For one piece of each kind, of each layer."""
 
 
-def in_slices(build: Build, bound: int, catalogue: Catalogue, ram_price: float) -> Build:
-    """If some layer cannot be cut finely enough, the result's `step_cycles` is the least above `bound` that works."""
-    layers = _layers(build, catalogue, ram_price)
+def in_slices(build: Build, bound: int, catalogue: Catalogue, prices: Prices) -> Build:
+    """If some layer cannot be cut finely enough, the result's `step_cycles` is the least above `bound` that works.
+
+    The room in `prices` is that by which the arena may grow for free.
+    """
+    layers = _layers(build, catalogue, prices)
     cuts: dict[_Layer, tuple[_Cut, Kernels]] = {}
     bottleneck = None
     # Those that cannot be cut at all come first, as the rest would be cut again if they raised the bound.
@@ -71,7 +74,7 @@ def in_slices(build: Build, bound: int, catalogue: Catalogue, ram_price: float) 
     return replace(in_steps, program=program, kernels=kernels, arena=arena, uncut=build)
 
 
-def _layers(build: Build, catalogue: Catalogue, ram_price: float) -> "list[_Layer]":
+def _layers(build: Build, catalogue: Catalogue, prices: Prices) -> "list[_Layer]":
     """The row tiles of a fused layer count as one, since they must go on sharing their weights."""
     runs = dict(all_ops(build.program.steps))
     looped = set(_looped_ops(build.program.steps))
@@ -88,7 +91,7 @@ def _layers(build: Build, catalogue: Catalogue, ram_price: float) -> "list[_Laye
             looped=looped,
             is_reversed=reversed_ops.issuperset(ops),
             catalogue=catalogue,
-            prices=Prices(build.flash_price, ram_price, room=min(rooms[op] for op in ops)),
+            prices=prices._replace(room=prices.room + min(rooms[op] for op in ops)),
         )
         for ops in by_weights(runs, key=_weights_key)
     ]
