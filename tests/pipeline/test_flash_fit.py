@@ -10,8 +10,10 @@ import pytest
 
 import qonnx_tools
 from qonnx_tools import QonnxError
+from qonnx_tools.codegen.selection.options import FLASH_PRIORITIES
 from qonnx_tools.pipeline.measuring import measure
 from qonnx_tools.program.ops import Conv
+from qonnx_tools.quantizer.tuning import FIT_PRIORITIES
 from qonnx_tools.verify import compare
 from tests.builder import Builder, random_data, run_onnx, sqnr
 from tests.programs import machine_for
@@ -202,3 +204,8 @@ def test_a_model_that_is_nearly_all_one_dense_layer_stays_within_twice_its_cycle
         return used.cycles - used.stalls
 
     assert cycles(flash) < 2 * cycles(None)
+
+
+def test_the_fit_asks_only_for_prices_of_flash_that_compiling_tries():
+    """Or the build that it chose could not be found again from the QDQ file."""
+    assert set(FIT_PRIORITIES) <= set(FLASH_PRIORITIES)
