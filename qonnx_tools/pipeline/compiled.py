@@ -119,8 +119,8 @@ def _has_batch_axis(port: Port) -> bool:
 def compile_qdq(proto: onnx.ModelProto, settings: Settings) -> Compiled:
     settings.require_c()
     program = lower(proto)
-    built, taken = fit(program, settings, metadata_of(proto))
     metadata = metadata_of(proto)
+    built, taken = fit(program, settings, metadata)
     generated = partial(
         generate,
         settings.prefix,

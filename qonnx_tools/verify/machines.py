@@ -179,6 +179,14 @@ class Emulator(Machine):
         return [self.tool("gcc"), *self.toolchain.flags, *self.toolchain.libc_flags]
 
     @property
+    def model_compiler(self) -> list[str]:
+        """For the generated code."""
+        if not self.clang:
+            return self.compiler
+        triple = self.toolchain.triple.replace("riscv64", "riscv32")  # One gcc serves both widths.
+        return [self.clang, f"--target={triple}", *self.toolchain.flags, "-ffreestanding"]
+
+    @property
     def startup(self) -> Path:
         return self.board.startup or SUPPORT / "start.c"
 
@@ -212,13 +220,18 @@ class Emulator(Machine):
     def link(self, folder: Path, source: str) -> None:
         """Builds `program.elf`."""
         self._installed()
-        compiler = self.compiler
-        if self.clang:
-            triple = self.toolchain.triple.replace("riscv64", "riscv32")  # One gcc serves both widths.
-            compiler = [self.clang, f"--target={triple}", *self.toolchain.flags, "-ffreestanding"]
         objects = ["main.o", "start.o", "model.o"]
         commands: list[Sequence[str | Path]] = [
-            [*compiler, *self.flags, "-ffunction-sections", "-fdata-sections", "-c", source, "-o", "model.o"],
+            [
+                *self.model_compiler,
+                *self.flags,
+                "-ffunction-sections",
+                "-fdata-sections",
+                "-c",
+                source,
+                "-o",
+                "model.o",
+            ],
             [*self.compiler, "-O1", "-I", SUPPORT, "-c", "main.c"],
             [*self.compiler, "-O1", "-I", SUPPORT, "-c", self.startup, "-o", "start.o"],
             [*self.compiler, *objects, *self.placement, "-T", SUPPORT / "memory.ld", "-o", "program.elf"],

@@ -62,11 +62,7 @@ def installed(program):
 
 
 def compiler_for(target, family):
-    emulator = machine_for(target)
-    if family == "gcc":
-        return emulator.compiler
-    triple = emulator.toolchain.triple.replace("riscv64", "riscv32")
-    return [installed("clang-19"), f"--target={triple}", *emulator.toolchain.flags, "-ffreestanding"]
+    return machine_for(target, clang="clang-19" if family == "clang" else None).model_compiler
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ from qonnx_tools.codegen.emit.unit import (
 )
 from qonnx_tools.codegen.input_alignment import input_alignments
 from qonnx_tools.fixedpoint import round_up
+from qonnx_tools.memory.arena import ARENA_ALIGNMENT
 from qonnx_tools.program import Buffer, all_ops
 from qonnx_tools.program.cadence import Cadence
 from qonnx_tools.targets.guards import MISMATCHES
@@ -62,6 +63,7 @@ def generate(
         "classes": list(map(string_literal, classes)),
         "variants": [_variant(name, build, ports["conversion_tables"]) for build in builds],
         "state_bytes": max(state_bytes(build.program) for build in builds),
+        "arena_alignment": ARENA_ALIGNMENT,
         "input_alignments": input_alignments(builds),
         "has_floats": any(op.computes_in_float for op, _ in all_ops(program.steps)),
         "float_literal": float_literal,

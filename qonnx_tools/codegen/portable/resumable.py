@@ -97,6 +97,13 @@ class _Resumable(ExpressionKernel[OpType]):
         c.line(f"const int32_t end = first + {count} < {size} ? first + {count} : {size};", Work(selects=1))
         return Span("first", "end", count)
 
+    def scan_share(self, c: Writer, plain: PortableFilter | PortableTopK) -> None:
+        """Scans the next share of the positions. After the last, sorting comes next."""
+        positions = plain.op.positions
+        span = self.span(c, positions)
+        plain.write_scan(c, span.trips, span)
+        c.line(f"first = end;\nif (end == {c(positions.size)}) phase = {_SORT};")
+
     def positions_in_a_call(self, positions: Range) -> int:
         return max(divide_up(positions.size.high, self.shares), _FEWEST_POSITIONS)
 
@@ -157,9 +164,7 @@ class _ResumableFilter(_Resumable[Filter]):
         c.line(f"phase = {_SCAN};")
 
     def _scan(self, c: Writer) -> None:
-        span = self.span(c, self.op.positions)
-        self.plain.write_scan(c, span.trips, span)
-        c.line(f"first = end;\nif (end == {c(self.op.positions.size)}) phase = {_SORT};")
+        self.scan_share(c, self.plain)
 
     def _finish(self, c: Writer) -> None:
         self.plain.write_list(c, 2 * self.op.capacity)  # Reranking takes about as long as sorting.
@@ -190,9 +195,7 @@ class _ResumableTopK(_Resumable[TopK]):
         c.line(f"phase = row < {c(self.op.rows.size)} ? {_SCAN} : {_DONE};")
 
     def _scan(self, c: Writer) -> None:
-        span = self.span(c, self.op.positions)
-        self.plain.write_scan(c, span.trips, span)
-        c.line(f"first = end;\nif (end == {c(self.op.positions.size)}) phase = {_SORT};")
+        self.scan_share(c, self.plain)
 
     def _finish_row(self, c: Writer) -> None:
         c.line(f"y += row++ * {self.plain.heap.capacity};")
